@@ -1,0 +1,1 @@
+//! An NCCL-compatible collective library.
