@@ -1,1 +1,5 @@
 //! An NCCL-compatible collective library.
+
+pub mod arithmetic;
+pub mod error;
+pub mod launch;

@@ -1,1 +1,18 @@
-//! Plans.
+//! What oxccl runs, as plain data: no I/O and no `unsafe`.
+//!
+//! XML files and built-in algorithms both become [`Program`]s in one step form. Selection picks one
+//! for a call, and lowering turns it into the [`Schedule`] that an executor runs.
+
+#![forbid(unsafe_code)]
+
+pub mod catalog;
+mod collective;
+mod geometry;
+mod step;
+
+pub use collective::{Collective, Placement, Protocol, Shape, UnknownName};
+pub use geometry::{Capacity, Footprint, Geometry};
+pub use step::{
+    Block, Buffer, Chunk, Link, MAX_CHANNELS, MAX_OPERANDS, Operand, Plan, Program, Schedule, Step,
+    StepId, Wait,
+};

@@ -1,0 +1,89 @@
+//! From chunks to bytes.
+
+use crate::{Buffer, Chunk, Plan};
+
+/// Slices are a multiple of this, so that passes keep the alignment of their chunks.
+const MIN_SLICE_BYTES: usize = 16;
+/// Slices long enough for it are whole lines of the widest protocol.
+const LINE_BYTES: usize = 128;
+
+/// What an executor can run under one protocol. The same on every rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capacity {
+    /// The payload that one message of a link holds.
+    pub message_bytes: usize,
+    pub scratch_bytes: usize,
+    /// Blocks of one rank that can run at once.
+    pub blocks: u32,
+}
+
+/// The most that any rank asks of its executor for an algorithm, however its buffers are placed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Footprint {
+    /// Chunks in the longest message.
+    pub message_chunks: u32,
+    pub scratch_chunks: u32,
+    pub blocks: u32,
+}
+
+impl Footprint {
+    pub fn of(plan: &Plan) -> Self {
+        let steps = plan.programs.iter().flat_map(|program| program.steps());
+        let messages = steps
+            .filter(|(_, step)| step.incoming().chain(step.outgoing()).next().is_some())
+            .map(|(_, step)| step.count);
+        let scratch = plan.programs.iter().map(|program| program.scratch_chunks);
+        let blocks = plan.programs.iter().map(|program| program.blocks.len() as u32);
+        // Lowering may move both of the caller's buffers into scratch.
+        let staging = 2 * plan.shape.widest_segments() * plan.shape.chunks_per_segment;
+        Self {
+            message_chunks: messages.max().unwrap_or(1),
+            scratch_chunks: scratch.max().unwrap_or(0) + staging,
+            blocks: blocks.max().unwrap_or(0).max(1),
+        }
+    }
+
+    /// The longest slice with which a step is still one message and scratch still fits, if any.
+    pub fn slice_bytes(&self, capacity: &Capacity) -> Option<usize> {
+        let by_message = capacity.message_bytes / self.message_chunks.max(1) as usize;
+        let by_scratch = capacity.scratch_bytes / self.scratch_chunks.max(1) as usize;
+        let bytes = by_message.min(by_scratch);
+        let unit = if bytes >= LINE_BYTES { LINE_BYTES } else { MIN_SLICE_BYTES };
+        (bytes >= unit).then(|| bytes / unit * unit)
+    }
+}
+
+/// Where a schedule's chunks lie in one launch.
+///
+/// Each *pass* covers one *slice* of every chunk. A message is the slices of its step's chunks,
+/// one after another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Geometry {
+    /// From one segment to the next. More than its chunks cover, if another launch does the rest.
+    pub segment_stride: usize,
+    /// Never zero.
+    pub chunk_bytes: usize,
+    /// A multiple of 16, and the distance between scratch chunks. The last pass may cover less.
+    pub slice_bytes: usize,
+}
+
+impl Geometry {
+    pub fn passes(&self) -> usize {
+        self.chunk_bytes.div_ceil(self.slice_bytes)
+    }
+
+    /// Bytes of each chunk that `pass` covers.
+    pub fn pass_bytes(&self, pass: usize) -> usize {
+        self.slice_bytes.min(self.chunk_bytes - pass * self.slice_bytes)
+    }
+
+    /// Where the slice of `chunk` for `pass` starts in its buffer. Passes reuse the same scratch.
+    pub fn offset(&self, chunk: Chunk, chunks_per_segment: u32, pass: usize) -> usize {
+        if chunk.buffer == Buffer::Scratch {
+            return chunk.index as usize * self.slice_bytes;
+        }
+        let segment = (chunk.index / chunks_per_segment) as usize;
+        let within = (chunk.index % chunks_per_segment) as usize;
+        segment * self.segment_stride + within * self.chunk_bytes + pass * self.slice_bytes
+    }
+}

@@ -1,0 +1,201 @@
+//! The step form, which every algorithm becomes and both executors run.
+
+use std::fmt;
+
+use smallvec::SmallVec;
+
+use crate::{Protocol, Shape};
+
+/// The most sources, and the most destinations, that one step may have.
+pub const MAX_OPERANDS: usize = 16;
+/// Links between two ranks are numbered below this.
+pub const MAX_CHANNELS: u32 = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Buffer {
+    Input,
+    Output,
+    Scratch,
+}
+
+/// A chunk of one of the rank's own buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Chunk {
+    pub buffer: Buffer,
+    pub index: u32,
+}
+
+impl fmt::Display for Chunk {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let letter = match self.buffer {
+            Buffer::Input => 'i',
+            Buffer::Output => 'o',
+            Buffer::Scratch => 's',
+        };
+        write!(f, "{letter}[{}]", self.index)
+    }
+}
+
+/// One end of a FIFO of untagged messages: incoming as a source, outgoing as a destination.
+///
+/// A link holds at least two unreceived messages, and each of its ends belongs to one block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Link {
+    pub peer: u32,
+    pub channel: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Operand {
+    /// The step's `count` chunks from this one on.
+    Local(Chunk),
+    /// One message of the step's `count` chunks.
+    Link(Link),
+}
+
+impl Operand {
+    pub fn local(buffer: Buffer, index: u32) -> Self {
+        Self::Local(Chunk { buffer, index })
+    }
+
+    pub fn link(peer: u32, channel: u32) -> Self {
+        Self::Link(Link { peer, channel })
+    }
+
+    pub fn as_local(&self) -> Option<Chunk> {
+        match *self {
+            Self::Local(chunk) => Some(chunk),
+            Self::Link(_) => None,
+        }
+    }
+
+    pub fn as_link(&self) -> Option<Link> {
+        match *self {
+            Self::Local(_) => None,
+            Self::Link(link) => Some(link),
+        }
+    }
+}
+
+/// A step of one rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct StepId {
+    pub block: u32,
+    pub step: u32,
+}
+
+/// Holds a step back until a step in another block of the same rank has finished.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Wait {
+    pub on: StepId,
+    /// Waits for that step's run in the pass before this one; met at once in the first pass.
+    pub previous_pass: bool,
+}
+
+impl Wait {
+    pub fn this_pass(on: StepId) -> Self {
+        Self { on, previous_pass: false }
+    }
+}
+
+/// Reduces its sources, from first to last, and writes the result to every destination.
+///
+/// It runs once its waits are met, every source link has a message and every destination link has
+/// room for one. A local destination is either the very memory of a source or apart from it. A link
+/// appears once on a side. A step with no operands only waits.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Step {
+    pub sources: SmallVec<[Operand; 2]>,
+    pub destinations: SmallVec<[Operand; 2]>,
+    /// Consecutive chunks in each operand.
+    pub count: u32,
+    pub waits: SmallVec<[Wait; 1]>,
+}
+
+impl Step {
+    /// A step over one chunk that waits for no other block.
+    pub fn new(
+        sources: impl IntoIterator<Item = Operand>,
+        destinations: impl IntoIterator<Item = Operand>,
+    ) -> Self {
+        Self {
+            sources: sources.into_iter().collect(),
+            destinations: destinations.into_iter().collect(),
+            count: 1,
+            waits: SmallVec::new(),
+        }
+    }
+
+    /// Every chunk that the step reads.
+    pub fn reads(&self) -> impl Iterator<Item = Chunk> + '_ {
+        self.chunks_of(&self.sources)
+    }
+
+    /// Every chunk that the step writes.
+    pub fn writes(&self) -> impl Iterator<Item = Chunk> + '_ {
+        self.chunks_of(&self.destinations)
+    }
+
+    pub fn incoming(&self) -> impl Iterator<Item = Link> + '_ {
+        self.sources.iter().filter_map(Operand::as_link)
+    }
+
+    pub fn outgoing(&self) -> impl Iterator<Item = Link> + '_ {
+        self.destinations.iter().filter_map(Operand::as_link)
+    }
+
+    fn chunks_of<'a>(&'a self, operands: &'a [Operand]) -> impl Iterator<Item = Chunk> + 'a {
+        operands.iter().filter_map(Operand::as_local).flat_map(|Chunk { buffer, index }| {
+            (index..index + self.count).map(move |index| Chunk { buffer, index })
+        })
+    }
+}
+
+/// Steps that run in order, alongside all other blocks: a thread block on a GPU.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Block {
+    pub steps: Vec<Step>,
+}
+
+/// What one rank does.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Program {
+    pub blocks: Vec<Block>,
+    pub scratch_chunks: u32,
+}
+
+impl Program {
+    pub fn step(&self, id: StepId) -> &Step {
+        &self.blocks[id.block as usize].steps[id.step as usize]
+    }
+
+    pub fn step_mut(&mut self, id: StepId) -> &mut Step {
+        &mut self.blocks[id.block as usize].steps[id.step as usize]
+    }
+
+    /// All steps, block by block.
+    pub fn steps(&self) -> impl Iterator<Item = (StepId, &Step)> {
+        (0..).zip(&self.blocks).flat_map(|(block, Block { steps })| {
+            (0..).zip(steps).map(move |(step, body)| (StepId { block, step }, body))
+        })
+    }
+}
+
+/// A whole algorithm: one program per rank.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Plan {
+    pub shape: Shape,
+    pub programs: Vec<Program>,
+}
+
+/// A program lowered for one rank's buffers, ready for an executor.
+///
+/// Every block repeats its steps once per pass, with no barrier between passes. A schedule never
+/// writes [`Buffer::Input`] and reads it only for the caller's own values, so an operator that
+/// scales its inputs scales exactly the reads of that buffer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Schedule {
+    pub program: Program,
+    pub chunks_per_segment: u32,
+    pub protocol: Protocol,
+}

@@ -1,0 +1,89 @@
+//! Element types and what a step computes with them. Both executors give the same bits.
+
+/// `ncclDataType_t`, with its values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u8)]
+pub enum DataType {
+    I8,
+    U8,
+    I32,
+    U32,
+    I64,
+    U64,
+    F16,
+    F32,
+    F64,
+    Bf16,
+    F8E4M3,
+    F8E5M2,
+}
+
+impl DataType {
+    pub const ALL: [Self; 12] = [
+        Self::I8,
+        Self::U8,
+        Self::I32,
+        Self::U32,
+        Self::I64,
+        Self::U64,
+        Self::F16,
+        Self::F32,
+        Self::F64,
+        Self::Bf16,
+        Self::F8E4M3,
+        Self::F8E5M2,
+    ];
+
+    #[inline]
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 => 1,
+            Self::F16 | Self::Bf16 => 2,
+            Self::I32 | Self::U32 | Self::F32 => 4,
+            Self::I64 | Self::U64 | Self::F64 => 8,
+        }
+    }
+
+    pub fn is_integer(self) -> bool {
+        matches!(self, Self::I8 | Self::U8 | Self::I32 | Self::U32 | Self::I64 | Self::U64)
+    }
+}
+
+/// How a step combines two elements, with the values of `ncclRedOp_t`.
+///
+/// Integers wrap. Every float operation rounds to the element type, to nearest even; fp8 saturates
+/// at its largest finite value. `Min` and `Max` return the number when one operand is NaN, and
+/// order -0 below +0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u8)]
+pub enum Operator {
+    Sum,
+    Prod,
+    Max,
+    Min,
+}
+
+/// What happens to every element as it is read from the input buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scale {
+    None,
+    /// Multiplied, as by [`Operator::Prod`], by the element in the low bytes of this value.
+    Multiply(u64),
+    /// Multiplied by the element that lies at this address when the launch runs.
+    MultiplyAt(usize),
+    /// Integers only: divided, rounding towards zero. Only in schedules that use no link.
+    Divide(u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Arithmetic {
+    pub data_type: DataType,
+    pub operator: Operator,
+    pub scale: Scale,
+}
+
+impl Arithmetic {
+    /// For schedules that only move data.
+    pub const COPY: Self =
+        Self { data_type: DataType::U8, operator: Operator::Sum, scale: Scale::None };
+}

@@ -1,0 +1,53 @@
+//! Errors: NCCL's result code, and a sentence that names the cause.
+
+use std::fmt::Display;
+
+/// The failing values of `ncclResult_t`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Code {
+    Cuda = 1,
+    System = 2,
+    Internal = 3,
+    InvalidArgument = 4,
+    InvalidUsage = 5,
+    Remote = 6,
+    Timeout = 8,
+}
+
+/// Boxed, so that a `Result` travels in a register on the paths that succeed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{}", .0.1)]
+pub struct Error(Box<(Code, String)>);
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    #[cold]
+    pub fn new(code: Code, message: impl Into<String>) -> Self {
+        Self(Box::new((code, message.into())))
+    }
+
+    pub fn code(&self) -> Code {
+        self.0.0
+    }
+}
+
+/// Returns early with a [`Code`] and a formatted sentence.
+macro_rules! fail {
+    ($code:ident, $($message:tt)+) => {
+        return Err($crate::error::Error::new($crate::error::Code::$code, format!($($message)+)))
+    };
+}
+pub(crate) use fail;
+
+/// Turns an operating-system failure into "cannot ACTION: CAUSE".
+pub trait OrSystem<T> {
+    fn or_cannot(self, action: impl Display) -> Result<T>;
+}
+
+impl<T, E: Into<std::io::Error>> OrSystem<T> for Result<T, E> {
+    fn or_cannot(self, action: impl Display) -> Result<T> {
+        self.map_err(|cause| Error::new(Code::System, format!("cannot {action}: {}", cause.into())))
+    }
+}

@@ -1,0 +1,56 @@
+//! The work that a communicator hands to its executor.
+
+use std::sync::Arc;
+
+use oxccl_plan::{Geometry, Schedule};
+
+use crate::arithmetic::Arithmetic;
+
+/// A schedule with a number, by which an executor finds what it has compiled from it.
+#[derive(Debug)]
+pub struct Routine {
+    /// Small, dense and never reused within a communicator.
+    pub id: usize,
+    pub schedule: Schedule,
+}
+
+/// One run of a schedule over the caller's buffers.
+///
+/// Addresses are aligned to an element and no more. One that the schedule never uses may be null.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    pub routine: Arc<Routine>,
+    pub geometry: Geometry,
+    pub arithmetic: Arithmetic,
+    pub input: usize,
+    pub output: usize,
+    /// A hash of the arguments that all ranks must agree on.
+    pub fingerprint: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Direction {
+    Send,
+    Receive,
+}
+
+/// A send to, or a receive from, another rank, over links that no collective uses.
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer {
+    pub direction: Direction,
+    pub peer: u32,
+    pub address: usize,
+    /// Never zero.
+    pub bytes: usize,
+}
+
+/// One communicator's share of a group. A lone call is a group of one.
+#[derive(Debug, Default)]
+pub struct Batch {
+    /// Run in order: each sees all that the one before it wrote.
+    pub launches: Vec<Launch>,
+    /// In order for each peer and direction. Otherwise none may have to wait for another.
+    pub transfers: Vec<Transfer>,
+    /// The distinct streams that the calls named, the first call's first.
+    pub streams: Vec<usize>,
+}
