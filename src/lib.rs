@@ -2,4 +2,5 @@
 
 pub mod arithmetic;
 pub mod error;
+pub mod host;
 pub mod launch;

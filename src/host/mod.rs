@@ -1,0 +1,3 @@
+//! The host executor.
+
+pub mod reduce;

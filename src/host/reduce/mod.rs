@@ -1,0 +1,95 @@
+//! Element-wise arithmetic on host memory, with the semantics of [`crate::arithmetic`].
+//!
+//! The loops are written once and compiled for each instruction set; the best set that the CPU has
+//! is chosen on first use. All give the same bits, apart from the sign and payload of a NaN.
+
+mod element;
+mod kernels;
+mod minifloat;
+#[cfg(test)]
+mod tests;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::sync::LazyLock;
+
+use crate::arithmetic::{DataType, Operator};
+use kernels::Kernels;
+
+/// Computes `dst[i] = a[i] op b[i]`.
+///
+/// # Safety
+/// Each pointer is valid for `bytes`, a whole number of elements. `dst` is exactly `a`, exactly
+/// `b`, or apart from them.
+pub type Combine = unsafe fn(dst: *mut u8, a: *const u8, b: *const u8, bytes: usize);
+
+/// Computes `dst[i] = src[i] op operand`.
+///
+/// # Safety
+/// Each pointer is valid for `bytes`, a whole number of elements. `dst` is exactly `src` or apart
+/// from it.
+pub type Rescale = unsafe fn(dst: *mut u8, src: *const u8, operand: u64, bytes: usize);
+
+/// An instruction set that the loops are compiled for.
+struct Level {
+    name: &'static str,
+    is_supported: fn() -> bool,
+    /// Indexed by [`DataType`].
+    kernels: [Kernels; DataType::ALL.len()],
+}
+
+/// Best first.
+static LEVELS: &[Level] = &[
+    #[cfg(target_arch = "x86_64")]
+    x86::AVX512,
+    #[cfg(target_arch = "x86_64")]
+    x86::AVX2,
+    Level { name: "portable", is_supported: || true, kernels: kernels::compile!(minifloat::F16) },
+];
+
+static BEST: LazyLock<&Level> = LazyLock::new(|| {
+    LEVELS.iter().find(|level| (level.is_supported)()).expect("the portable level runs anywhere")
+});
+
+/// The name of the instruction set in use, for logs.
+pub fn instruction_set() -> &'static str {
+    BEST.name
+}
+
+#[inline]
+pub fn combine(data_type: DataType, operator: Operator) -> Combine {
+    BEST.kernels[data_type as usize].combine[operator as usize]
+}
+
+/// Multiplies, as [`Operator::Prod`] does, by the element in the low bytes of the operand.
+#[inline]
+pub fn multiply(data_type: DataType) -> Rescale {
+    BEST.kernels[data_type as usize].multiply
+}
+
+/// Divides integers towards zero by the operand, which is from 1 to `u32::MAX` whatever their type.
+#[inline]
+pub fn divide(data_type: DataType) -> Option<Rescale> {
+    BEST.kernels[data_type as usize].divide
+}
+
+/// The bits of the type's nearest value to `value`, as an operand for [`multiply`].
+pub fn encode(data_type: DataType, value: f64) -> u64 {
+    use minifloat::{Bf16, F8E4M3, F8E5M2, F16, Minifloat, round_to_odd};
+
+    let whole = || value.round_ties_even();
+    match data_type {
+        DataType::I8 => (whole() as i8).cast_unsigned().into(),
+        DataType::U8 => (whole() as u8).into(),
+        DataType::I32 => (whole() as i32).cast_unsigned().into(),
+        DataType::U32 => (whole() as u32).into(),
+        DataType::I64 => (whole() as i64).cast_unsigned(),
+        DataType::U64 => whole() as u64,
+        DataType::F16 => F16::from_f32(round_to_odd(value)).0.into(),
+        DataType::F32 => (value as f32).to_bits().into(),
+        DataType::F64 => value.to_bits(),
+        DataType::Bf16 => Bf16::from_f32(round_to_odd(value)).0.into(),
+        DataType::F8E4M3 => F8E4M3::from_f32(round_to_odd(value)).0.into(),
+        DataType::F8E5M2 => F8E5M2::from_f32(round_to_odd(value)).0.into(),
+    }
+}
