@@ -9,6 +9,7 @@ pub mod catalog;
 mod collective;
 mod geometry;
 mod step;
+pub mod verify;
 
 pub use collective::{Collective, Placement, Protocol, Shape, UnknownName};
 pub use geometry::{Capacity, Footprint, Geometry};

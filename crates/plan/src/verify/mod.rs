@@ -1,0 +1,109 @@
+//! Proves a plan safe and right without running it.
+//!
+//! Four checks follow one another, each relying on those before: `structure` (bounds and links),
+//! `graph` (an order in which all steps can run), `race` (all such orders do the same) and
+//! `results` (what that one order leaves in the outputs, found by `values`).
+
+mod fault;
+mod graph;
+pub mod limits;
+mod memory;
+mod race;
+mod results;
+mod structure;
+mod values;
+
+use std::fmt;
+
+pub use fault::{Fault, FaultKind};
+
+use crate::catalog::Proof;
+use crate::{Collective, Placement, Plan};
+use graph::Graph;
+use limits::Budget;
+use memory::{Memory, Rules};
+use values::Values;
+
+/// What the verifier found out about a sound plan.
+#[derive(Clone, Debug)]
+pub struct Report {
+    pub proof: Proof,
+    /// False for a custom plan, which has no known result to compare.
+    pub checked: bool,
+    pub remarks: Vec<Remark>,
+}
+
+/// Something to know about a plan that does not keep it from running.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Remark {
+    /// Out of place, it writes to its input buffer.
+    OverwritesInput,
+    /// Ranks associate the same sum differently, so floating-point results may differ among them.
+    RankDependentOrder,
+}
+
+impl fmt::Display for Remark {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::OverwritesInput => "overwrites its input",
+            Self::RankDependentOrder => "sums in a different order on different ranks",
+        })
+    }
+}
+
+/// Verifies one pass of a plan whose ranks all have `placement`.
+///
+/// Every rank may use buffers as large as the root's, even one that it lacks: lowering moves such
+/// chunks into scratch.
+///
+/// Steps count as atomic, and a message orders the whole step that sent it before the step that
+/// receives it. Room on a link orders nothing, since a link may hold more than two messages.
+pub fn verify(plan: &Plan, placement: Placement) -> Result<Report, Fault> {
+    let memory = Memory::new(plan, |_| placement, Rules::PLAN)?;
+    let (graph, mut remarks) = prove(&memory)?;
+    if placement == Placement::OutOfPlace && memory.overwrites_input() {
+        remarks.insert(0, Remark::OverwritesInput);
+    }
+    let in_order = |nodes: Vec<_>| nodes.into_iter().map(|node| graph.site(node).id).collect();
+    let orders = graph.orders_by_rank().into_iter().map(in_order).collect();
+    let checked = plan.shape.collective != Collective::Custom;
+    Ok(Report { proof: Proof { placement, orders }, checked, remarks })
+}
+
+/// Verifies lowered programs as executors run them: `passes` times over with no barrier, on fresh
+/// input and output chunks and the same scratch, each rank with its own placement.
+///
+/// No step may write the input buffer, find there anything but the caller's value, or touch a
+/// buffer that its rank lacks. `scaled` stands for an operator that scales what is read through the
+/// input buffer: results must consist of such reads, and copying one onto its alias is a write.
+pub fn verify_lowered(
+    plan: &Plan,
+    placements: &[Placement],
+    passes: u32,
+    scaled: bool,
+) -> Result<Vec<Remark>, Fault> {
+    assert!(passes > 0 && placements.len() == plan.shape.ranks as usize);
+    let rules = Rules { passes, lowered: true, scaled: scaled && plan.shape.collective.reduces() };
+    let memory = Memory::new(plan, |rank| placements[rank as usize], rules)?;
+    prove(&memory).map(|(_, remarks)| remarks)
+}
+
+/// The root that best explains what a rooted plan computes, whatever its shape says.
+///
+/// Fails on a plan that is faulty for every root. Success does not mean that its result is right.
+pub fn infer_root(plan: &Plan, placement: Placement) -> Result<u32, Fault> {
+    let memory = Memory::new(plan, |_| placement, Rules::PLAN)?;
+    let graph = Graph::new(&memory, &structure::check(&memory)?)?;
+    let mut budget = Budget::new();
+    race::check(&memory, &graph, &mut budget)?;
+    results::likeliest_root(&memory, &Values::compute(&memory, &graph)?, &mut budget)
+}
+
+fn prove(memory: &Memory) -> Result<(Graph, Vec<Remark>), Fault> {
+    let mut budget = Budget::new();
+    let graph = Graph::new(memory, &structure::check(memory)?)?;
+    race::check(memory, &graph, &mut budget)?;
+    let values = Values::compute(memory, &graph)?;
+    let remarks = results::check(memory, &graph, &values, &mut budget)?;
+    Ok((graph, remarks))
+}

@@ -1,0 +1,162 @@
+//! Runs a plan on symbols, to learn what each cell ends up holding.
+
+use std::collections::HashMap;
+
+use super::graph::{Cause, Graph, Node};
+use super::memory::{Cell, Memory};
+use super::{Fault, FaultKind};
+use crate::{Buffer, Chunk, Link, Operand};
+
+/// A [`Term`] or a sum of two values. Equal for sums that differ only in the order of two operands,
+/// which give the same bits, but not for those that associate differently, which need not.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Value(u32);
+
+/// What `cell` held before the plan ran.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Term {
+    pub cell: Cell,
+    pub scaled: bool,
+}
+
+impl From<Term> for Value {
+    fn from(term: Term) -> Self {
+        Self(term.cell * 2 + u32::from(term.scaled))
+    }
+}
+
+struct Sum {
+    operands: [Value; 2],
+    term_count: u32,
+    has_scratch: bool,
+}
+
+pub struct Values<'a> {
+    memory: &'a Memory<'a>,
+    cells: Vec<Value>,
+    /// Numbered after all terms.
+    sums: Vec<Sum>,
+    known_sums: HashMap<[Value; 2], Value>,
+}
+
+impl<'a> Values<'a> {
+    pub fn compute(memory: &'a Memory, graph: &Graph) -> Result<Self, Fault> {
+        let cells = (0..memory.cell_count()).map(untouched).collect();
+        let mut values = Self { memory, cells, sums: Vec::new(), known_sums: HashMap::new() };
+        let mut in_flight = HashMap::new();
+        for &node in &graph.order {
+            values
+                .run(graph, node, &mut in_flight)
+                .map_err(|cause| graph.fault(FaultKind::Wrong, node, cause))?;
+        }
+        Ok(values)
+    }
+
+    pub fn of(&self, cell: Cell) -> Value {
+        self.cells[cell as usize]
+    }
+
+    /// The terms of `value`, with repeats. There may be exponentially many.
+    pub fn terms(&self, value: Value) -> impl Iterator<Item = Term> {
+        let mut pending = smallvec::SmallVec::<[Value; 8]>::from_slice(&[value]);
+        std::iter::from_fn(move || {
+            let mut value = pending.pop()?;
+            while let Some(&Sum { operands: [left, right], .. }) = self.as_sum(value) {
+                pending.push(right);
+                value = left;
+            }
+            Some(Term { cell: value.0 / 2, scaled: value.0 % 2 == 1 })
+        })
+    }
+
+    /// Saturates.
+    pub fn term_count(&self, value: Value) -> u32 {
+        self.as_sum(value).map_or(1, |sum| sum.term_count)
+    }
+
+    /// Whether `value` depends on what scratch held before the plan ran.
+    pub fn has_scratch(&self, value: Value) -> bool {
+        match self.as_sum(value) {
+            Some(sum) => sum.has_scratch,
+            None => self.memory.locate(value.0 / 2).2.buffer == Buffer::Scratch,
+        }
+    }
+
+    fn as_sum(&self, value: Value) -> Option<&Sum> {
+        let index = (value.0 as usize).checked_sub(2 * self.cells.len())?;
+        Some(&self.sums[index])
+    }
+
+    fn add(&mut self, a: Value, b: Value) -> Value {
+        let operands = [a.min(b), a.max(b)];
+        let new = Value((2 * self.cells.len() + self.sums.len()) as u32);
+        let sum = *self.known_sums.entry(operands).or_insert(new);
+        if sum == new {
+            let has_scratch = self.has_scratch(a) || self.has_scratch(b);
+            let term_count = self.term_count(a).saturating_add(self.term_count(b));
+            self.sums.push(Sum { operands, term_count, has_scratch });
+        }
+        sum
+    }
+
+    /// `in_flight` holds messages by the node that receives them and its link.
+    fn run(
+        &mut self,
+        graph: &Graph,
+        node: Node,
+        in_flight: &mut HashMap<(Node, Link), Vec<Value>>,
+    ) -> Result<(), String> {
+        let (memory, site) = (self.memory, graph.site(node));
+        let step = site.step(memory.plan);
+        let collective = memory.plan.shape.collective;
+        if step.sources.len() > 1 && !collective.reduces() {
+            return Err(format!("reduces, but {collective} has no operator to reduce with"));
+        }
+        let used = memory.read(site.rank, step).next().is_some();
+        let mut result = Vec::new();
+        for source in &step.sources {
+            let operand = match *source {
+                Operand::Link(link) => in_flight.remove(&(node, link)).expect("sent before"),
+                Operand::Local(_) if !used => continue,
+                Operand::Local(first) => {
+                    self.read(memory.cell(site.rank, site.pass, first), first, step.count)?
+                }
+            };
+            if result.is_empty() {
+                result = operand;
+            } else {
+                result.iter_mut().zip(operand).for_each(|(sum, next)| *sum = self.add(*sum, next));
+            }
+        }
+        for first in memory.written(site.rank, step) {
+            let first = memory.cell(site.rank, site.pass, first) as usize;
+            self.cells[first..][..result.len()].copy_from_slice(&result);
+        }
+        for edge in graph.edges_from(node) {
+            if let Cause::Message { channel } = edge.cause {
+                let link = Link { peer: site.rank, channel: channel.into() };
+                in_flight.insert((edge.to, link), result.clone());
+            }
+        }
+        Ok(())
+    }
+
+    fn read(&self, cell: Cell, first: Chunk, count: u32) -> Result<Vec<Value>, String> {
+        if !self.memory.rules.lowered || first.buffer != Buffer::Input {
+            return Ok(self.cells[cell as usize..][..count as usize].to_vec());
+        }
+        let scaled = self.memory.scales(first);
+        let read_own = |offset| match cell + offset {
+            cell if self.of(cell) == untouched(cell) => Ok(Term { cell, scaled }.into()),
+            _ => {
+                let chunk = Chunk { index: first.index + offset, ..first };
+                Err(format!("reads {chunk}, which no longer holds the caller's value"))
+            }
+        };
+        (0..count).map(read_own).collect()
+    }
+}
+
+fn untouched(cell: Cell) -> Value {
+    Term { cell, scaled: false }.into()
+}
