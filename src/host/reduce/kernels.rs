@@ -1,153 +1,152 @@
 //! The loops, generic over type and operation, and the macro that compiles a table of them.
 //!
-//! A loop reads a whole block before it writes any of it. That is what allows `dst` to be a
-//! source, and the compiler to vectorise without proving that the buffers are apart.
+//! A loop runs over `Block`s and then over the `Tail` elements that fill no block. The two are the
+//! same type wherever the compiler vectorises by itself.
 
-use super::element::{Element, Integer, Number, lanewise};
+use std::mem::MaybeUninit;
+use std::{ptr, slice};
+
+use super::element::Element;
 use super::{Combine, Rescale};
-use crate::arithmetic::Operator;
 
 /// One type's loops.
 pub struct Kernels {
-    /// Indexed by [`Operator`].
+    /// Indexed by [`crate::arithmetic::Operator`].
     pub combine: [Combine; 4],
     pub multiply: Rescale,
     pub divide: Option<Rescale>,
 }
 
-/// Runs `$block` over `$count` elements, in blocks of `$lanes` elements from index `$at`.
-macro_rules! for_blocks {
-    ($count:expr, |$at:ident, $lanes:ident| $block:expr) => {
-        for_blocks!($count, |$at, $lanes| $block, 64, 32, 8, 1)
-    };
-    ($count:expr, |$at:ident, $lanes:ident| $block:expr, $($width:literal),+) => {{
-        let (count, mut $at) = ($count, 0);
-        $(
-            while count - $at >= $width {
-                const $lanes: usize = $width;
-                $block;
-                $at += $lanes;
-            }
-        )+
-    }};
-}
+// Taking slices tells the compiler that the buffers are apart.
 
 #[inline(always)]
-unsafe fn load<E: Element, const N: usize>(buffer: *const u8, at: usize) -> [E::Wide; N] {
-    // SAFETY: the caller vouches for `N` elements from `at`, and any bits are an `Element`.
-    E::widen(unsafe { buffer.cast::<E>().add(at).cast::<[E; N]>().read_unaligned() })
-}
-
-#[inline(always)]
-unsafe fn store<E: Element, const N: usize>(buffer: *mut u8, at: usize, lanes: [E::Wide; N]) {
-    // SAFETY: the caller vouches for `N` elements from `at`.
-    unsafe { buffer.cast::<E>().add(at).cast::<[E; N]>().write_unaligned(E::narrow(lanes)) }
-}
-
-#[inline(always)]
-fn apply<T: Number, const OPERATOR: u8>(a: T, b: T) -> T {
-    match OPERATOR {
-        SUM => a.sum(b),
-        PROD => a.prod(b),
-        MAX => a.max(b),
-        _ => a.min(b),
+fn map_in_place<E: Copy>(dst: &mut [E], function: impl Fn(E) -> E) {
+    for dst in dst {
+        *dst = function(*dst);
     }
 }
 
-pub const SUM: u8 = Operator::Sum as u8;
-pub const PROD: u8 = Operator::Prod as u8;
-pub const MAX: u8 = Operator::Max as u8;
-pub const MIN: u8 = Operator::Min as u8;
-
-/// A [`Combine`].
 #[inline(always)]
-pub unsafe fn combine<E: Element, const OPERATOR: u8>(
+fn zip_in_place<E: Copy>(dst: &mut [E], b: &[E], function: impl Fn(E, E) -> E) {
+    for (dst, &b) in dst.iter_mut().zip(b) {
+        *dst = function(*dst, b);
+    }
+}
+
+#[inline(always)]
+fn zip_apart<E: Copy>(dst: &mut [MaybeUninit<E>], a: &[E], b: &[E], function: impl Fn(E, E) -> E) {
+    for ((dst, &a), &b) in dst.iter_mut().zip(a).zip(b) {
+        dst.write(function(a, b));
+    }
+}
+
+/// A [`Combine`] by `function`, which must be commutative. Returns how many bytes it covered.
+#[inline(always)]
+pub unsafe fn zip<E: Element>(
     dst: *mut u8,
     a: *const u8,
     b: *const u8,
     bytes: usize,
-) {
-    // SAFETY: every block lies within the `bytes` that the caller vouches for.
+    function: impl Fn(E, E) -> E,
+) -> usize {
+    let count = bytes / size_of::<E>();
+    let (a, b) = if ptr::eq(dst, b) { (b, a) } else { (a, b) };
+    // SAFETY: the caller vouches for `count` elements at each pointer, and the comparisons show
+    // which of them are apart from `dst`.
     unsafe {
-        for_blocks!(bytes / size_of::<E>(), |at, LANES| {
-            let (a, b) = (load::<E, LANES>(a, at), load::<E, LANES>(b, at));
-            store::<E, LANES>(dst, at, lanewise(|lane| apply::<_, OPERATOR>(a[lane], b[lane])));
-        });
+        let source = |start: *const u8| slice::from_raw_parts(start.cast::<E>(), count);
+        if count == 0 {
+            // The pointers may be null.
+        } else if !ptr::eq(dst, a) {
+            zip_apart(slice::from_raw_parts_mut(dst.cast(), count), source(a), source(b), function);
+        } else if !ptr::eq(dst, b) {
+            zip_in_place(slice::from_raw_parts_mut(dst.cast(), count), source(b), function);
+        } else {
+            map_in_place(slice::from_raw_parts_mut(dst.cast(), count), |a| function(a, a));
+        }
     }
+    count * size_of::<E>()
 }
 
+/// A [`Rescale`] by `function`. Returns how many bytes it covered.
 #[inline(always)]
-unsafe fn map<E: Element>(
+pub unsafe fn map<E: Element>(
     dst: *mut u8,
     src: *const u8,
     bytes: usize,
-    function: impl Fn(E::Wide) -> E::Wide,
-) {
-    // SAFETY: every block lies within the `bytes` that the caller vouches for.
-    unsafe {
-        for_blocks!(bytes / size_of::<E>(), |at, LANES| {
-            let lanes = load::<E, LANES>(src, at);
-            store::<E, LANES>(dst, at, lanewise(|lane| function(lanes[lane])));
-        });
-    }
-}
-
-/// A [`Rescale`].
-#[inline(always)]
-pub unsafe fn multiply<E: Element>(dst: *mut u8, src: *const u8, factor: u64, bytes: usize) {
-    let [factor] = E::widen([E::from_low_bits(factor)]);
+    function: impl Fn(E) -> E,
+) -> usize {
     // SAFETY: the contract is the caller's.
-    unsafe { map::<E>(dst, src, bytes, |value| value.prod(factor)) }
+    unsafe { zip(dst, src, src, bytes, |value, _| function(value)) }
 }
 
-/// A [`Rescale`].
-#[inline(always)]
-pub unsafe fn divide<E: Integer>(dst: *mut u8, src: *const u8, divisor: u64, bytes: usize) {
-    // SAFETY: the contract is the caller's.
-    unsafe { map::<E>(dst, src, bytes, |value| value.divide(divisor as u32)) }
-}
-
-/// The [`Kernels`] of every type, with `$f16` for half precision, compiled with `$features`.
+/// The [`Kernels`] of every type, compiled with `$features`.
 macro_rules! compile {
-    ($f16:ty $(, $features:literal)?) => {{
-        use $crate::host::reduce::element::{Element, Integer};
-        use $crate::host::reduce::kernels::{self, Kernels, MAX, MIN, PROD, SUM};
-        use $crate::host::reduce::minifloat::{Bf16, F8E4M3, F8E5M2};
+    ($f16_block:ty, $f16_tail:ty $(, $features:literal)?) => {{
+        use $crate::host::reduce::element::{Element, Integer, Ordered};
+        use $crate::host::reduce::kernels::{Kernels, compile, map, zip};
+        use $crate::host::reduce::minifloat::{Bf16, F8E4M3, F8E5M2, F16};
+
+        compile!(@combine sum: Element $(, $features)?);
+        compile!(@combine prod: Element $(, $features)?);
+        compile!(@combine max: Ordered $(, $features)?);
+        compile!(@combine min: Ordered $(, $features)?);
 
         $(#[target_feature(enable = $features)])?
-        unsafe fn combine<E: Element, const OPERATOR: u8>(
-            dst: *mut u8, a: *const u8, b: *const u8, bytes: usize,
+        unsafe fn multiply<Block: Element, Tail: Element>(
+            dst: *mut u8, src: *const u8, factor: u64, bytes: usize,
         ) {
-            // SAFETY: the contract is the caller's.
-            unsafe { kernels::combine::<E, OPERATOR>(dst, a, b, bytes) }
+            let (block, tail) = (Block::from_low_bits(factor), Tail::from_low_bits(factor));
+            // SAFETY: the contract is the caller's, and `done` is at most `bytes`.
+            unsafe {
+                let done = map(dst, src, bytes, |value: Block| value.prod(block));
+                if size_of::<Block>() > size_of::<Tail>() {
+                    map(dst.add(done), src.add(done), bytes - done, |value: Tail| value.prod(tail));
+                }
+            }
         }
-        $(#[target_feature(enable = $features)])?
-        unsafe fn multiply<E: Element>(dst: *mut u8, src: *const u8, factor: u64, bytes: usize) {
-            // SAFETY: the contract is the caller's.
-            unsafe { kernels::multiply::<E>(dst, src, factor, bytes) }
-        }
+
         $(#[target_feature(enable = $features)])?
         unsafe fn divide<E: Integer>(dst: *mut u8, src: *const u8, divisor: u64, bytes: usize) {
+            let divisor = std::num::NonZero::new(divisor as u32).expect("a divisor is not zero");
             // SAFETY: the contract is the caller's.
-            unsafe { kernels::divide::<E>(dst, src, divisor, bytes) }
+            unsafe { map(dst, src, bytes, |value: E| value.divide(divisor)) };
         }
 
-        const fn any<E: Element>() -> Kernels {
+        const fn blocked<E: Ordered, Block: Element, Tail: Element>() -> Kernels {
             Kernels {
-                combine: [combine::<E, SUM>, combine::<E, PROD>, combine::<E, MAX>, combine::<E, MIN>],
-                multiply: multiply::<E>,
+                combine: [sum::<Block, Tail>, prod::<Block, Tail>, max::<E, E>, min::<E, E>],
+                multiply: multiply::<Block, Tail>,
                 divide: None,
             }
         }
+        const fn plain<E: Ordered>() -> Kernels {
+            blocked::<E, E, E>()
+        }
         const fn integer<E: Integer>() -> Kernels {
-            Kernels { divide: Some(divide::<E>), ..any::<E>() }
+            Kernels { divide: Some(divide::<E>), ..plain::<E>() }
         }
 
         [
             integer::<i8>(), integer::<u8>(), integer::<i32>(), integer::<u32>(),
-            integer::<i64>(), integer::<u64>(), any::<$f16>(), any::<f32>(), any::<f64>(),
-            any::<Bf16>(), any::<F8E4M3>(), any::<F8E5M2>(),
+            integer::<i64>(), integer::<u64>(), blocked::<F16, $f16_block, $f16_tail>(),
+            plain::<f32>(), plain::<f64>(), plain::<Bf16>(), plain::<F8E4M3>(), plain::<F8E5M2>(),
         ]
     }};
+    (@combine $operation:ident: $trait:ident $(, $features:literal)?) => {
+        $(#[target_feature(enable = $features)])?
+        unsafe fn $operation<Block: $trait, Tail: $trait>(
+            dst: *mut u8, a: *const u8, b: *const u8, bytes: usize,
+        ) {
+            // SAFETY: the contract is the caller's, and `done` is at most `bytes`.
+            unsafe {
+                let done = zip(dst, a, b, bytes, |a: Block, b| a.$operation(b));
+                if size_of::<Block>() > size_of::<Tail>() {
+                    let (dst, a, b) = (dst.add(done), a.add(done), b.add(done));
+                    zip(dst, a, b, bytes - done, |a: Tail, b| a.$operation(b));
+                }
+            }
+        }
+    };
 }
 pub(super) use compile;

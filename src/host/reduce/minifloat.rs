@@ -1,5 +1,7 @@
 //! Floats narrower than `f32`, and conversions that vectorise (those of the `half` crate branch).
 
+use super::element::{Element, Ordered};
+
 const SIGN: u32 = 1 << 31;
 const FRACTION_BITS: u32 = f32::MANTISSA_DIGITS - 1;
 const BIAS: u32 = 127;
@@ -12,8 +14,10 @@ pub trait Minifloat: Copy {
     const BIAS: u32 = (1 << (Self::BITS - Self::FRACTION_BITS - 2)) - 1;
     const NAN: u32 = (1 << (Self::BITS - 1)) - 1;
     const LARGEST_FINITE: u32;
-    /// What a value out of range becomes.
-    const OVERFLOW: u32;
+    /// Infinity, where the type has one. Anything above is a NaN.
+    const LARGEST_NUMBER: u32 = Self::LARGEST_FINITE + 1;
+    /// What a result out of range becomes.
+    const OVERFLOW: u32 = Self::LARGEST_NUMBER;
 
     fn from_bits(bits: u32) -> Self;
     fn to_bits(self) -> u32;
@@ -54,7 +58,7 @@ pub trait Minifloat: Copy {
             let magnitude = if size < power_of_two(BIAS + 1 - Self::BIAS) {
                 subnormal
             } else {
-                normal.min(Self::OVERFLOW)
+                Ord::min(normal, Self::OVERFLOW)
             };
             magnitude | (value.to_bits() & SIGN) >> (32 - Self::BITS)
         };
@@ -73,16 +77,30 @@ fn power_of_two(biased_exponent: u32) -> f32 {
     f32::from_bits(biased_exponent << FRACTION_BITS)
 }
 
+/// An `f32` has over twice the bits of these types, so rounding to it first changes no result.
+impl<T: Minifloat> Element for T {
+    #[inline(always)]
+    fn from_low_bits(bits: u64) -> Self {
+        Self::from_bits(bits as u32)
+    }
+    #[inline(always)]
+    fn sum(self, other: Self) -> Self {
+        Self::from_f32(self.to_f32() + other.to_f32())
+    }
+    #[inline(always)]
+    fn prod(self, other: Self) -> Self {
+        Self::from_f32(self.to_f32() * other.to_f32())
+    }
+}
+
 macro_rules! minifloat {
-    ($name:ident($bits:ty), fraction $fraction:expr, largest $largest:expr, overflow $overflow:expr) => {
+    ($name:ident($bits:ty, $signed:ty), $($constant:ident = $value:expr),+) => {
         #[derive(Clone, Copy)]
         #[repr(transparent)]
         pub struct $name(pub $bits);
 
         impl Minifloat for $name {
-            const FRACTION_BITS: u32 = $fraction;
-            const LARGEST_FINITE: u32 = $largest;
-            const OVERFLOW: u32 = $overflow;
+            $(const $constant: u32 = $value;)+
 
             #[inline(always)]
             fn from_bits(bits: u32) -> Self {
@@ -93,13 +111,39 @@ macro_rules! minifloat {
                 self.0.into()
             }
         }
+
+        impl $name {
+            /// Compares as integers of the type's own width, which needs no conversion.
+            #[inline(always)]
+            fn choose(self, other: Self, prefer: impl Fn($signed, $signed) -> bool) -> Self {
+                let magnitude = |value: Self| value.0 as $signed & <$signed>::MAX;
+                let is_nan = |value| magnitude(value) > Self::LARGEST_NUMBER as $signed;
+                let rank = |value: Self| magnitude(value) ^ (value.0 as $signed >> (Self::BITS - 1));
+                let keep = is_nan(other) | (!is_nan(self) & prefer(rank(self), rank(other)));
+                let chosen = if keep { self } else { other };
+                let saturates = Self::OVERFLOW < Self::LARGEST_NUMBER
+                    && magnitude(chosen) == Self::LARGEST_NUMBER as $signed;
+                Self(chosen.0 - <$bits>::from(saturates))
+            }
+        }
+
+        impl Ordered for $name {
+            #[inline(always)]
+            fn max(self, other: Self) -> Self {
+                self.choose(other, |a, b| a > b)
+            }
+            #[inline(always)]
+            fn min(self, other: Self) -> Self {
+                self.choose(other, |a, b| a < b)
+            }
+        }
     };
 }
 
-minifloat!(F16(u16), fraction 10, largest 0x7bff, overflow 0x7c00);
-minifloat!(Bf16(u16), fraction 7, largest 0x7f7f, overflow 0x7f80);
-minifloat!(F8E4M3(u8), fraction 3, largest 0x7e, overflow 0x7e);
-minifloat!(F8E5M2(u8), fraction 2, largest 0x7b, overflow 0x7b);
+minifloat!(F16(u16, i16), FRACTION_BITS = 10, LARGEST_FINITE = 0x7bff);
+minifloat!(Bf16(u16, i16), FRACTION_BITS = 7, LARGEST_FINITE = 0x7f7f);
+minifloat!(F8E5M2(u8, i8), FRACTION_BITS = 2, LARGEST_FINITE = 0x7b, OVERFLOW = 0x7b);
+minifloat!(F8E4M3(u8, i8), FRACTION_BITS = 3, LARGEST_FINITE = 0x7e, LARGEST_NUMBER = 0x7e);
 
 /// The neighbour of an inexact `value` whose last bit is set. Rounding that to a [`Minifloat`] gives
 /// what rounding `value` would, as the first rounding cannot create a tie.

@@ -19,15 +19,15 @@ use kernels::Kernels;
 /// Computes `dst[i] = a[i] op b[i]`.
 ///
 /// # Safety
-/// Each pointer is valid for `bytes`, a whole number of elements. `dst` is exactly `a`, exactly
-/// `b`, or apart from them.
+/// Each pointer is valid for `bytes`, a whole number of elements, and aligned to one. `dst` is
+/// exactly `a`, exactly `b`, or apart from them.
 pub type Combine = unsafe fn(dst: *mut u8, a: *const u8, b: *const u8, bytes: usize);
 
 /// Computes `dst[i] = src[i] op operand`.
 ///
 /// # Safety
-/// Each pointer is valid for `bytes`, a whole number of elements. `dst` is exactly `src` or apart
-/// from it.
+/// Each pointer is valid for `bytes`, a whole number of elements, and aligned to one. `dst` is
+/// exactly `src` or apart from it.
 pub type Rescale = unsafe fn(dst: *mut u8, src: *const u8, operand: u64, bytes: usize);
 
 /// An instruction set that the loops are compiled for.
@@ -44,7 +44,11 @@ static LEVELS: &[Level] = &[
     x86::AVX512,
     #[cfg(target_arch = "x86_64")]
     x86::AVX2,
-    Level { name: "portable", is_supported: || true, kernels: kernels::compile!(minifloat::F16) },
+    Level {
+        name: "portable",
+        is_supported: || true,
+        kernels: kernels::compile!(minifloat::F16, minifloat::F16),
+    },
 ];
 
 static BEST: LazyLock<&Level> = LazyLock::new(|| {

@@ -200,8 +200,8 @@ fn any_length_and_aliasing_touches_only_the_destination() {
     for (level, data_type) in supported_levels().flat_map(|l| DataType::ALL.map(|t| (l, t))) {
         let combine = level.kernels[data_type as usize].combine[Operator::Sum as usize];
         let before: Vec<_> = (0..512).map(|index| scramble(index) & mask(data_type)).collect();
-        let (a, b, apart) = (1, 171, 343);
-        for (count, dst) in (0..=140).flat_map(|count| [a, b, apart].map(|dst| (count, dst))) {
+        let placements = [(343, 1, 171), (1, 1, 171), (171, 1, 171), (343, 1, 1), (1, 1, 1)];
+        for (count, (dst, a, b)) in (0..=140).flat_map(|count| placements.map(|at| (count, at))) {
             let mut expected = before.clone();
             for index in 0..count {
                 expected[dst + index] =
