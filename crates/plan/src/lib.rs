@@ -5,9 +5,12 @@
 
 #![forbid(unsafe_code)]
 
+pub mod builtin;
 pub mod catalog;
 mod collective;
 mod geometry;
+pub mod lower;
+pub mod select;
 mod step;
 pub mod verify;
 

@@ -25,6 +25,13 @@ pub struct Chunk {
     pub index: u32,
 }
 
+impl Chunk {
+    /// The chunk `distance` further into the same buffer.
+    pub fn plus(self, distance: u32) -> Self {
+        Self { index: self.index + distance, ..self }
+    }
+}
+
 impl fmt::Display for Chunk {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let letter = match self.buffer {
@@ -144,6 +151,16 @@ impl Step {
         self.destinations.iter().filter_map(Operand::as_link)
     }
 
+    /// If the step is a copy, drops each destination whose chunks are all the `same` as the source's.
+    pub(crate) fn drop_self_copies(&mut self, same: impl Fn(Chunk, Chunk) -> bool) {
+        let [Operand::Local(from)] = self.sources[..] else { return };
+        let is_source = |to: Chunk| (0..self.count).all(|at| same(from.plus(at), to.plus(at)));
+        self.destinations.retain(|to| !to.as_local().is_some_and(is_source));
+        if self.destinations.is_empty() {
+            self.sources.clear();
+        }
+    }
+
     fn chunks_of<'a>(&'a self, operands: &'a [Operand]) -> impl Iterator<Item = Chunk> + 'a {
         operands.iter().filter_map(Operand::as_local).flat_map(|Chunk { buffer, index }| {
             (index..index + self.count).map(move |index| Chunk { buffer, index })
@@ -155,6 +172,12 @@ impl Step {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Block {
     pub steps: Vec<Step>,
+}
+
+impl FromIterator<Step> for Block {
+    fn from_iter<I: IntoIterator<Item = Step>>(steps: I) -> Self {
+        Self { steps: steps.into_iter().collect() }
+    }
 }
 
 /// What one rank does.

@@ -1,0 +1,60 @@
+//! Fits a rank's program to the buffers of its call.
+//!
+//! Ranks of one call may place their buffers differently from the plan and from each other, so
+//! lowering changes only local operands and waits: what crosses a link stays as the plan has it.
+
+mod aliasing;
+mod relocate;
+mod sync;
+mod tidy;
+
+use crate::{Buffer, Chunk, Operand, Placement, Program, Shape, Step, StepId};
+use relocate::Strategy;
+
+/// One rank's part of a sound plan.
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    pub shape: Shape,
+    pub rank: u32,
+    pub program: &'a Program,
+    /// All steps, in an order in which they can run.
+    pub order: &'a [StepId],
+    pub written_for: Placement,
+}
+
+/// How a call uses its buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Usage {
+    pub placement: Placement,
+    /// Whether reading the input changes the value, as for an average.
+    pub scaled: bool,
+}
+
+/// A program that keeps the promises of a [`Schedule`](crate::Schedule).
+pub fn lower(source: &Source<'_>, usage: Usage) -> Program {
+    let mut program = [Strategy::Rename, Strategy::StageInput, Strategy::StageBoth]
+        .into_iter()
+        .find_map(|strategy| relocate::relocate(source, usage, strategy))
+        .expect("a program fits any buffers once both are staged");
+    tidy::merge_steps(&mut program);
+    sync::order_scratch_reuse(&mut program);
+    sync::drop_implied_waits(&mut program);
+    program
+}
+
+/// Copies each output chunk that `lowered` writes from the input buffer to the output buffer. Run
+/// with the call's output as both, it scales the results: the division of an integer average.
+pub fn revisit_results(lowered: &Program) -> Program {
+    let mut program = Program::default();
+    let mut seen = std::collections::HashSet::new();
+    for block in &lowered.blocks {
+        let written = block.steps.iter().flat_map(Step::writes);
+        let results = written.filter(|chunk| chunk.buffer == Buffer::Output && seen.insert(*chunk));
+        let copies = results.map(|chunk| {
+            let source = Chunk { buffer: Buffer::Input, ..chunk };
+            Step::new([Operand::Local(source)], [Operand::Local(chunk)])
+        });
+        program.blocks.push(copies.collect());
+    }
+    program
+}

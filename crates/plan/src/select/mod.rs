@@ -1,0 +1,228 @@
+//! Picks what runs a call, from facts that all ranks share.
+//!
+//! Placement, alignment and grouping may differ between the ranks of one call, so they play no part.
+
+mod builtins;
+
+use std::ops::RangeInclusive;
+
+use smallvec::SmallVec;
+
+use crate::builtin::{Algorithm, Builtin};
+use crate::catalog::Entry;
+use crate::{Capacity, Collective, Footprint, Geometry, Protocol, Shape};
+
+/// Chunks shorter than this are left unaligned: a second launch would cost more than it saves.
+const ALIGN_FROM_BYTES: usize = 1024;
+/// The width of a GPU thread's access.
+const GPU_ALIGNMENT: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Call {
+    pub collective: Collective,
+    /// Elements in one segment. Never zero, and the largest buffer's bytes fit in a `usize`.
+    pub count: usize,
+    pub element_bytes: usize,
+    /// Zero unless the collective is rooted.
+    pub root: u32,
+}
+
+impl Call {
+    fn segment_bytes(&self) -> usize {
+        self.count * self.element_bytes
+    }
+
+    /// The size of the largest buffer, which is what plans' ranges speak of.
+    pub fn bytes(&self, ranks: u32) -> u64 {
+        let Self { collective, root, .. } = *self;
+        let shape = Shape { collective, ranks, root, chunks_per_segment: 1 };
+        self.segment_bytes() as u64 * u64::from(shape.widest_segments())
+    }
+}
+
+/// The executor that calls run on.
+#[derive(Clone, Copy, Debug)]
+pub enum Target {
+    /// Has one link layout, whatever protocol a plan names.
+    Host { capacity: Capacity },
+    Cuda {
+        /// In the order of [`Protocol::ALL`].
+        capacities: [Capacity; 3],
+        /// Channels that built-ins may use; at least 2.
+        channels: u32,
+    },
+}
+
+impl Target {
+    fn capacity(&self, protocol: Protocol) -> &Capacity {
+        match self {
+            Self::Host { capacity } => capacity,
+            Self::Cuda { capacities, .. } => &capacities[protocol as usize],
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Origin {
+    Plan(Entry),
+    Builtin(Builtin),
+}
+
+/// A plan or built-in over part of every segment.
+#[derive(Clone, Debug)]
+pub struct Part {
+    pub origin: Origin,
+    pub protocol: Protocol,
+    /// Bytes into each segment at which the part starts.
+    pub offset: usize,
+    pub geometry: Geometry,
+}
+
+impl Part {
+    pub fn shape(&self) -> Shape {
+        match &self.origin {
+            Origin::Plan(entry) => entry.verified.plan.shape,
+            Origin::Builtin(builtin) => builtin.shape(),
+        }
+    }
+
+    /// A plan file's base name, or `builtin:NAME`.
+    pub fn name(&self) -> String {
+        match &self.origin {
+            Origin::Plan(entry) => entry.name.clone(),
+            Origin::Builtin(builtin) => format!("builtin:{}", builtin.algorithm),
+        }
+    }
+
+    /// Bytes of each segment that the part covers.
+    pub fn bytes(&self) -> usize {
+        self.geometry.chunk_bytes * self.shape().chunks_per_segment as usize
+    }
+}
+
+/// The main part and, if its chunks do not divide the count, a built-in for the rest.
+pub type Choice = SmallVec<[Part; 2]>;
+
+/// Why a plan does not serve a call.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PassedOver {
+    #[error("it is for {0}")]
+    Collective(Collective),
+    #[error("it is for {0} ranks")]
+    Ranks(u32),
+    #[error("it is for root {0}")]
+    Root(u32),
+    #[error("it is for {wanted} machines, and this one is {actual}")]
+    Machine { wanted: String, actual: String },
+    #[error("it serves {} and the call has {bytes}", describe(.range))]
+    Size { range: RangeInclusive<u64>, bytes: u64 },
+    #[error("it cuts the count into {chunks} chunks, and {count} is too few elements")]
+    TooFewElements { chunks: u32, count: usize },
+    #[error("a custom plan needs a count that its {chunks} chunks divide, and {count} is not one")]
+    Undivided { chunks: u32, count: usize },
+    #[error("it has {wanted} thread blocks, and only {resident} can be resident")]
+    Blocks { wanted: u32, resident: u32 },
+    #[error("its messages or its scratch do not fit; a larger NCCL_BUFFSIZE may help")]
+    Memory,
+}
+
+fn describe(range: &RangeInclusive<u64>) -> String {
+    match (range.start(), range.end()) {
+        (start, &u64::MAX) => format!("{start} bytes and more"),
+        (start, end) => format!("{start} to {end} bytes"),
+    }
+}
+
+/// Everything besides the call that a choice depends on. Ranks agree on it at init.
+#[derive(Clone, Debug)]
+pub struct Selector {
+    pub ranks: u32,
+    pub target: Target,
+    pub machine: String,
+    /// The first that fits wins.
+    pub entries: Vec<Entry>,
+    /// The built-in to use for the collectives that have it.
+    pub algorithm: Option<Algorithm>,
+    /// The protocols that built-ins may use; not empty.
+    pub protocols: Vec<Protocol>,
+}
+
+impl Selector {
+    /// `None` only for a custom collective that no plan serves.
+    pub fn choose(&self, call: &Call) -> Option<Choice> {
+        let planned = self.entries.iter().find_map(|entry| self.consider(entry, call).ok());
+        planned.or_else(|| {
+            let has_builtins = call.collective != Collective::Custom;
+            has_builtins.then(|| self.complete(self.builtin(call), call))
+        })
+    }
+
+    /// How `entry` would serve the call, whatever its priority.
+    pub fn consider(&self, entry: &Entry, call: &Call) -> Result<Choice, PassedOver> {
+        let shape = entry.verified.plan.shape;
+        let (chunks, count, bytes) = (shape.chunks_per_segment, call.count, call.bytes(self.ranks));
+        if shape.collective != call.collective {
+            return Err(PassedOver::Collective(shape.collective));
+        }
+        if shape.ranks != self.ranks {
+            return Err(PassedOver::Ranks(shape.ranks));
+        }
+        if shape.root != call.root {
+            return Err(PassedOver::Root(shape.root));
+        }
+        if let Some(wanted) = entry.machine.as_ref().filter(|wanted| **wanted != self.machine) {
+            return Err(PassedOver::Machine {
+                wanted: wanted.clone(),
+                actual: self.machine.clone(),
+            });
+        }
+        if !entry.bytes.contains(&bytes) {
+            return Err(PassedOver::Size { range: entry.bytes.clone(), bytes });
+        }
+        if call.collective == Collective::Custom && count % chunks as usize != 0 {
+            return Err(PassedOver::Undivided { chunks, count });
+        }
+        let geometry = self.fit(call, chunks, &entry.verified.footprint, entry.protocol)?;
+        let origin = Origin::Plan(entry.clone());
+        Ok(self.complete(Part { origin, protocol: entry.protocol, offset: 0, geometry }, call))
+    }
+
+    /// Cuts as much of each segment as it can into `chunks` equal chunks.
+    fn fit(
+        &self,
+        call: &Call,
+        chunks: u32,
+        footprint: &Footprint,
+        protocol: Protocol,
+    ) -> Result<Geometry, PassedOver> {
+        let capacity = self.target.capacity(protocol);
+        let mut chunk_bytes = call.count / chunks as usize * call.element_bytes;
+        if chunk_bytes == 0 {
+            return Err(PassedOver::TooFewElements { chunks, count: call.count });
+        }
+        if footprint.blocks > capacity.blocks {
+            return Err(PassedOver::Blocks { wanted: footprint.blocks, resident: capacity.blocks });
+        }
+        if matches!(self.target, Target::Cuda { .. })
+            && call.collective != Collective::Custom
+            && chunks > 1
+            && chunk_bytes >= ALIGN_FROM_BYTES
+        {
+            chunk_bytes -= chunk_bytes % GPU_ALIGNMENT;
+        }
+        // No longer than a chunk needs, so that a small call's scratch stays in few cache lines.
+        let slice_bytes = (footprint.slice_bytes(capacity).ok_or(PassedOver::Memory)?)
+            .min(chunk_bytes.next_multiple_of(GPU_ALIGNMENT));
+        Ok(Geometry { segment_stride: call.segment_bytes(), chunk_bytes, slice_bytes })
+    }
+
+    fn complete(&self, main: Part, call: &Call) -> Choice {
+        let (offset, segment_stride) = (main.bytes(), call.segment_bytes());
+        let rest = Call { count: (segment_stride - offset) / call.element_bytes, ..*call };
+        let tail = (rest.count > 0).then(|| {
+            let part = self.undivided_builtin(&rest);
+            Part { offset, geometry: Geometry { segment_stride, ..part.geometry }, ..part }
+        });
+        [main].into_iter().chain(tail).collect()
+    }
+}
