@@ -44,6 +44,17 @@ impl DataType {
         }
     }
 
+    /// The element at `address` in host memory, in the low bytes.
+    ///
+    /// # Safety
+    /// The address is valid for one element.
+    pub unsafe fn read(self, address: usize) -> u64 {
+        let mut bytes = [0; 8];
+        // SAFETY: no element is longer than the array, and the caller vouches for the address.
+        unsafe { bytes.as_mut_ptr().copy_from(address as *const u8, self.bytes()) };
+        u64::from_le_bytes(bytes)
+    }
+
     pub fn is_integer(self) -> bool {
         matches!(self, Self::I8 | Self::U8 | Self::I32 | Self::U32 | Self::I64 | Self::U64)
     }

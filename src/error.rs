@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 /// The failing values of `ncclResult_t`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[repr(u8)]
 pub enum Code {
     Cuda = 1,

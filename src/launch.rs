@@ -1,5 +1,6 @@
 //! The work that a communicator hands to its executor.
 
+use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 
 use oxccl_plan::{Geometry, Schedule};
@@ -28,7 +29,13 @@ pub struct Launch {
     pub fingerprint: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// The same for the same `arguments` in every process.
+pub fn fingerprint(arguments: impl Hash) -> u32 {
+    let hash = rustc_hash::FxBuildHasher.hash_one(arguments);
+    (hash ^ hash >> 32) as u32
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Direction {
     Send,
     Receive,

@@ -1,3 +1,33 @@
-//! The host executor.
+//! The host executor: schedules over plain memory, on the calling thread.
+//!
+//! Nothing here blocks except the outermost loop, so one thread can serve all of a plan's blocks
+//! and all the communicators of a group.
 
+mod code;
+mod copy;
+mod executor;
+mod fold;
+mod link;
+mod links;
 pub mod reduce;
+mod region;
+mod run;
+mod transfer;
+mod wait;
+
+pub use executor::{Executor, capacity_for, run_group};
+
+/// What came of one attempt to advance some work.
+#[derive(Clone, Copy)]
+struct Progress {
+    moved: bool,
+    finished: bool,
+}
+
+impl Progress {
+    const FINISHED: Self = Self { moved: false, finished: true };
+
+    fn and(self, other: Self) -> Self {
+        Self { moved: self.moved || other.moved, finished: self.finished && other.finished }
+    }
+}

@@ -1,0 +1,175 @@
+//! Every environment variable that the library reads. `docs/settings.md` describes them.
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use oxccl_plan::Protocol;
+use oxccl_plan::builtin::Algorithm;
+
+use crate::error::{Code, Error, Result};
+
+const DEFAULT_INIT_TIMEOUT: Duration = Duration::from_secs(1800);
+const BUFFER_BYTES: std::ops::RangeInclusive<usize> = (8 << 10)..=(1 << 30);
+
+/// Where a communicator's buffers live.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceKind {
+    Host,
+    Cuda,
+}
+
+/// Read afresh for each communicator. A variable that is empty counts as unset.
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    /// `OXCCL_DEVICE`
+    pub device: Option<DeviceKind>,
+    /// `OXCCL_MACHINE`: replaces the detected machine type.
+    pub machine: Option<String>,
+    /// `OXCCL_ALGO`: the built-in to use for the collectives that have it.
+    pub algorithm: Option<Algorithm>,
+    /// `OXCCL_STRICT_PLANS`
+    pub strict_plans: bool,
+    /// `OXCCL_TIMEOUT`: for init and for a stalled call.
+    pub timeout: Option<Duration>,
+    /// `NCCL_PROTO`: the protocols that built-ins may use. Never an empty list.
+    pub protocols: Option<Vec<Protocol>>,
+    /// `NCCL_BUFFSIZE`: the size of one link's buffer.
+    pub buffer_bytes: Option<usize>,
+    /// `NCCL_P2P_DISABLE`
+    pub peer_access_disabled: bool,
+    /// `MSCCL_XML_FILES`
+    pub xml_files: Option<OsString>,
+    /// `MSCCL_CONFIG`
+    pub plan_config: Option<PathBuf>,
+    /// `MSCCL_ALGO_DIR`
+    pub plan_directory: Option<PathBuf>,
+}
+
+impl Settings {
+    pub fn from_env() -> Result<Self> {
+        Ok(Self {
+            device: parsed("OXCCL_DEVICE", parse_device)?,
+            machine: text("OXCCL_MACHINE").map(|name| name.to_ascii_lowercase()),
+            algorithm: parsed("OXCCL_ALGO", str::parse)?,
+            strict_plans: parsed("OXCCL_STRICT_PLANS", parse_switch)?.unwrap_or(false),
+            timeout: parsed("OXCCL_TIMEOUT", parse_seconds)?,
+            protocols: parsed("NCCL_PROTO", parse_protocols)?,
+            buffer_bytes: parsed("NCCL_BUFFSIZE", parse_buffer_bytes)?,
+            peer_access_disabled: parsed("NCCL_P2P_DISABLE", parse_switch)?.unwrap_or(false),
+            xml_files: raw("MSCCL_XML_FILES"),
+            plan_config: raw("MSCCL_CONFIG").map(PathBuf::from),
+            plan_directory: raw("MSCCL_ALGO_DIR").map(PathBuf::from),
+        })
+    }
+
+    pub fn init_timeout(&self) -> Duration {
+        self.timeout.unwrap_or(DEFAULT_INIT_TIMEOUT)
+    }
+}
+
+/// Apart from [`Settings`], because reporting a bad setting needs the log.
+#[derive(Debug)]
+pub struct LogSettings {
+    /// `NCCL_DEBUG`, in upper case.
+    pub level: Option<String>,
+    /// `NCCL_DEBUG_FILE`
+    pub file: Option<String>,
+}
+
+impl LogSettings {
+    pub fn from_env() -> Self {
+        Self {
+            level: text("NCCL_DEBUG").map(|level| level.to_ascii_uppercase()),
+            file: text("NCCL_DEBUG_FILE"),
+        }
+    }
+}
+
+fn raw(name: &str) -> Option<OsString> {
+    std::env::var_os(name).filter(|value| !value.is_empty())
+}
+
+fn text(name: &str) -> Option<String> {
+    Some(raw(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+fn parsed<T, E: Display>(name: &str, parse: impl Fn(&str) -> Result<T, E>) -> Result<Option<T>> {
+    let Some(value) = text(name) else { return Ok(None) };
+    parse(&value).map(Some).map_err(|cause| {
+        Error::new(Code::InvalidUsage, format!("bad setting {name}={value:?}: {cause}"))
+    })
+}
+
+fn parse_device(text: &str) -> Result<DeviceKind, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "host" => Ok(DeviceKind::Host),
+        "cuda" => Ok(DeviceKind::Cuda),
+        _ => Err("expected host or cuda"),
+    }
+}
+
+fn parse_switch(text: &str) -> Result<bool, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "true" | "yes" | "on" => Ok(true),
+        "false" | "no" | "off" => Ok(false),
+        number => number.parse().map(|value: i64| value != 0).map_err(|_| "expected 0 or 1"),
+    }
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    // The upper bound keeps `Instant + Duration` from overflowing.
+    let seconds = text.parse().ok().filter(|seconds: &f64| *seconds > 0.0 && *seconds <= 1e9);
+    seconds.map(Duration::from_secs_f64).ok_or("expected seconds, above 0 and at most 1e9")
+}
+
+/// Decimal or `0x` hexadecimal, as NCCL reads numbers.
+fn parse_buffer_bytes(text: &str) -> Result<usize, String> {
+    let bytes = match text.strip_prefix("0x") {
+        Some(digits) => usize::from_str_radix(digits, 16),
+        None => text.parse(),
+    };
+    bytes.ok().filter(|bytes| BUFFER_BYTES.contains(bytes)).ok_or_else(|| {
+        format!("expected a byte count from {} to {}", BUFFER_BYTES.start(), BUFFER_BYTES.end())
+    })
+}
+
+/// A comma-separated list, or after `^` the protocols to leave out.
+///
+/// NCCL lets `;collective:list` entries follow. They only tune, so they are ignored.
+fn parse_protocols(text: &str) -> Result<Vec<Protocol>, String> {
+    let general = text.split(';').next().filter(|list| !list.contains(':')).unwrap_or("^");
+    let (list, excluded) = general.strip_prefix('^').map_or((general, false), |rest| (rest, true));
+    let names = list.split(',').filter(|name| !name.trim().is_empty());
+    let named: Vec<Protocol> =
+        names.map(str::parse).collect::<Result<_, _>>().map_err(|cause| format!("{cause}"))?;
+    let allowed: Vec<_> =
+        Protocol::ALL.into_iter().filter(|protocol| named.contains(protocol) != excluded).collect();
+    if allowed.is_empty() { Err("it leaves no protocol".into()) } else { Ok(allowed) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use Protocol::{LL, LL128, Simple};
+
+    #[test]
+    fn protocol_lists_read_as_in_nccl() {
+        assert_eq!(parse_protocols("ll,Simple"), Ok(vec![Simple, LL]));
+        assert_eq!(parse_protocols("^LL128"), Ok(vec![Simple, LL]));
+        assert_eq!(parse_protocols("LL128;allreduce:LL"), Ok(vec![LL128]));
+        assert_eq!(parse_protocols("allreduce:LL"), Ok(vec![Simple, LL, LL128]));
+        assert_eq!(parse_protocols("^LL,LL128,Simple"), Err("it leaves no protocol".into()));
+    }
+
+    #[test]
+    fn numbers_are_range_checked() {
+        assert_eq!(parse_buffer_bytes("0x10000"), Ok(65536));
+        assert!(parse_buffer_bytes("100").is_err());
+        assert_eq!(parse_seconds("0.5"), Ok(Duration::from_millis(500)));
+        for bad in ["0", "-1", "nan", "inf", "soon"] {
+            assert!(parse_seconds(bad).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! A schedule with its links opened and numbered.
+
+use oxccl_plan::{Buffer, Chunk, Link, Operand, Schedule, Step, Wait};
+use smallvec::SmallVec;
+
+use super::links::Links;
+use crate::error::Result;
+
+#[derive(Clone, Copy)]
+pub enum Place {
+    Local(Chunk),
+    /// A number in [`Links::receivers`] or [`Links::senders`], as the side of the step says.
+    Link(u32),
+}
+
+pub struct Instruction {
+    pub sources: SmallVec<[Place; 2]>,
+    pub destinations: SmallVec<[Place; 2]>,
+    pub count: u32,
+    pub waits: Box<[Wait]>,
+}
+
+pub struct Code {
+    pub blocks: Vec<Vec<Instruction>>,
+    pub chunks_per_segment: u32,
+    pub scratch_chunks: usize,
+    pub reads_input: bool,
+    pub reads_output: bool,
+}
+
+impl Code {
+    pub fn compile(schedule: &Schedule, links: &mut Links) -> Result<Self> {
+        let program = &schedule.program;
+        let mut compile_step = |step: &Step| {
+            Ok(Instruction {
+                sources: places(&step.sources, |link| links.receiver(link))?,
+                destinations: places(&step.destinations, |link| links.sender(link))?,
+                count: step.count,
+                waits: step.waits[..].into(),
+            })
+        };
+        let blocks =
+            program.blocks.iter().map(|block| block.steps.iter().map(&mut compile_step).collect());
+        let reads = |buffer| {
+            program.steps().any(|(_, step)| step.reads().any(|chunk| chunk.buffer == buffer))
+        };
+        Ok(Self {
+            blocks: blocks.collect::<Result<_>>()?,
+            chunks_per_segment: schedule.chunks_per_segment,
+            scratch_chunks: program.scratch_chunks as usize,
+            reads_input: reads(Buffer::Input),
+            reads_output: reads(Buffer::Output),
+        })
+    }
+}
+
+fn places(
+    operands: &[Operand],
+    mut open: impl FnMut(Link) -> Result<u32>,
+) -> Result<SmallVec<[Place; 2]>> {
+    let place = |operand: &Operand| match *operand {
+        Operand::Local(chunk) => Ok(Place::Local(chunk)),
+        Operand::Link(link) => open(link).map(Place::Link),
+    };
+    operands.iter().map(place).collect()
+}
+
+#[inline]
+pub fn links_in(places: &[Place]) -> impl Iterator<Item = u32> {
+    places.iter().filter_map(|place| match *place {
+        Place::Link(number) => Some(number),
+        Place::Local(_) => None,
+    })
+}

@@ -1,0 +1,147 @@
+//! The memory that the ranks of a host communicator share.
+//!
+//! It is one sparse, nameless file: a header, then for each channel a *plane* with a link for every
+//! ordered pair of ranks. Places are fixed, so either end of a link can start using it without
+//! asking the other, and only pages that carry data take memory.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use oxccl_plan::MAX_CHANNELS;
+use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
+
+use super::link::{Layout, Receiver, Sender};
+use super::wait::Doorbell;
+use crate::control::Peers;
+use crate::error::{OrSystem, Result, fail};
+
+/// The largest page size that Linux uses for base pages.
+const MAP_ALIGNMENT: usize = 64 << 10;
+/// The channel of sends and receives, after all that a plan may use.
+pub const TRANSFER_CHANNEL: u32 = MAX_CHANNELS;
+
+struct Mapping {
+    start: NonNull<u8>,
+    bytes: usize,
+}
+
+// SAFETY: a mapping belongs to the process, not to the thread that made it.
+unsafe impl Send for Mapping {}
+
+impl Mapping {
+    fn new(file: &OwnedFd, offset: usize, bytes: usize) -> Result<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping at an address of the kernel's choice disturbs no other memory.
+        let start = unsafe {
+            mmap(std::ptr::null_mut(), bytes, access, MapFlags::SHARED, file, offset as u64)
+        };
+        let start = start.or_cannot(format_args!("map {bytes} bytes of shared address space"))?;
+        // SAFETY: the range was just mapped. A core dump would otherwise fill in the sparse file.
+        let _ = unsafe { madvise(start, bytes, Advice::LinuxDontDump) };
+        Ok(Self { start: NonNull::new(start.cast()).expect("mmap succeeded"), bytes })
+    }
+
+    fn at(&self, offset: usize) -> NonNull<u8> {
+        assert!(offset < self.bytes);
+        // SAFETY: the offset is within the mapping.
+        unsafe { self.start.add(offset) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the region's links, which point here, are dropped along with it.
+        let _ = unsafe { munmap(self.start.as_ptr().cast(), self.bytes) };
+    }
+}
+
+pub struct Region {
+    file: OwnedFd,
+    rank: u32,
+    ranks: u32,
+    layout: Layout,
+    /// A doorbell for each rank, then the word that names the first rank to fail.
+    header: Mapping,
+    plane_bytes: usize,
+    planes: Vec<Option<Mapping>>,
+}
+
+impl Region {
+    /// Collective: rank 0 makes the file and hands it round.
+    pub fn share(peers: &mut Peers, layout: Layout) -> Result<Self> {
+        let (rank, ranks) = (peers.rank(), peers.ranks());
+        let seats = ranks as usize;
+        let header_bytes = ((seats + 1) * size_of::<Doorbell>()).next_multiple_of(MAP_ALIGNMENT);
+        let plane_bytes = (seats * seats * layout.bytes()).next_multiple_of(MAP_ALIGNMENT);
+        let create = || {
+            let file = memfd_create("oxccl", MemfdFlags::CLOEXEC)?;
+            let planes = u64::from(TRANSFER_CHANNEL) + 1;
+            ftruncate(&file, planes.saturating_mul(plane_bytes as u64) + header_bytes as u64)?;
+            rustix::io::Result::Ok(file)
+        };
+        let created = (rank == 0).then(create).transpose().or_cannot("create shared memory")?;
+        let Some(file) = peers.all_gather_fds(created.as_ref().map(AsFd::as_fd))?.swap_remove(0)
+        else {
+            fail!(Internal, "rank 0 sent no shared memory");
+        };
+        let header = Mapping::new(&file, 0, header_bytes)?;
+        let planes = (0..=TRANSFER_CHANNEL).map(|_| None).collect();
+        Ok(Self { file, rank, ranks, layout, header, plane_bytes, planes })
+    }
+
+    pub fn doorbell(&self) -> &Doorbell {
+        // SAFETY: the header starts with a doorbell for each rank, and zeroes are a valid one.
+        unsafe { self.doorbell_of(self.rank).as_ref() }
+    }
+
+    /// Tells the ranks that wait for this one that it will never come.
+    pub fn record_failure(&self) {
+        // Relaxed: the word is the whole message.
+        let word = self.failure_word();
+        let _ = word.compare_exchange(0, self.rank + 1, Ordering::Relaxed, Ordering::Relaxed);
+    }
+
+    pub fn failed_rank(&self) -> Option<u32> {
+        // Relaxed: as above.
+        self.failure_word().load(Ordering::Relaxed).checked_sub(1)
+    }
+
+    /// # Safety
+    /// Each end is opened at most once, and is not used after the region is dropped.
+    pub unsafe fn open_sender(&mut self, peer: u32, channel: u32) -> Result<Sender> {
+        let start = self.link(self.rank, peer, channel)?;
+        // SAFETY: the memory is this link's alone, and the caller vouches for the rest.
+        Ok(unsafe { Sender::new(start, self.layout, self.doorbell_of(peer)) })
+    }
+
+    /// # Safety
+    /// As for [`Self::open_sender`].
+    pub unsafe fn open_receiver(&mut self, peer: u32, channel: u32) -> Result<Receiver> {
+        let start = self.link(peer, self.rank, channel)?;
+        // SAFETY: the memory is this link's alone, and the caller vouches for the rest.
+        Ok(unsafe { Receiver::new(start, self.layout, self.doorbell_of(peer), peer) })
+    }
+
+    fn link(&mut self, from: u32, to: u32, channel: u32) -> Result<NonNull<u8>> {
+        assert!(from < self.ranks && to < self.ranks);
+        let plane = match &mut self.planes[channel as usize] {
+            Some(plane) => plane,
+            unmapped => {
+                let offset = self.header.bytes + channel as usize * self.plane_bytes;
+                unmapped.insert(Mapping::new(&self.file, offset, self.plane_bytes)?)
+            }
+        };
+        Ok(plane.at((to as usize * self.ranks as usize + from as usize) * self.layout.bytes()))
+    }
+
+    fn doorbell_of(&self, rank: u32) -> NonNull<Doorbell> {
+        self.header.at(rank as usize * size_of::<Doorbell>()).cast()
+    }
+
+    fn failure_word(&self) -> &AtomicU32 {
+        // SAFETY: the header has one more aligned place than it has doorbells.
+        unsafe { self.doorbell_of(self.ranks).cast().as_ref() }
+    }
+}

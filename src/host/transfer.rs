@@ -1,0 +1,90 @@
+//! Sends and receives: each link works through its own queue, so none waits for another.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use oxccl_plan::Link;
+
+use super::Progress;
+use super::copy::{Store, copy};
+use super::links::Links;
+use super::region::TRANSFER_CHANNEL;
+use crate::error::Result;
+use crate::launch::{Direction, Transfer, fingerprint};
+
+struct Queue {
+    /// A number among the senders or the receivers, as the transfers' direction says.
+    end: u32,
+    transfers: VecDeque<Transfer>,
+    /// Bytes of the first transfer that have moved.
+    moved: usize,
+}
+
+pub struct Transfers {
+    queues: Vec<Queue>,
+    message_bytes: usize,
+}
+
+impl Transfers {
+    /// # Safety
+    /// While the value lives, each transfer's address is valid for its bytes.
+    pub unsafe fn new(all: &[Transfer], links: &mut Links, message_bytes: usize) -> Result<Self> {
+        let mut by_link: BTreeMap<_, VecDeque<_>> = BTreeMap::new();
+        for transfer in all {
+            by_link.entry((transfer.direction, transfer.peer)).or_default().push_back(*transfer);
+        }
+        let queues = by_link.into_iter().map(|((direction, peer), transfers)| {
+            let link = Link { peer, channel: TRANSFER_CHANNEL };
+            let end = match direction {
+                Direction::Send => links.sender(link)?,
+                Direction::Receive => links.receiver(link)?,
+            };
+            Ok(Queue { end, transfers, moved: 0 })
+        });
+        Ok(Self { queues: queues.collect::<Result<_>>()?, message_bytes })
+    }
+
+    /// Moves at most one message on each link.
+    pub fn advance(&mut self, links: &mut Links) -> Result<Progress> {
+        let mut moved = false;
+        for queue in &mut self.queues {
+            moved |= queue.advance(links, self.message_bytes)?;
+        }
+        self.queues.retain(|queue| !queue.transfers.is_empty());
+        Ok(Progress { moved, finished: self.queues.is_empty() })
+    }
+}
+
+impl Queue {
+    fn advance(&mut self, links: &mut Links, message_bytes: usize) -> Result<bool> {
+        let transfer = self.transfers[0];
+        let bytes = message_bytes.min(transfer.bytes - self.moved);
+        let (local, fingerprint) =
+            ((transfer.address + self.moved) as *mut u8, fingerprint(transfer.bytes));
+        match transfer.direction {
+            Direction::Send => {
+                let sender = &mut links.senders[self.end as usize];
+                if !sender.has_room() {
+                    return Ok(false);
+                }
+                // SAFETY: the slot is free, and the local range is within the transfer.
+                unsafe { copy(Store::Shared, sender.slot(bytes), local, bytes) };
+                sender.publish(fingerprint);
+            }
+            Direction::Receive => {
+                if !links.has_message(self.end, fingerprint)? {
+                    return Ok(false);
+                }
+                let receiver = &mut links.receivers[self.end as usize];
+                // SAFETY: the message has arrived, and the local range is within the transfer.
+                unsafe { copy(Store::Cached, local, receiver.message(bytes), bytes) };
+                receiver.release();
+            }
+        }
+        self.moved += bytes;
+        if self.moved == transfer.bytes {
+            self.transfers.pop_front();
+            self.moved = 0;
+        }
+        Ok(true)
+    }
+}
