@@ -3,7 +3,8 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use crate::{Footprint, Placement, Plan, Protocol, StepId};
+use crate::verify::{Fault, Remark, verify};
+use crate::{Footprint, Operand, Placement, Plan, Protocol, Shape, Step, StepId};
 
 /// That the verifier passed a plan for one placement.
 #[derive(Clone, Debug)]
@@ -22,6 +23,43 @@ pub struct Verified {
     pub footprint: Footprint,
     /// Equal for equal plans, in every process.
     pub digest: [u8; 32],
+    /// False for a custom plan, which has no known result to compare.
+    pub checked: bool,
+    pub remarks: Vec<Remark>,
+}
+
+impl Verified {
+    /// Proves a plan for each of `placements`, or gives the fault of the earliest kind.
+    pub fn new(plan: Plan, placements: &[Placement]) -> Result<Self, Fault> {
+        assert!(!placements.is_empty(), "a plan is written for some placement");
+        let (mut reports, mut faults) = (Vec::new(), Vec::new());
+        for &placement in placements {
+            match verify(&plan, placement) {
+                Ok(report) => reports.push(report),
+                Err(fault) => faults.push((fault, placement)),
+            }
+        }
+        if let Some((mut fault, placement)) = faults.into_iter().min_by_key(|(f, _)| f.kind) {
+            if !reports.is_empty() {
+                fault.cause += match placement {
+                    Placement::InPlace => " (only in place)",
+                    Placement::OutOfPlace => " (only out of place)",
+                };
+            }
+            return Err(fault);
+        }
+        let mut remarks: Vec<_> = reports.iter().flat_map(|r| &r.remarks).copied().collect();
+        remarks.sort_unstable();
+        remarks.dedup();
+        Ok(Self {
+            footprint: Footprint::of(&plan),
+            digest: digest(&plan),
+            checked: reports.iter().all(|report| report.checked),
+            proofs: reports.into_iter().map(|report| report.proof).collect(),
+            remarks,
+            plan,
+        })
+    }
 }
 
 /// A plan on offer to selection.
@@ -35,4 +73,30 @@ pub struct Entry {
     pub bytes: RangeInclusive<u64>,
     /// The only machine type that it serves, if it names one.
     pub machine: Option<String>,
+}
+
+/// Hashes an encoding in which every list has its length, so that no two plans share one.
+fn digest(plan: &Plan) -> [u8; 32] {
+    let Shape { collective, ranks, chunks_per_segment, root } = plan.shape;
+    let mut hasher = blake3::Hasher::new();
+    let mut words = vec![collective as u32, ranks, chunks_per_segment, root];
+    for program in &plan.programs {
+        words.extend([program.scratch_chunks, program.blocks.len() as u32]);
+        for block in &program.blocks {
+            words.push(block.steps.len() as u32);
+            block.steps.iter().for_each(|step| encode(step, &mut words));
+        }
+        hasher.update(&words.drain(..).flat_map(u32::to_le_bytes).collect::<Vec<_>>());
+    }
+    hasher.finalize().into()
+}
+
+fn encode(step: &Step, words: &mut Vec<u32>) {
+    let Step { sources, destinations, count, waits } = step;
+    words.extend([*count, sources.len() as u32, destinations.len() as u32, waits.len() as u32]);
+    words.extend(sources.iter().chain(destinations).flat_map(|operand| match *operand {
+        Operand::Local(chunk) => [0, chunk.buffer as u32, chunk.index],
+        Operand::Link(link) => [1, link.peer, link.channel],
+    }));
+    words.extend(waits.iter().flat_map(|w| [w.on.block, w.on.step, w.previous_pass.into()]));
 }

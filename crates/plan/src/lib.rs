@@ -13,6 +13,7 @@ pub mod lower;
 pub mod select;
 mod step;
 pub mod verify;
+pub mod xml;
 
 pub use collective::{Collective, Placement, Protocol, Shape, UnknownName};
 pub use geometry::{Capacity, Footprint, Geometry};
