@@ -15,8 +15,11 @@ enum Role {
     Send,
 }
 
-/// Sources and destinations by step type. The value so far always comes before the one added.
-const STEP_TYPES: [(&str, (&[Role], &[Role])); 9] = {
+/// Sources and destinations.
+type Roles = (&'static [Role], &'static [Role]);
+
+/// The value so far always comes before the one that is added to it.
+const STEP_TYPES: [(&str, Roles); 9] = {
     use Role::*;
     [
         ("s", (&[Src], &[Send])),
