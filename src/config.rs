@@ -9,6 +9,7 @@ use oxccl_plan::Protocol;
 use oxccl_plan::builtin::Algorithm;
 
 use crate::error::{Code, Error, Result};
+use crate::plans::Sources;
 
 const DEFAULT_INIT_TIMEOUT: Duration = Duration::from_secs(1800);
 const BUFFER_BYTES: std::ops::RangeInclusive<usize> = (8 << 10)..=(1 << 30);
@@ -39,12 +40,8 @@ pub struct Settings {
     pub buffer_bytes: Option<usize>,
     /// `NCCL_P2P_DISABLE`
     pub peer_access_disabled: bool,
-    /// `MSCCL_XML_FILES`
-    pub xml_files: Option<OsString>,
-    /// `MSCCL_CONFIG`
-    pub plan_config: Option<PathBuf>,
-    /// `MSCCL_ALGO_DIR`
-    pub plan_directory: Option<PathBuf>,
+    /// `MSCCL_XML_FILES`, `MSCCL_CONFIG` and `MSCCL_ALGO_DIR`
+    pub plan_sources: Sources,
 }
 
 impl Settings {
@@ -58,9 +55,7 @@ impl Settings {
             protocols: parsed("NCCL_PROTO", parse_protocols)?,
             buffer_bytes: parsed("NCCL_BUFFSIZE", parse_buffer_bytes)?,
             peer_access_disabled: parsed("NCCL_P2P_DISABLE", parse_switch)?.unwrap_or(false),
-            xml_files: raw("MSCCL_XML_FILES"),
-            plan_config: raw("MSCCL_CONFIG").map(PathBuf::from),
-            plan_directory: raw("MSCCL_ALGO_DIR").map(PathBuf::from),
+            plan_sources: Sources { xml_files: raw("MSCCL_XML_FILES"), config: raw("MSCCL_CONFIG").map(PathBuf::from), algo_dir: raw("MSCCL_ALGO_DIR").map(PathBuf::from) },
         })
     }
 

@@ -1,14 +1,24 @@
-//! An NCCL-compatible collective library.
+//! An NCCL-compatible collective library. Its interface is the C one in `include/`.
+//!
+//! The modules that are public serve the `oxccl` command, and may change in any release.
 
-pub mod arithmetic;
+mod arithmetic;
+#[doc(hidden)]
+pub mod comm;
+#[doc(hidden)]
 pub mod config;
-pub mod control;
+mod control;
+#[doc(hidden)]
 pub mod error;
+#[doc(hidden)]
+pub mod ffi;
+#[doc(hidden)]
 pub mod host;
-pub mod launch;
-pub mod log;
+mod launch;
+mod log;
+mod memory;
 #[doc(hidden)]
 pub mod plans;
 
 /// The NCCL release whose interface the library exports.
-pub const NCCL_VERSION: i32 = 23203;
+const NCCL_VERSION: i32 = ffi::abi::NCCL_VERSION_CODE.cast_signed();

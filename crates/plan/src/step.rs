@@ -196,6 +196,11 @@ impl Program {
         &mut self.blocks[id.block as usize].steps[id.step as usize]
     }
 
+    pub fn touches(&self, buffer: Buffer) -> bool {
+        let mut chunks = self.steps().flat_map(|(_, step)| step.reads().chain(step.writes()));
+        chunks.any(|chunk| chunk.buffer == buffer)
+    }
+
     /// All steps, block by block.
     pub fn steps(&self) -> impl Iterator<Item = (StepId, &Step)> {
         (0..).zip(&self.blocks).flat_map(|(block, Block { steps })| {

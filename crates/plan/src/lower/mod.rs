@@ -8,18 +8,19 @@ mod relocate;
 mod sync;
 mod tidy;
 
+use crate::builtin::Builtin;
+use crate::catalog::Verified;
 use crate::{Buffer, Chunk, Operand, Placement, Program, Shape, Step, StepId};
 use relocate::Strategy;
 
 /// One rank's part of a sound plan.
-#[derive(Clone, Copy)]
-pub struct Source<'a> {
-    pub shape: Shape,
-    pub rank: u32,
-    pub program: &'a Program,
+struct Source<'a> {
+    shape: Shape,
+    rank: u32,
+    program: &'a Program,
     /// All steps, in an order in which they can run.
-    pub order: &'a [StepId],
-    pub written_for: Placement,
+    order: &'a [StepId],
+    written_for: Placement,
 }
 
 /// How a call uses its buffers.
@@ -30,8 +31,29 @@ pub struct Usage {
     pub scaled: bool,
 }
 
-/// A program that keeps the promises of a [`Schedule`](crate::Schedule).
-pub fn lower(source: &Source<'_>, usage: Usage) -> Program {
+impl Verified {
+    /// The program of `rank`, keeping the promises of a [`Schedule`](crate::Schedule).
+    pub fn lower(&self, rank: u32, usage: Usage) -> Program {
+        let fitting = self.proofs.iter().find(|proof| proof.placement == usage.placement);
+        let proof = fitting.unwrap_or(&self.proofs[0]);
+        let (program, order) = (&self.plan.programs[rank as usize], &proof.orders[rank as usize]);
+        let (shape, written_for) = (self.plan.shape, proof.placement);
+        lower(&Source { shape, rank, program, order, written_for }, usage)
+    }
+}
+
+impl Builtin {
+    /// The program of `rank`, keeping the promises of a [`Schedule`](crate::Schedule).
+    pub fn lower(&self, rank: u32, usage: Usage) -> Program {
+        let program = &self.program(rank);
+        // No block of a built-in waits for another, so any interleaving will do.
+        let order = &program.steps().map(|(id, _)| id).collect::<Vec<_>>();
+        let (shape, written_for) = (self.shape(), Placement::OutOfPlace);
+        lower(&Source { shape, rank, program, order, written_for }, usage)
+    }
+}
+
+fn lower(source: &Source<'_>, usage: Usage) -> Program {
     let mut program = [Strategy::Rename, Strategy::StageInput, Strategy::StageBoth]
         .into_iter()
         .find_map(|strategy| relocate::relocate(source, usage, strategy))

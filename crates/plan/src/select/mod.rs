@@ -157,6 +157,12 @@ impl Selector {
         })
     }
 
+    /// For work that a rank does by itself on the same executor.
+    pub fn alone(&self) -> Self {
+        let (machine, protocols) = (String::new(), self.protocols.clone());
+        Self { ranks: 1, entries: Vec::new(), machine, protocols, ..*self }
+    }
+
     /// How `entry` would serve the call, whatever its priority.
     pub fn consider(&self, entry: &Entry, call: &Call) -> Result<Choice, PassedOver> {
         let shape = entry.verified.plan.shape;

@@ -1,0 +1,209 @@
+//! One rank's communicator, from allocation to destruction.
+
+use std::ffi::{CStr, c_char};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+
+use super::engine::Engine;
+use super::operators::Operators;
+use super::planner::Planner;
+use super::{Request, group};
+use crate::arithmetic::{DataType, Scale};
+use crate::error::{Code, Error, Result, fail};
+use crate::launch::Transfer;
+
+const LIVE: u64 = u64::from_le_bytes(*b"oxccl:on");
+const DESTROYED: u64 = u64::from_le_bytes(*b"oxccl:no");
+
+/// Keeps every communicator reachable, so that leak checkers stay quiet.
+static ALLOCATED: Mutex<Vec<&'static Communicator>> = Mutex::new(Vec::new());
+
+/// What a call needs, and destruction frees.
+pub(super) struct State {
+    pub engine: Engine,
+    pub planner: Planner,
+    pub operators: Operators,
+    pub finalized: bool,
+}
+
+/// What an `ncclComm_t` points to.
+///
+/// These few bytes are never freed. Another thread may abort a communicator at any moment, so a
+/// call that comes just too late has to find an error here rather than freed memory.
+#[repr(C)]
+pub struct Communicator {
+    /// First, so that checking a foreign pointer reads as little as possible.
+    tag: AtomicU64,
+    pub rank: u32,
+    pub ranks: u32,
+    aborted: Arc<AtomicBool>,
+    /// Once set, the links may be out of step, and every later call fails.
+    failure: OnceLock<Error>,
+    last_algorithm: AtomicPtr<c_char>,
+    state: Mutex<Option<Box<State>>>,
+}
+
+impl Communicator {
+    pub(super) fn allocate(rank: u32, ranks: u32) -> &'static Self {
+        let communicator = &*Box::leak(Box::new(Self {
+            tag: AtomicU64::new(LIVE),
+            rank,
+            ranks,
+            aborted: Arc::default(),
+            failure: OnceLock::new(),
+            last_algorithm: AtomicPtr::new(c"".as_ptr().cast_mut()),
+            state: Mutex::new(None),
+        }));
+        ALLOCATED.lock().push(communicator);
+        communicator
+    }
+
+    /// # Safety
+    /// `handle` is null or points to at least 8 readable bytes.
+    #[inline]
+    pub unsafe fn from_handle(handle: *const Self) -> Result<&'static Self> {
+        if handle.is_null() {
+            fail!(InvalidArgument, "the communicator is a null pointer");
+        }
+        // SAFETY: the bytes are readable. Relaxed: the state has a lock of its own.
+        let read_tag = || unsafe { &*handle.cast::<AtomicU64>() }.load(Ordering::Relaxed);
+        match handle.is_aligned().then(read_tag) {
+            // SAFETY: only `allocate` writes this tag, and what it allocates is never freed.
+            Some(LIVE) => Ok(unsafe { &*handle }),
+            Some(DESTROYED) => Err(destroyed()),
+            _ => fail!(InvalidArgument, "the communicator was not made by oxccl"),
+        }
+    }
+
+    pub(super) fn abort_flag(&self) -> Arc<AtomicBool> {
+        self.aborted.clone()
+    }
+
+    pub(super) fn start(&self, state: Result<State>) -> Result<()> {
+        let state = state.map_err(|error| self.fail(error))?;
+        let mut place = self.state.lock();
+        // Relaxed: `destroy` writes the tag before it takes the lock that we hold.
+        if self.tag.load(Ordering::Relaxed) != LIVE {
+            return Err(destroyed());
+        }
+        *place = Some(Box::new(state));
+        Ok(())
+    }
+
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.get()
+    }
+
+    pub(super) fn fail(&self, error: Error) -> Error {
+        self.failure.get_or_init(|| error).clone()
+    }
+
+    /// Empty before the first collective.
+    pub fn last_algorithm(&self) -> *const c_char {
+        // Acquire: pairs with the store below, for the string's bytes.
+        self.last_algorithm.load(Ordering::Acquire)
+    }
+
+    #[inline]
+    fn set_last_algorithm(&self, name: &'static CStr) {
+        // Release: the string's bytes precede the pointer to them.
+        self.last_algorithm.store(name.as_ptr().cast_mut(), Ordering::Release);
+    }
+
+    /// The state, if the communicator takes calls.
+    #[inline]
+    pub(super) fn lock(&self) -> Result<MappedMutexGuard<'_, State>> {
+        let state = self.state.lock();
+        if let Some(failure) = self.failure.get() {
+            return Err(failure.clone());
+        }
+        MutexGuard::try_map(state, |state| state.as_deref_mut().filter(|state| !state.finalized))
+            .map_err(|state| self.refusal(state.is_some()))
+    }
+
+    #[cold]
+    fn refusal(&self, finalized: bool) -> Error {
+        // Relaxed: only picks the message.
+        let message = match self.tag.load(Ordering::Relaxed) {
+            DESTROYED => return destroyed(),
+            _ if finalized => "the communicator has been finalized",
+            _ => "the communicator is not ready until the group that creates it ends",
+        };
+        Error::new(Code::InvalidUsage, message)
+    }
+
+    /// Runs or enqueues a collective, or inside a group holds it back until the group ends.
+    ///
+    /// # Safety
+    /// The request's buffers are valid until it has run.
+    #[inline]
+    pub unsafe fn call(&'static self, request: &Request, stream: usize) -> Result<()> {
+        let mut state = self.lock()?;
+        let State { engine, planner, operators, .. } = &mut *state;
+        let arithmetic = operators.resolve(request.operator, request.data_type)?;
+        if request.count == 0 {
+            return Ok(());
+        }
+        let recipe = planner.plan(request, arithmetic)?;
+        self.set_last_algorithm(recipe.name);
+        if group::is_open() {
+            group::add(self, stream, |batch| batch.launches.extend_from_slice(&recipe.launches));
+            return Ok(());
+        }
+        // SAFETY: the launches stay within the buffers that the caller vouches for.
+        unsafe { engine.submit(&recipe.launches, stream) }.map_err(|error| self.fail(error))
+    }
+
+    /// Sends or receives, or inside a group holds the transfer back until the group ends.
+    ///
+    /// # Safety
+    /// The transfer's buffer is valid until it has run.
+    pub unsafe fn transfer(&'static self, transfer: Transfer, stream: usize) -> Result<()> {
+        drop(self.lock()?);
+        if transfer.bytes == 0 {
+            return Ok(());
+        }
+        self.set_last_algorithm(c"builtin:sendrecv");
+        group::start();
+        group::add(self, stream, |batch| batch.transfers.push(transfer));
+        // SAFETY: this closes the outermost group only if that holds nothing but this transfer.
+        unsafe { group::end() }
+    }
+
+    pub fn create_operator(&self, data_type: DataType, scale: Scale) -> Result<u32> {
+        Ok(self.lock()?.operators.create(data_type, scale))
+    }
+
+    pub fn destroy_operator(&self, handle: u32) -> Result<()> {
+        self.lock()?.operators.destroy(handle)
+    }
+
+    /// Waits for outstanding work, and refuses more.
+    pub(super) fn finalize(&self) -> Result<()> {
+        let mut state = self.lock()?;
+        state.finalized = true;
+        state.engine.drain().map_err(|error| self.fail(error))
+    }
+
+    /// Waits for outstanding work, then frees the state.
+    pub(super) fn destroy(&self) -> Result<()> {
+        // Relaxed: the lock below orders the rest.
+        self.tag.store(DESTROYED, Ordering::Relaxed);
+        let state = self.state.lock().take();
+        state.filter(|_| self.failure().is_none()).map_or(Ok(()), |mut state| state.engine.drain())
+    }
+
+    /// Ends outstanding work, whichever thread waits for it, and frees the state.
+    pub fn abort(&self) -> Result<()> {
+        self.fail(Error::new(Code::InvalidUsage, "the communicator was aborted"));
+        // Relaxed: the flag is the whole message.
+        self.aborted.store(true, Ordering::Relaxed);
+        self.destroy()
+    }
+}
+
+fn destroyed() -> Error {
+    Error::new(Code::InvalidArgument, "the communicator has been destroyed or aborted")
+}

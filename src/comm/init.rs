@@ -1,0 +1,118 @@
+//! Brings a communicator to life: join, load plans, agree, connect.
+
+use oxccl_plan::Protocol;
+use oxccl_plan::catalog::Entry;
+use oxccl_plan::select::{Selector, Target};
+
+use super::Communicator;
+use super::communicator::State;
+use super::engine::Engine;
+use super::operators::Operators;
+use super::planner::Planner;
+use crate::config::Settings;
+use crate::control::{Peers, UniqueId};
+use crate::error::{Result, fail};
+use crate::{log, plans};
+
+/// The setting up of one rank, which blocks until all ranks take part.
+pub struct Init {
+    pub communicator: &'static Communicator,
+    id: UniqueId,
+    /// A bad setting is reported only after joining, so that the other ranks hear of it.
+    settings: Result<Settings>,
+}
+
+impl Init {
+    pub fn new(id: UniqueId, rank: u32, ranks: u32) -> Self {
+        Self { communicator: Communicator::allocate(rank, ranks), id, settings: Settings::from_env() }
+    }
+
+    pub fn run(self) -> Result<()> {
+        let communicator = self.communicator;
+        let state = log::scoped(|| {
+            let timeout = self.settings.clone().unwrap_or_default().init_timeout();
+            let mut peers = Peers::join(&self.id, communicator.rank, communicator.ranks, timeout)?;
+            let state = self.settings.and_then(|settings| set_up(communicator, &mut peers, &settings));
+            state.inspect_err(|error| peers.report(error))
+        });
+        communicator.start(state)
+    }
+}
+
+fn set_up(communicator: &Communicator, peers: &mut Peers, settings: &Settings) -> Result<State> {
+    let (rank, ranks) = (peers.rank(), peers.ranks());
+    let loaded = plans::load(&settings.plan_sources, ranks);
+    if let Some(rejected) = loaded.rejected.first().filter(|_| settings.strict_plans) {
+        fail!(InvalidUsage, "{rejected} (an error under OXCCL_STRICT_PLANS)");
+    }
+    agree(peers, settings, &loaded.entries)?;
+    let engine = Engine::connect(peers, settings, communicator.abort_flag())?;
+    let selector = selector(settings, ranks, engine.target(), engine.machine(), loaded.entries);
+    // No rank succeeds unless all do.
+    peers.all_gather(&())?;
+
+    let (machine, plans) = (&selector.machine, selector.entries.len());
+    let memory = match selector.target {
+        Target::Host { .. } => "host memory, with one link layout for every protocol",
+        Target::Cuda { .. } => "a GPU",
+    };
+    tracing::info!("rank {rank} of {ranks} is ready on {memory}; {machine} machine, {plans} plans");
+    Ok(State {
+        engine,
+        planner: Planner::new(rank, selector, settings.strict_plans),
+        operators: Operators::new(ranks),
+        finalized: false,
+    })
+}
+
+/// The selector of a communicator with these settings, on a machine detected as `machine`.
+pub fn selector(
+    settings: &Settings,
+    ranks: u32,
+    target: Target,
+    machine: String,
+    entries: Vec<Entry>,
+) -> Selector {
+    Selector {
+        ranks,
+        target,
+        machine: settings.machine.clone().unwrap_or(machine),
+        entries,
+        algorithm: settings.algorithm,
+        protocols: settings.protocols.clone().unwrap_or(Protocol::ALL.into()),
+    }
+}
+
+/// Fails on every rank unless all would select the same algorithm for every call.
+fn agree(peers: &mut Peers, settings: &Settings, entries: &[Entry]) -> Result<()> {
+    fn shown(value: Option<impl std::fmt::Debug>) -> String {
+        value.map_or("unset".into(), |value| format!("{value:?}"))
+    }
+    let terms = [
+        ("the version of oxccl", env!("CARGO_PKG_VERSION").to_owned()),
+        ("OXCCL_MACHINE", shown(settings.machine.as_ref())),
+        ("OXCCL_ALGO", shown(settings.algorithm)),
+        ("OXCCL_STRICT_PLANS", u8::from(settings.strict_plans).to_string()),
+        ("NCCL_PROTO", shown(settings.protocols.as_ref())),
+        ("NCCL_BUFFSIZE", shown(settings.buffer_bytes)),
+        ("the plans loaded", summary(entries)),
+    ];
+    let all: Vec<Vec<String>> = peers.all_gather(&terms.iter().map(|t| t.1.clone()).collect())?;
+    for (rank, values) in all.iter().enumerate() {
+        for (((name, _), value), first) in terms.iter().zip(values).zip(&all[0]) {
+            if value != first {
+                fail!(InvalidUsage, "ranks differ in {name}: {first} on rank 0, {value} on rank {rank}");
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Differs between lists of plans that could select differently. File names play no part.
+fn summary(entries: &[Entry]) -> String {
+    let mut hasher = blake3::Hasher::new();
+    for Entry { verified, protocol, bytes, machine, name: _ } in entries {
+        hasher.update(&verified.digest).update(format!("{protocol}{bytes:?}{machine:?}").as_bytes());
+    }
+    format!("{} (digest {})", entries.len(), &hasher.finalize().to_hex()[..16])
+}

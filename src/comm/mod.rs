@@ -1,0 +1,16 @@
+//! Communicators: from a checked call to the launches that an executor runs.
+
+mod communicator;
+mod engine;
+pub mod group;
+mod init;
+pub mod loaded;
+mod names;
+mod operators;
+mod planner;
+mod request;
+mod routines;
+
+pub use communicator::Communicator;
+pub use init::{Init, selector};
+pub use request::{PlanChoice, Request, buffer_bytes};

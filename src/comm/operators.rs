@@ -1,0 +1,72 @@
+//! What an `ncclRedOp_t` means on one communicator.
+
+use crate::arithmetic::{Arithmetic, DataType, Operator, Scale};
+use crate::error::{Result, fail};
+use crate::host::reduce::encode;
+
+const PLAIN: [Operator; 4] = [Operator::Sum, Operator::Prod, Operator::Max, Operator::Min];
+pub const AVERAGE: u32 = PLAIN.len() as u32;
+/// The handle of the first pre-multiplied sum.
+pub const FIRST_CREATED: u32 = AVERAGE + 1;
+
+pub struct Operators {
+    ranks: u32,
+    /// Pre-multiplied sums by handle. A destroyed one leaves a gap for the next.
+    created: Vec<Option<(DataType, Scale)>>,
+}
+
+impl Operators {
+    pub fn new(ranks: u32) -> Self {
+        Self { ranks, created: Vec::new() }
+    }
+
+    pub fn create(&mut self, data_type: DataType, scale: Scale) -> u32 {
+        let gap = self.created.iter().position(Option::is_none).unwrap_or_else(|| {
+            self.created.push(None);
+            self.created.len() - 1
+        });
+        self.created[gap] = Some((data_type, scale));
+        FIRST_CREATED + gap as u32
+    }
+
+    pub fn destroy(&mut self, handle: u32) -> Result<()> {
+        if handle < FIRST_CREATED {
+            fail!(InvalidArgument, "operator {handle} is built in and cannot be destroyed");
+        }
+        self.find(handle)?;
+        self.created[(handle - FIRST_CREATED) as usize] = None;
+        Ok(())
+    }
+
+    /// A float average scales its inputs, so that it cannot overflow. An integer average is a
+    /// plain sum here; the planner adds the division.
+    #[inline]
+    pub fn resolve(&self, handle: u32, data_type: DataType) -> Result<Arithmetic> {
+        let (operator, scale) = match handle {
+            ..AVERAGE => (PLAIN[handle as usize], Scale::None),
+            AVERAGE if data_type.is_integer() || self.ranks == 1 => (Operator::Sum, Scale::None),
+            AVERAGE => {
+                (Operator::Sum, Scale::Multiply(encode(data_type, 1.0 / f64::from(self.ranks))))
+            }
+            _ => match self.find(handle)? {
+                (made_for, scale) if made_for == data_type => (Operator::Sum, scale),
+                (made_for, _) => fail!(
+                    InvalidArgument,
+                    "operator {handle} was created for {made_for:?}, but the call has {data_type:?}"
+                ),
+            },
+        };
+        Ok(Arithmetic { data_type, operator, scale })
+    }
+
+    fn find(&self, handle: u32) -> Result<(DataType, Scale)> {
+        match self.created.get((handle - FIRST_CREATED) as usize) {
+            Some(&Some(created)) => Ok(created),
+            _ => fail!(
+                InvalidArgument,
+                "operator {} is neither built in nor a live one of this communicator",
+                handle.cast_signed()
+            ),
+        }
+    }
+}

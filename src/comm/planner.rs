@@ -1,0 +1,201 @@
+//! Turns calls into launches. A repeated call costs one look-up and no allocation.
+
+use std::collections::hash_map;
+use std::ffi::CStr;
+
+use oxccl_plan::catalog::Entry;
+use oxccl_plan::lower::Usage;
+use oxccl_plan::select::{Call, Choice, Selector};
+use oxccl_plan::{Buffer, Collective, Placement};
+use rustc_hash::FxHashMap;
+
+use super::operators::{AVERAGE, FIRST_CREATED};
+use super::routines::Routines;
+use super::{PlanChoice, Request, loaded, names};
+use crate::arithmetic::{Arithmetic, DataType, Scale};
+use crate::error::{Code, Error, Result, fail};
+use crate::launch::{Launch, fingerprint};
+use crate::log;
+
+/// Bounds the memory of a program whose counts never repeat.
+const MAX_RECIPES: usize = 4096;
+
+/// All that a recipe depends on.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Key {
+    count: usize,
+    collective: Collective,
+    data_type: DataType,
+    /// With all pre-multiplied sums as one.
+    operator: u32,
+    root: u32,
+    plan: PlanChoice,
+    usage: Usage,
+}
+
+/// The launches of a call, to be aimed at its buffers.
+pub struct Recipe {
+    pub name: &'static CStr,
+    pub launches: Vec<Launch>,
+    /// For each launch, where it starts in a segment and which of the call's buffers it reads.
+    bindings: Vec<(usize, Buffer)>,
+    needs_input: bool,
+    needs_output: bool,
+}
+
+impl Recipe {
+    #[inline]
+    fn aim(&mut self, request: &Request, scale: Scale) -> Result<()> {
+        if self.needs_input && request.input == 0 {
+            fail!(InvalidArgument, "the send buffer is a null pointer");
+        }
+        if self.needs_output && request.output == 0 {
+            fail!(InvalidArgument, "the receive buffer is a null pointer");
+        }
+        for (launch, &(offset, reads)) in self.launches.iter_mut().zip(&self.bindings) {
+            launch.output = request.output.wrapping_add(offset);
+            if reads == Buffer::Output {
+                launch.input = launch.output;
+            } else {
+                launch.input = request.input.wrapping_add(offset);
+                launch.arithmetic.scale = scale;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub struct Planner {
+    recipes: FxHashMap<Key, Recipe>,
+    maker: Maker,
+}
+
+/// What making a recipe takes.
+struct Maker {
+    rank: u32,
+    selector: Selector,
+    strict: bool,
+    routines: Routines,
+}
+
+impl Planner {
+    pub fn new(rank: u32, selector: Selector, strict: bool) -> Self {
+        let maker = Maker { rank, selector, strict, routines: Routines::default() };
+        Self { recipes: FxHashMap::default(), maker }
+    }
+
+    /// The count is not zero.
+    #[inline]
+    pub fn plan(&mut self, request: &Request, arithmetic: Arithmetic) -> Result<&Recipe> {
+        let Request { count, collective, data_type, root, plan, .. } = *request;
+        let placement = request.placement(self.maker.rank, self.maker.selector.ranks)?;
+        let usage = Usage { placement, scaled: arithmetic.scale != Scale::None };
+        let operator = request.operator.min(FIRST_CREATED);
+        let key = Key { count, collective, data_type, operator, root, plan, usage };
+        if self.recipes.len() > MAX_RECIPES {
+            self.recipes.clear();
+        }
+        let recipe = match self.recipes.entry(key) {
+            hash_map::Entry::Occupied(known) => known.into_mut(),
+            hash_map::Entry::Vacant(new) => new.insert(self.maker.recipe(key, arithmetic)?),
+        };
+        recipe.aim(request, arithmetic.scale)?;
+        Ok(recipe)
+    }
+
+    /// The launches for a send of a rank to itself: an all-gather among one.
+    pub fn copy(&mut self, input: usize, output: usize, bytes: usize) -> Vec<Launch> {
+        let Maker { selector, routines, .. } = &mut self.maker;
+        let call = Call { collective: Collective::AllGather, count: bytes, element_bytes: 1, root: 0 };
+        let usage = Usage { placement: Placement::OutOfPlace, scaled: false };
+        let parts = selector.alone().choose(&call).expect("an all-gather has built-ins");
+        let launches = parts.iter().map(|part| Launch {
+            routine: routines.lowered(part, 0, usage),
+            geometry: part.geometry,
+            arithmetic: Arithmetic::COPY,
+            input: input + part.offset,
+            output: output + part.offset,
+            fingerprint: 0,
+        });
+        launches.collect()
+    }
+}
+
+impl Maker {
+    #[cold]
+    fn recipe(&mut self, key: Key, arithmetic: Arithmetic) -> Result<Recipe> {
+        let Key { collective, count, data_type, operator, root, .. } = key;
+        let (call, ranks) =
+            (Call { collective, count, element_bytes: data_type.bytes(), root }, self.selector.ranks);
+        let choice = self.choose(&call, key.plan)?;
+        let name = choice[0].name();
+        log::scoped(|| {
+            let (rank, bytes, protocol) = (self.rank, call.bytes(ranks), choice[0].protocol);
+            tracing::debug!("rank {rank}: {collective} of {bytes} bytes runs {name}, {protocol}");
+        });
+
+        // Without a reduction, only the bytes have to agree between ranks.
+        let (arithmetic, fingerprint) = if collective.reduces() {
+            (arithmetic, fingerprint((collective, count, data_type, operator, root)))
+        } else {
+            (Arithmetic::COPY, fingerprint((collective, call.bytes(ranks), root)))
+        };
+        let (mut launches, mut bindings) = (Vec::new(), Vec::new());
+        for part in &choice {
+            let (routine, geometry) = (self.routines.lowered(part, self.rank, key.usage), part.geometry);
+            let launch = Launch { routine, geometry, arithmetic, input: 0, output: 0, fingerprint };
+            let division = (operator == AVERAGE && data_type.is_integer()).then(|| Launch {
+                routine: self.routines.revisiting(&launch.routine),
+                arithmetic: Arithmetic { scale: Scale::Divide(ranks), ..arithmetic },
+                ..launch
+            });
+            bindings.push((part.offset, Buffer::Input));
+            bindings.extend(division.is_some().then_some((part.offset, Buffer::Output)));
+            launches.extend([launch].into_iter().chain(division));
+        }
+        let uses = |buffer| launches[0].routine.schedule.program.touches(buffer);
+        // An in-place call may have nothing to do, and still must not be given null pointers.
+        let in_place = key.usage.placement == Placement::InPlace;
+        let (needs_input, needs_output) =
+            (in_place || uses(Buffer::Input), in_place || uses(Buffer::Output));
+        Ok(Recipe { name: names::intern(&name), launches, bindings, needs_input, needs_output })
+    }
+
+    fn choose(&self, call: &Call, plan: PlanChoice) -> Result<Choice> {
+        let entries = &self.selector.entries;
+        let is_candidate = |entry: &&Entry| entry.verified.plan.shape.collective == call.collective;
+        let named = match plan {
+            PlanChoice::Automatic => None,
+            PlanChoice::Loaded(handle) => Some(loaded::get(handle)?),
+            // MSCCL ignores the index, so one that names no custom plan is no error.
+            PlanChoice::Custom(index) => {
+                usize::try_from(index).ok().and_then(|at| entries.get(at)).filter(is_candidate).cloned()
+            }
+        };
+        let candidates: Vec<_> = match &named {
+            Some(entry) => vec![entry],
+            None => entries.iter().filter(is_candidate).collect(),
+        };
+        let mut reasons = Vec::new();
+        for entry in candidates {
+            match self.selector.consider(entry, call) {
+                Ok(choice) => return Ok(choice),
+                Err(reason) => reasons.push(format!("{}: {reason}", entry.name)),
+            }
+        }
+        let (collective, count, reasons) = (call.collective, call.count, reasons.join("; "));
+        if !reasons.is_empty() {
+            let message = format!("no plan serves this {collective} of count {count}: {reasons}");
+            if plan != PlanChoice::Automatic {
+                return Err(Error::new(Code::InvalidUsage, message));
+            } else if self.strict {
+                fail!(InvalidUsage, "{message} (an error under OXCCL_STRICT_PLANS)");
+            }
+            log::scoped(|| tracing::info!("rank {}: {message}", self.rank));
+        }
+        match self.selector.choose(call) {
+            Some(choice) => Ok(choice),
+            None => fail!(InvalidUsage, "no custom plan for {} ranks is loaded", self.selector.ranks),
+        }
+    }
+}

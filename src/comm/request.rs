@@ -1,0 +1,69 @@
+//! A collective call as the caller made it.
+
+use oxccl_plan::{Collective, Placement, Shape};
+
+use crate::arithmetic::DataType;
+use crate::error::{Result, fail};
+
+/// How a call names its plan.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum PlanChoice {
+    Automatic,
+    /// `ncclCustomCollective`'s index.
+    Custom(i32),
+    /// A handle from `mscclLoadAlgo`.
+    Loaded(i32),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    pub collective: Collective,
+    pub input: usize,
+    pub output: usize,
+    pub count: usize,
+    pub data_type: DataType,
+    /// An `ncclRedOp_t`; the sum if the collective has no operator.
+    pub operator: u32,
+    /// A rank; zero unless the collective is rooted.
+    pub root: u32,
+    pub plan: PlanChoice,
+}
+
+impl Request {
+    /// How the buffers of `rank` lie, once their sizes and overlap are found to be legal.
+    #[inline]
+    pub fn placement(&self, rank: u32, ranks: u32) -> Result<Placement> {
+        let Self { collective, root, count, .. } = *self;
+        let shape = Shape { collective, ranks, root, chunks_per_segment: 1 };
+        let segment = buffer_bytes(count, self.data_type, shape.widest_segments())?;
+        let bytes = |segments: u32| segments as usize * segment;
+        let (inputs, outputs) = shape.segments(rank);
+        let overlap = self.input.max(self.output)
+            < (self.input.saturating_add(bytes(inputs)))
+                .min(self.output.saturating_add(bytes(outputs)));
+        let (input_at, output_at) = shape.in_place_offsets(rank);
+        let lined_up =
+            self.input.wrapping_sub(bytes(input_at)) == self.output.wrapping_sub(bytes(output_at));
+        match (overlap, lined_up) {
+            (true, true) => Ok(Placement::InPlace),
+            // A custom plan may use less of a buffer than `count`.
+            (true, false) if collective != Collective::Custom && self.input.min(self.output) != 0 => {
+                fail!(
+                    InvalidArgument,
+                    "the send and receive buffers overlap, but not as an in-place {collective} \
+                     lays them out"
+                )
+            }
+            _ => Ok(Placement::OutOfPlace),
+        }
+    }
+}
+
+/// The bytes of `count` elements, if a buffer of that many `segments` can exist.
+#[inline]
+pub fn buffer_bytes(count: usize, data_type: DataType, segments: u32) -> Result<usize> {
+    match count.checked_mul(data_type.bytes() * segments as usize) {
+        Some(total) if isize::try_from(total).is_ok() => Ok(count * data_type.bytes()),
+        _ => fail!(InvalidArgument, "a count of {count} makes a buffer larger than the address space"),
+    }
+}

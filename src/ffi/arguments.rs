@@ -1,0 +1,78 @@
+//! Checks and converts C arguments.
+
+use std::ffi::c_int;
+
+use super::abi::{NCCL_API_MAGIC, NCCL_CONFIG_UNDEF_INT, ncclComm_t, ncclConfig_t, ncclDataType_t};
+use crate::arithmetic::DataType;
+use crate::comm::Communicator;
+use crate::error::{Result, fail};
+
+/// Far more than one host can run, and small enough that no size derived from it overflows.
+const MAX_RANKS: u32 = 1 << 14;
+
+#[inline]
+pub unsafe fn communicator(handle: ncclComm_t) -> Result<&'static Communicator> {
+    // SAFETY: the caller passes null or a handle.
+    unsafe { Communicator::from_handle(handle.cast()) }
+}
+
+pub fn handle(communicator: &'static Communicator) -> ncclComm_t {
+    std::ptr::from_ref(communicator).cast_mut().cast()
+}
+
+#[inline]
+pub fn data_type(value: ncclDataType_t) -> Result<DataType> {
+    match DataType::ALL.get(value as usize) {
+        Some(&data_type) => Ok(data_type),
+        None => fail!(InvalidArgument, "{} is not a data type", value.cast_signed()),
+    }
+}
+
+/// `role` is the argument's name: rank, root or peer.
+#[inline]
+pub fn rank(role: &str, value: c_int, ranks: u32) -> Result<u32> {
+    match u32::try_from(value) {
+        Ok(rank) if rank < ranks => Ok(rank),
+        _ => fail!(InvalidArgument, "{role} {value} is not in the range 0 to {}", ranks - 1),
+    }
+}
+
+pub fn rank_count(value: c_int) -> Result<u32> {
+    match u32::try_from(value) {
+        Ok(ranks @ 1..=MAX_RANKS) => Ok(ranks),
+        _ => fail!(InvalidArgument, "the number of ranks is {value}; it must be 1 to {MAX_RANKS}"),
+    }
+}
+
+pub fn non_null<T>(name: &str, pointer: *const T) -> Result<()> {
+    if pointer.is_null() {
+        fail!(InvalidArgument, "{name} is a null pointer");
+    }
+    Ok(())
+}
+
+/// Writes a result through the argument called `name`, which is null or valid.
+pub unsafe fn store<T>(name: &str, pointer: *mut T, value: T) -> Result<()> {
+    non_null(name, pointer)?;
+    // SAFETY: a pointer that is not null is valid.
+    unsafe { pointer.write(value) };
+    Ok(())
+}
+
+/// Reads only the fields that every layout has. A non-blocking communicator may finish at once, as
+/// ours do; the later fields only tune.
+pub unsafe fn check_config(config: *const ncclConfig_t) -> Result<()> {
+    if config.is_null() {
+        return Ok(());
+    }
+    // SAFETY: every layout starts with the size and the magic number.
+    let (size, magic) = unsafe { ((*config).size, (*config).magic) };
+    if magic != NCCL_API_MAGIC || size <= std::mem::offset_of!(ncclConfig_t, blocking) {
+        fail!(InvalidArgument, "the config was not initialised with NCCL_CONFIG_INITIALIZER");
+    }
+    // SAFETY: the size covers this field.
+    match unsafe { (*config).blocking } {
+        0 | 1 | NCCL_CONFIG_UNDEF_INT => Ok(()),
+        other => fail!(InvalidArgument, "the config's blocking field is {other}; it must be 0 or 1"),
+    }
+}

@@ -1,0 +1,59 @@
+//! Exports that need no communicator.
+
+use std::ffi::{c_char, c_int, c_void};
+
+use super::abi::{self, ncclComm_t, ncclResult_t};
+use super::arguments::{communicator, non_null, store};
+use super::boundary::{exports, last_error, with_twin};
+use crate::{log, memory};
+
+exports! {
+    fn ncclGetVersion(version: *mut c_int) {
+        // SAFETY: the pointer is null or valid.
+        unsafe { store("version", version, crate::NCCL_VERSION) }
+    }
+
+    fn ncclMemAlloc(pointer: *mut *mut c_void, bytes: usize) {
+        non_null("ptr", pointer)?;
+        let address = if bytes == 0 { 0 } else { memory::allocate(bytes)? };
+        // SAFETY: the pointer is valid.
+        unsafe { store("ptr", pointer, address as *mut c_void) }
+    }
+
+    fn ncclMemFree(pointer: *mut c_void) {
+        // SAFETY: the caller has finished with the memory.
+        if pointer.is_null() { Ok(()) } else { unsafe { memory::free(pointer as usize) } }
+    }
+}
+
+with_twin! {
+    fn ncclGetErrorString(result: ncclResult_t) -> *const c_char {
+        let text = match result {
+            abi::ncclSuccess => c"no error",
+            abi::ncclUnhandledCudaError => c"a CUDA call failed (ncclGetLastError says which)",
+            abi::ncclSystemError => c"a system call failed (ncclGetLastError says which)",
+            abi::ncclInternalError => c"internal error in oxccl (ncclGetLastError has details)",
+            abi::ncclInvalidArgument => c"invalid argument (ncclGetLastError says which)",
+            abi::ncclInvalidUsage => c"invalid usage (ncclGetLastError says why)",
+            abi::ncclRemoteError => c"another rank failed (ncclGetLastError says which)",
+            abi::ncclInProgress => c"operation in progress",
+            abi::ncclTimeout => c"timed out (ncclGetLastError says where)",
+            _ => c"unknown result code",
+        };
+        text.as_ptr()
+    }
+
+    fn ncclGetLastError(comm: ncclComm_t) -> *const c_char {
+        // SAFETY: the handle is null or a communicator's.
+        last_error(unsafe { communicator(comm) }.ok().and_then(|comm| comm.failure()))
+    }
+
+    fn ncclResetDebugInit() -> () {
+        log::reset();
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclResetDebugInitInternal() {
+    log::reset();
+}
