@@ -1,0 +1,94 @@
+//! Lowers plans for every way of placing buffers, and proves what comes out over three passes.
+
+mod random;
+
+use fastrand::Rng;
+use oxccl_plan::catalog::Verified;
+use oxccl_plan::lower::Usage;
+use oxccl_plan::verify::verify_lowered;
+use oxccl_plan::xml::Document;
+use oxccl_plan::{Collective, Placement, Plan, Program};
+
+const PLACEMENTS: [Placement; 2] = [Placement::InPlace, Placement::OutOfPlace];
+const PASSES: u32 = 3;
+
+fn lowered(verified: &Verified, placements: &[Placement], scaled: bool) -> Plan {
+    let lower = |(rank, &placement)| verified.lower(rank, Usage { placement, scaled });
+    Plan { shape: verified.plan.shape, programs: (0..).zip(placements).map(lower).collect() }
+}
+
+/// Each rank takes each placement once, beside neighbours that take the other.
+fn check(verified: &Verified, name: &str) {
+    let shape = verified.plan.shape;
+    for (phase, scaled) in [(0, false), (1, false), (0, true), (1, true)] {
+        if scaled && !shape.collective.reduces() {
+            continue;
+        }
+        let placements: Vec<_> =
+            PLACEMENTS.into_iter().cycle().skip(phase).take(shape.ranks as usize).collect();
+        let plan = lowered(verified, &placements, scaled);
+        if let Err(fault) = verify_lowered(&plan, &placements, PASSES, scaled) {
+            panic!("{name}, {placements:?}, scaled {scaled}: {fault}");
+        }
+        for program in &plan.programs {
+            assert!(program.scratch_chunks <= verified.footprint.scratch_chunks, "{name}");
+            assert!(program.blocks.len() as u32 <= verified.footprint.blocks, "{name}");
+        }
+    }
+}
+
+#[test]
+fn random_plans_fit_any_buffers() {
+    let standard = Collective::ALL.into_iter().filter(|&c| c != Collective::Custom);
+    for (collective, placement) in standard.flat_map(|c| PLACEMENTS.map(|p| (c, p))) {
+        for seed in 0..60 {
+            let name = format!("{collective} written {placement:?}, seed {seed}");
+            let plan = random::plan(&mut Rng::with_seed(seed), collective, placement);
+            let verified = Verified::new(plan, &[placement]);
+            check(&verified.unwrap_or_else(|fault| panic!("{name}: {fault}")), &name);
+        }
+    }
+}
+
+#[test]
+fn scratch_reuse_races_without_the_waits_that_lowering_adds() {
+    let races = (0..20).filter(|&seed| {
+        let plan = random::plan(&mut Rng::with_seed(seed), Collective::AllToAll, Placement::InPlace);
+        let placements = vec![Placement::InPlace; plan.programs.len()];
+        let mut plan = lowered(&Verified::new(plan, &placements[..1]).unwrap(), &placements, false);
+        for block in plan.programs.iter_mut().flat_map(|program| &mut program.blocks) {
+            block.steps.iter_mut().for_each(|step| step.waits.retain(|wait| !wait.previous_pass));
+        }
+        verify_lowered(&plan, &placements, PASSES, false).is_err()
+    });
+    assert_eq!(races.count(), 20);
+}
+
+#[test]
+fn an_in_place_ring_serves_separate_buffers_with_no_extra_step() {
+    let file = include_bytes!("../../../../examples/plans/allreduce_ring_4.xml");
+    let verified = Document::read(file).unwrap().verify("ring".into()).unwrap().verified;
+    let steps = |program: &Program| program.steps().count();
+    for placement in PLACEMENTS {
+        let program = verified.lower(1, Usage { placement, scaled: true });
+        assert_eq!((steps(&program), program.scratch_chunks), (steps(&verified.plan.programs[1]), 0));
+    }
+}
+
+#[test]
+fn third_party_plans_fit_any_buffers() {
+    let Some(corpus) = std::env::var_os("OXCCL_TEST_CORPUS") else {
+        return eprintln!("skipped: OXCCL_TEST_CORPUS is not set");
+    };
+    let mut checked = 0;
+    for file in std::path::Path::new(&corpus).join("plans").read_dir().unwrap() {
+        let path = file.unwrap().path();
+        let name = path.file_name().unwrap().to_str().unwrap();
+        if name.ends_with(".xml") && !name.starts_with("bad_") {
+            let document = Document::read(&std::fs::read(&path).unwrap()).unwrap();
+            check(&document.verify(name.into()).unwrap().verified, name);
+            checked += 1;
+        }
+    }
+    assert!(checked > 0);
+}

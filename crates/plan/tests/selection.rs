@@ -1,0 +1,96 @@
+//! Which plan or built-in a call gets, and how its bytes are divided.
+
+use oxccl_plan::builtin::{Algorithm, Builtin};
+use oxccl_plan::catalog::{Entry, Verified};
+use oxccl_plan::select::{Call, PassedOver, Selector, Target};
+use oxccl_plan::{Capacity, Collective, Placement, Plan, Protocol};
+
+const RANKS: u32 = 4;
+const CAPACITY: Capacity = Capacity { message_bytes: 4096, scratch_bytes: 1 << 20, blocks: 8 };
+const HOST: Target = Target::Host { capacity: CAPACITY };
+const GPU: Target = Target::Cuda { capacities: [CAPACITY; 3], channels: 4 };
+
+fn entry(name: &str, collective: Collective, root: u32, instances: u32) -> Entry {
+    let builtin = Builtin { algorithm: Algorithm::Ring, collective, ranks: RANKS, root, instances };
+    let programs = (0..RANKS).map(|rank| builtin.program(rank)).collect();
+    let verified = Verified::new(Plan { shape: builtin.shape(), programs }, &[Placement::OutOfPlace]);
+    let verified = verified.unwrap().into();
+    Entry { name: name.into(), verified, protocol: Protocol::LL, bytes: 0..=u64::MAX, machine: None }
+}
+
+fn selector(ranks: u32, target: Target, entries: Vec<Entry>) -> Selector {
+    let (machine, protocols) = ("ndv4".into(), Protocol::ALL.into());
+    Selector { ranks, target, machine, entries, algorithm: None, protocols }
+}
+
+fn floats(collective: Collective, count: usize) -> Call {
+    Call { collective, count, element_bytes: 4, root: 0 }
+}
+
+#[test]
+fn each_reason_passes_a_plan_over() {
+    let selector = selector(RANKS, GPU, vec![]);
+    let ring = entry("ring", Collective::AllReduce, 0, 1);
+    let call = floats(Collective::AllReduce, 100);
+    let reason = |entry: &Entry, call: &Call| selector.consider(entry, call).err();
+    assert_eq!(reason(&ring, &call), None);
+    assert_eq!(
+        reason(&ring, &floats(Collective::AllGather, 100)),
+        Some(PassedOver::Collective(Collective::AllReduce))
+    );
+    assert_eq!(
+        reason(&entry("chain", Collective::Reduce, 2, 1), &floats(Collective::Reduce, 100)),
+        Some(PassedOver::Root(2))
+    );
+    assert_eq!(reason(&Entry { machine: Some("ndv4".into()), ..ring.clone() }, &call), None);
+    assert_eq!(
+        reason(&Entry { machine: Some("ndv2".into()), ..ring.clone() }, &call),
+        Some(PassedOver::Machine { wanted: "ndv2".into(), actual: "ndv4".into() })
+    );
+    assert_eq!(reason(&Entry { bytes: 400..=400, ..ring.clone() }, &call), None);
+    assert_eq!(
+        reason(&Entry { bytes: 0..=399, ..ring.clone() }, &call),
+        Some(PassedOver::Size { range: 0..=399, bytes: 400 })
+    );
+    assert_eq!(
+        reason(&ring, &floats(Collective::AllReduce, 3)),
+        Some(PassedOver::TooFewElements { chunks: 4, count: 3 })
+    );
+    assert_eq!(
+        reason(&entry("wide", Collective::AllReduce, 0, 9), &call),
+        Some(PassedOver::Blocks { wanted: 9, resident: 8 })
+    );
+}
+
+#[test]
+fn the_first_fitting_plan_wins_and_a_builtin_does_the_rest() {
+    let small = Entry { bytes: 0..=64, ..entry("small", Collective::AllGather, 0, 1) };
+    let any = |name| entry(name, Collective::AllGather, 0, 3);
+    let selector = selector(RANKS, HOST, vec![small, any("first"), any("second")]);
+    let choice = selector.choose(&floats(Collective::AllGather, 11)).unwrap();
+    let parts: Vec<_> = choice.iter().map(|part| (part.name(), part.offset, part.bytes())).collect();
+    assert_eq!(parts, [("first".into(), 0, 36), ("builtin:oneshot".into(), 36, 8)]);
+}
+
+#[test]
+fn builtins_cover_every_count_exactly_once() {
+    let preferences = [None, Some(Algorithm::Ring), Some(Algorithm::DoubleTree)];
+    for (ranks, target) in [1, 2, 3, 8, 17, 300].into_iter().flat_map(|n| [(n, HOST), (n, GPU)]) {
+        for (collective, algorithm) in Collective::ALL.iter().flat_map(|&c| preferences.map(|a| (c, a))) {
+            let selector = Selector { algorithm, ..selector(ranks, target, vec![]) };
+            for count in [1, 2, 7, 255, 4099, 70_001, 1 << 20, (1 << 31) + 5] {
+                let Some(choice) = selector.choose(&floats(collective, count)) else {
+                    assert_eq!(collective, Collective::Custom);
+                    continue;
+                };
+                let mut covered = 0;
+                for part in &choice {
+                    assert_eq!((part.offset, part.geometry.segment_stride), (covered, count * 4));
+                    assert!(part.geometry.slice_bytes <= CAPACITY.message_bytes);
+                    covered += part.bytes();
+                }
+                assert_eq!(covered, count * 4, "{collective}, {ranks} ranks, {target:?}");
+            }
+        }
+    }
+}
