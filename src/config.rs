@@ -55,7 +55,11 @@ impl Settings {
             protocols: parsed("NCCL_PROTO", parse_protocols)?,
             buffer_bytes: parsed("NCCL_BUFFSIZE", parse_buffer_bytes)?,
             peer_access_disabled: parsed("NCCL_P2P_DISABLE", parse_switch)?.unwrap_or(false),
-            plan_sources: Sources { xml_files: raw("MSCCL_XML_FILES"), config: raw("MSCCL_CONFIG").map(PathBuf::from), algo_dir: raw("MSCCL_ALGO_DIR").map(PathBuf::from) },
+            plan_sources: Sources {
+                xml_files: raw("MSCCL_XML_FILES"),
+                config: raw("MSCCL_CONFIG").map(PathBuf::from),
+                algo_dir: raw("MSCCL_ALGO_DIR").map(PathBuf::from),
+            },
         })
     }
 

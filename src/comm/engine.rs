@@ -17,7 +17,11 @@ pub enum Engine {
 
 impl Engine {
     /// Collective.
-    pub fn connect(peers: &mut Peers, settings: &Settings, aborted: Arc<AtomicBool>) -> Result<Self> {
+    pub fn connect(
+        peers: &mut Peers,
+        settings: &Settings,
+        aborted: Arc<AtomicBool>,
+    ) -> Result<Self> {
         if settings.device == Some(DeviceKind::Cuda) {
             fail!(InvalidUsage, "this build of oxccl has no CUDA executor");
         }
@@ -45,7 +49,9 @@ impl Engine {
     pub unsafe fn submit(&mut self, launches: &[Launch], _stream: usize) -> Result<()> {
         match self {
             // SAFETY: the caller vouches for the addresses.
-            Self::Host(executor) => unsafe { executor.run(launches) }.inspect_err(|_| executor.abandon()),
+            Self::Host(executor) => {
+                unsafe { executor.run(launches) }.inspect_err(|_| executor.abandon())
+            }
         }
     }
 

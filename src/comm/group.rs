@@ -66,7 +66,9 @@ pub unsafe fn end() -> Result<()> {
 /// Makes the open group, if any, fail when it ends.
 pub fn spoil(error: &Error) {
     if is_open() {
-        GROUP.with_borrow_mut(|group| drop(group.failure.get_or_insert_with(|| error.clone())));
+        GROUP.with_borrow_mut(|group| {
+            group.failure.get_or_insert_with(|| error.clone());
+        });
     }
 }
 
@@ -89,7 +91,11 @@ pub fn close(communicator: &'static Communicator, closing: Closing) -> Result<()
 }
 
 /// Adds to the communicator's batch in the open group.
-pub(super) fn add(communicator: &'static Communicator, stream: usize, add: impl FnOnce(&mut Batch)) {
+pub(super) fn add(
+    communicator: &'static Communicator,
+    stream: usize,
+    add: impl FnOnce(&mut Batch),
+) {
     GROUP.with_borrow_mut(|Group { batches, .. }| {
         // Sorted by address, so that all threads lock communicators in one order.
         let address = std::ptr::from_ref(communicator);
@@ -123,9 +129,9 @@ fn run_inits(mut inits: Vec<Init>) -> Result<()> {
         };
         let threads: Vec<_> = inits.into_iter().map(spawn).collect::<Result<_>>()?;
         let own = last.run();
-        let outcomes = threads.into_iter().map(|thread| {
-            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        });
+        let outcomes = threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
         // The rank that failed first knows the cause; the others only heard of it.
         let errors = outcomes.chain([own]).filter_map(Result::err);
         errors.min_by_key(|error| error.code() == Code::Remote).map_or(Ok(()), Err)
@@ -139,7 +145,8 @@ unsafe fn submit(mut batches: Vec<(&'static Communicator, Batch)>) -> Result<()>
         pair_own_transfers(communicator.rank, &mut state, batch)?;
         states.push(state);
     }
-    let group = states.iter_mut().zip(&batches).map(|(state, (_, batch))| (&mut state.engine, batch));
+    let group =
+        states.iter_mut().zip(&batches).map(|(state, (_, batch))| (&mut state.engine, batch));
     // SAFETY: `end` was promised valid buffers.
     let outcomes = unsafe { Engine::submit_group(group.collect()) };
     let outcomes = outcomes.into_iter().zip(&batches);

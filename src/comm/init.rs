@@ -24,7 +24,11 @@ pub struct Init {
 
 impl Init {
     pub fn new(id: UniqueId, rank: u32, ranks: u32) -> Self {
-        Self { communicator: Communicator::allocate(rank, ranks), id, settings: Settings::from_env() }
+        Self {
+            communicator: Communicator::allocate(rank, ranks),
+            id,
+            settings: Settings::from_env(),
+        }
     }
 
     pub fn run(self) -> Result<()> {
@@ -32,7 +36,8 @@ impl Init {
         let state = log::scoped(|| {
             let timeout = self.settings.clone().unwrap_or_default().init_timeout();
             let mut peers = Peers::join(&self.id, communicator.rank, communicator.ranks, timeout)?;
-            let state = self.settings.and_then(|settings| set_up(communicator, &mut peers, &settings));
+            let state =
+                self.settings.and_then(|settings| set_up(communicator, &mut peers, &settings));
             state.inspect_err(|error| peers.report(error))
         });
         communicator.start(state)
@@ -101,7 +106,10 @@ fn agree(peers: &mut Peers, settings: &Settings, entries: &[Entry]) -> Result<()
     for (rank, values) in all.iter().enumerate() {
         for (((name, _), value), first) in terms.iter().zip(values).zip(&all[0]) {
             if value != first {
-                fail!(InvalidUsage, "ranks differ in {name}: {first} on rank 0, {value} on rank {rank}");
+                fail!(
+                    InvalidUsage,
+                    "ranks differ in {name}: {first} on rank 0, {value} on rank {rank}"
+                );
             }
         }
     }
@@ -112,7 +120,9 @@ fn agree(peers: &mut Peers, settings: &Settings, entries: &[Entry]) -> Result<()
 fn summary(entries: &[Entry]) -> String {
     let mut hasher = blake3::Hasher::new();
     for Entry { verified, protocol, bytes, machine, name: _ } in entries {
-        hasher.update(&verified.digest).update(format!("{protocol}{bytes:?}{machine:?}").as_bytes());
+        hasher
+            .update(&verified.digest)
+            .update(format!("{protocol}{bytes:?}{machine:?}").as_bytes());
     }
     format!("{} (digest {})", entries.len(), &hasher.finalize().to_hex()[..16])
 }

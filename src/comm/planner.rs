@@ -106,7 +106,8 @@ impl Planner {
     /// The launches for a send of a rank to itself: an all-gather among one.
     pub fn copy(&mut self, input: usize, output: usize, bytes: usize) -> Vec<Launch> {
         let Maker { selector, routines, .. } = &mut self.maker;
-        let call = Call { collective: Collective::AllGather, count: bytes, element_bytes: 1, root: 0 };
+        let call =
+            Call { collective: Collective::AllGather, count: bytes, element_bytes: 1, root: 0 };
         let usage = Usage { placement: Placement::OutOfPlace, scaled: false };
         let parts = selector.alone().choose(&call).expect("an all-gather has built-ins");
         let launches = parts.iter().map(|part| Launch {
@@ -125,8 +126,10 @@ impl Maker {
     #[cold]
     fn recipe(&mut self, key: Key, arithmetic: Arithmetic) -> Result<Recipe> {
         let Key { collective, count, data_type, operator, root, .. } = key;
-        let (call, ranks) =
-            (Call { collective, count, element_bytes: data_type.bytes(), root }, self.selector.ranks);
+        let (call, ranks) = (
+            Call { collective, count, element_bytes: data_type.bytes(), root },
+            self.selector.ranks,
+        );
         let choice = self.choose(&call, key.plan)?;
         let name = choice[0].name();
         log::scoped(|| {
@@ -142,7 +145,8 @@ impl Maker {
         };
         let (mut launches, mut bindings) = (Vec::new(), Vec::new());
         for part in &choice {
-            let (routine, geometry) = (self.routines.lowered(part, self.rank, key.usage), part.geometry);
+            let (routine, geometry) =
+                (self.routines.lowered(part, self.rank, key.usage), part.geometry);
             let launch = Launch { routine, geometry, arithmetic, input: 0, output: 0, fingerprint };
             let division = (operator == AVERAGE && data_type.is_integer()).then(|| Launch {
                 routine: self.routines.revisiting(&launch.routine),
@@ -168,9 +172,11 @@ impl Maker {
             PlanChoice::Automatic => None,
             PlanChoice::Loaded(handle) => Some(loaded::get(handle)?),
             // MSCCL ignores the index, so one that names no custom plan is no error.
-            PlanChoice::Custom(index) => {
-                usize::try_from(index).ok().and_then(|at| entries.get(at)).filter(is_candidate).cloned()
-            }
+            PlanChoice::Custom(index) => usize::try_from(index)
+                .ok()
+                .and_then(|at| entries.get(at))
+                .filter(is_candidate)
+                .cloned(),
         };
         let candidates: Vec<_> = match &named {
             Some(entry) => vec![entry],
@@ -195,7 +201,9 @@ impl Maker {
         }
         match self.selector.choose(call) {
             Some(choice) => Ok(choice),
-            None => fail!(InvalidUsage, "no custom plan for {} ranks is loaded", self.selector.ranks),
+            None => {
+                fail!(InvalidUsage, "no custom plan for {} ranks is loaded", self.selector.ranks)
+            }
         }
     }
 }

@@ -47,7 +47,9 @@ impl Request {
         match (overlap, lined_up) {
             (true, true) => Ok(Placement::InPlace),
             // A custom plan may use less of a buffer than `count`.
-            (true, false) if collective != Collective::Custom && self.input.min(self.output) != 0 => {
+            (true, false)
+                if collective != Collective::Custom && self.input.min(self.output) != 0 =>
+            {
                 fail!(
                     InvalidArgument,
                     "the send and receive buffers overlap, but not as an in-place {collective} \
@@ -64,6 +66,9 @@ impl Request {
 pub fn buffer_bytes(count: usize, data_type: DataType, segments: u32) -> Result<usize> {
     match count.checked_mul(data_type.bytes() * segments as usize) {
         Some(total) if isize::try_from(total).is_ok() => Ok(count * data_type.bytes()),
-        _ => fail!(InvalidArgument, "a count of {count} makes a buffer larger than the address space"),
+        _ => fail!(
+            InvalidArgument,
+            "a count of {count} makes a buffer larger than the address space"
+        ),
     }
 }

@@ -73,6 +73,8 @@ pub unsafe fn check_config(config: *const ncclConfig_t) -> Result<()> {
     // SAFETY: the size covers this field.
     match unsafe { (*config).blocking } {
         0 | 1 | NCCL_CONFIG_UNDEF_INT => Ok(()),
-        other => fail!(InvalidArgument, "the config's blocking field is {other}; it must be 0 or 1"),
+        other => {
+            fail!(InvalidArgument, "the config's blocking field is {other}; it must be 0 or 1")
+        }
     }
 }

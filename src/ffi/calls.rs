@@ -25,14 +25,24 @@ pub(super) struct Unchecked {
 impl Unchecked {
     /// Without an operator, a root or a named plan.
     #[inline]
-    pub fn new(send: *const c_void, receive: *mut c_void, count: usize, data_type: ncclDataType_t) -> Self {
+    pub fn new(
+        send: *const c_void,
+        receive: *mut c_void,
+        count: usize,
+        data_type: ncclDataType_t,
+    ) -> Self {
         let plan = PlanChoice::Automatic;
         Self { send, receive, count, data_type, operator: ncclSum, root: 0, plan }
     }
 
     /// The handle is null or a communicator's, and the buffers are valid until the call has run.
     #[inline]
-    pub unsafe fn call(self, collective: Collective, comm: ncclComm_t, stream: cudaStream_t) -> Result<()> {
+    pub unsafe fn call(
+        self,
+        collective: Collective,
+        comm: ncclComm_t,
+        stream: cudaStream_t,
+    ) -> Result<()> {
         let Self { count, operator, plan, .. } = self;
         let checked_call = || {
             // SAFETY: the caller vouches for the handle.
@@ -40,7 +50,8 @@ impl Unchecked {
             let data_type = arguments::data_type(self.data_type)?;
             let root = arguments::rank("root", self.root, comm.ranks)?;
             let (input, output) = (self.send as usize, self.receive as usize);
-            let request = Request { collective, input, output, count, data_type, operator, root, plan };
+            let request =
+                Request { collective, input, output, count, data_type, operator, root, plan };
             // SAFETY: the caller vouches for the buffers.
             unsafe { comm.call(&request, stream as usize) }
         };

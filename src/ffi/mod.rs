@@ -21,5 +21,6 @@ pub use msccl::*;
 use crate::error::fail;
 
 fn unsupported(name: &str) -> std::ffi::c_int {
-    boundary::guard(name, || fail!(InvalidUsage, "oxccl does not implement this call")).cast_signed()
+    boundary::guard(name, || fail!(InvalidUsage, "oxccl does not implement this call"))
+        .cast_signed()
 }

@@ -39,8 +39,8 @@ impl Folder {
         let scale = match scale {
             Scale::None => None,
             Scale::Multiply(factor) => Some((reduce::multiply(data_type), factor)),
-            // SAFETY: the caller vouches for the address.
             Scale::MultiplyAt(at) => {
+                // SAFETY: the caller vouches for the address.
                 Some((reduce::multiply(data_type), unsafe { data_type.read(at) }))
             }
             Scale::Divide(by) => reduce::divide(data_type).map(|divide| (divide, by.into())),

@@ -20,7 +20,9 @@ const ALGORITHMS: [Algorithm; 9] = [
 fn builtins() -> Vec<Builtin> {
     let mut all = Vec::new();
     for ranks in (1..=9).chain([15, 16, 17, 33]) {
-        for (algorithm, collective) in ALGORITHMS.iter().flat_map(|&a| Collective::ALL.map(|c| (a, c))) {
+        for (algorithm, collective) in
+            ALGORITHMS.iter().flat_map(|&a| Collective::ALL.map(|c| (a, c)))
+        {
             if algorithm.serves(collective, ranks) {
                 let last_root = if collective.is_rooted() { ranks - 1 } else { 0 };
                 for (root, instances) in [(0, 1), (last_root / 2, 3), (last_root, 2)] {

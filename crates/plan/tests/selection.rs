@@ -13,9 +13,16 @@ const GPU: Target = Target::Cuda { capacities: [CAPACITY; 3], channels: 4 };
 fn entry(name: &str, collective: Collective, root: u32, instances: u32) -> Entry {
     let builtin = Builtin { algorithm: Algorithm::Ring, collective, ranks: RANKS, root, instances };
     let programs = (0..RANKS).map(|rank| builtin.program(rank)).collect();
-    let verified = Verified::new(Plan { shape: builtin.shape(), programs }, &[Placement::OutOfPlace]);
+    let verified =
+        Verified::new(Plan { shape: builtin.shape(), programs }, &[Placement::OutOfPlace]);
     let verified = verified.unwrap().into();
-    Entry { name: name.into(), verified, protocol: Protocol::LL, bytes: 0..=u64::MAX, machine: None }
+    Entry {
+        name: name.into(),
+        verified,
+        protocol: Protocol::LL,
+        bytes: 0..=u64::MAX,
+        machine: None,
+    }
 }
 
 fn selector(ranks: u32, target: Target, entries: Vec<Entry>) -> Selector {
@@ -68,7 +75,8 @@ fn the_first_fitting_plan_wins_and_a_builtin_does_the_rest() {
     let any = |name| entry(name, Collective::AllGather, 0, 3);
     let selector = selector(RANKS, HOST, vec![small, any("first"), any("second")]);
     let choice = selector.choose(&floats(Collective::AllGather, 11)).unwrap();
-    let parts: Vec<_> = choice.iter().map(|part| (part.name(), part.offset, part.bytes())).collect();
+    let parts: Vec<_> =
+        choice.iter().map(|part| (part.name(), part.offset, part.bytes())).collect();
     assert_eq!(parts, [("first".into(), 0, 36), ("builtin:oneshot".into(), 36, 8)]);
 }
 
@@ -76,7 +84,9 @@ fn the_first_fitting_plan_wins_and_a_builtin_does_the_rest() {
 fn builtins_cover_every_count_exactly_once() {
     let preferences = [None, Some(Algorithm::Ring), Some(Algorithm::DoubleTree)];
     for (ranks, target) in [1, 2, 3, 8, 17, 300].into_iter().flat_map(|n| [(n, HOST), (n, GPU)]) {
-        for (collective, algorithm) in Collective::ALL.iter().flat_map(|&c| preferences.map(|a| (c, a))) {
+        for (collective, algorithm) in
+            Collective::ALL.iter().flat_map(|&c| preferences.map(|a| (c, a)))
+        {
             let selector = Selector { algorithm, ..selector(ranks, target, vec![]) };
             for count in [1, 2, 7, 255, 4099, 70_001, 1 << 20, (1 << 31) + 5] {
                 let Some(choice) = selector.choose(&floats(collective, count)) else {

@@ -53,7 +53,8 @@ fn random_plans_fit_any_buffers() {
 #[test]
 fn scratch_reuse_races_without_the_waits_that_lowering_adds() {
     let races = (0..20).filter(|&seed| {
-        let plan = random::plan(&mut Rng::with_seed(seed), Collective::AllToAll, Placement::InPlace);
+        let plan =
+            random::plan(&mut Rng::with_seed(seed), Collective::AllToAll, Placement::InPlace);
         let placements = vec![Placement::InPlace; plan.programs.len()];
         let mut plan = lowered(&Verified::new(plan, &placements[..1]).unwrap(), &placements, false);
         for block in plan.programs.iter_mut().flat_map(|program| &mut program.blocks) {
@@ -71,7 +72,10 @@ fn an_in_place_ring_serves_separate_buffers_with_no_extra_step() {
     let steps = |program: &Program| program.steps().count();
     for placement in PLACEMENTS {
         let program = verified.lower(1, Usage { placement, scaled: true });
-        assert_eq!((steps(&program), program.scratch_chunks), (steps(&verified.plan.programs[1]), 0));
+        assert_eq!(
+            (steps(&program), program.scratch_chunks),
+            (steps(&verified.plan.programs[1]), 0)
+        );
     }
 }
 

@@ -39,7 +39,8 @@ impl Tracer<'_> {
             .map(|(id, _)| id)
             .collect();
         let block = self.rng.u32(..3);
-        step.waits.extend(conflicts.into_iter().filter(|id| id.block != block).map(Wait::this_pass));
+        step.waits
+            .extend(conflicts.into_iter().filter(|id| id.block != block).map(Wait::this_pass));
         self.plan.programs[rank as usize].blocks[block as usize].steps.push(step);
     }
 
@@ -105,13 +106,15 @@ impl Tracer<'_> {
                 for from in 0..ranks {
                     self.send(input(from, 0), output(root, from * each), None, each);
                 }
-                for to in (0..ranks).filter(|&to| collective == Collective::AllGather && to != root) {
+                for to in (0..ranks).filter(|&to| collective == Collective::AllGather && to != root)
+                {
                     self.send(output(root, 0), output(to, 0), None, ranks * each);
                 }
             }
             Collective::Broadcast | Collective::Scatter => {
                 let stride = if collective == Collective::Scatter { each } else { 0 };
-                (0..ranks).for_each(|to| self.send(input(root, to * stride), output(to, 0), None, each));
+                (0..ranks)
+                    .for_each(|to| self.send(input(root, to * stride), output(to, 0), None, each));
             }
             Collective::AllToAll => {
                 let mut starts: Vec<_> = (0..ranks).map(|rank| input(rank, 0)).collect();
