@@ -1,0 +1,172 @@
+// The four operators on the elements in one word. src/arithmetic.rs defines the results.
+//
+// Each type names its Word and has apply<op>(a, b). The _rn intrinsics keep the compiler from
+// fusing a scale with the sum that follows it.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "sync.cuh"
+
+namespace oxccl {
+
+template <typename To, typename From>
+OXCCL_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <typename T, typename Unsigned>
+struct Integer {
+  using Word = Unsigned;
+  template <Operator op>
+  static OXCCL_INLINE Word apply(Word a, Word b) {
+    if constexpr (op == Operator::Sum) return a + b;
+    if constexpr (op == Operator::Prod) return a * b;
+    if constexpr (op == Operator::Max) return T(a) > T(b) ? a : b;
+    if constexpr (op == Operator::Min) return T(a) < T(b) ? a : b;
+  }
+};
+
+template <bool is_signed>
+struct Bytes {
+  using Word = u32;
+  static constexpr u32 kTops = 0x80808080;
+
+  template <Operator op>
+  static OXCCL_INLINE u32 apply(u32 a, u32 b) {
+    if constexpr (op == Operator::Sum) {
+      return ((a & ~kTops) + (b & ~kTops)) ^ ((a ^ b) & kTops);
+    } else if constexpr (op == Operator::Prod) {
+      return (a * b & 0xff) | ((a & 0xff00) * (b >> 8) & 0xff00) |
+             ((a & 0xff0000) * (b >> 16) & 0xff0000) | (a & 0xff000000) * (b >> 24);
+    } else {
+      // In each byte's top bit, whether a >= b: by the top bits if they differ, else by the rest.
+      const u32 by_rest = (a | kTops) - (b & ~kTops);
+      const u32 at_least = ((a ^ b) & (is_signed ? b : a)) | (~(a ^ b) & by_rest);
+      const u32 mask = ((at_least & kTops) >> 7) * 0xff;
+      return op == Operator::Max ? (a & mask) | (b & ~mask) : (b & mask) | (a & ~mask);
+    }
+  }
+};
+
+struct Float {
+  using Word = u32;
+  template <Operator op>
+  static OXCCL_INLINE u32 apply(u32 a, u32 b) {
+    const float x = __uint_as_float(a), y = __uint_as_float(b);
+    if constexpr (op == Operator::Sum) return __float_as_uint(__fadd_rn(x, y));
+    if constexpr (op == Operator::Prod) return __float_as_uint(__fmul_rn(x, y));
+    if constexpr (op == Operator::Max) return __float_as_uint(fmaxf(x, y));
+    if constexpr (op == Operator::Min) return __float_as_uint(fminf(x, y));
+  }
+};
+
+struct Double {
+  using Word = u64;
+  template <Operator op>
+  static OXCCL_INLINE u64 apply(u64 a, u64 b) {
+    const double x = __longlong_as_double(a), y = __longlong_as_double(b);
+    if constexpr (op == Operator::Sum) return __double_as_longlong(__dadd_rn(x, y));
+    if constexpr (op == Operator::Prod) return __double_as_longlong(__dmul_rn(x, y));
+    if constexpr (op == Operator::Max) return __double_as_longlong(fmax(x, y));
+    if constexpr (op == Operator::Min) return __double_as_longlong(fmin(x, y));
+  }
+};
+
+// Pair is __half2 or __nv_bfloat162.
+template <typename Pair>
+struct Halves {
+  using Word = u32;
+  template <Operator op>
+  static OXCCL_INLINE u32 apply(u32 a, u32 b) {
+    const Pair x = bit_cast<Pair>(a), y = bit_cast<Pair>(b);
+    if constexpr (op == Operator::Sum) return bit_cast<u32>(__hadd2_rn(x, y));
+    if constexpr (op == Operator::Prod) return bit_cast<u32>(__hmul2_rn(x, y));
+    if constexpr (op == Operator::Max) return bit_cast<u32>(__hmax2(x, y));
+    if constexpr (op == Operator::Min) return bit_cast<u32>(__hmin2(x, y));
+  }
+};
+
+#if __CUDA_ARCH__ >= 890
+
+// Computed in f16, which has enough bits that rounding twice gives what rounding once would.
+template <DataType type>
+struct Fp8 {
+  using Word = u32;
+
+  template <Operator op>
+  static OXCCL_INLINE u32 apply(u32 a, u32 b) {
+    const u32 low = Halves<__half2>::apply<op>(widen(u16(a)), widen(u16(b)));
+    const u32 high = Halves<__half2>::apply<op>(widen(u16(a >> 16)), widen(u16(b >> 16)));
+    return u32(narrow(high)) << 16 | narrow(low);
+  }
+
+  static OXCCL_INLINE u32 widen(u16 pair) {
+    u32 halves;
+    if constexpr (type == DataType::F8E4M3) {
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+    } else {
+      asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(pair));
+    }
+    return halves;
+  }
+
+  static OXCCL_INLINE u16 narrow(u32 halves) {
+    u16 pair;
+    if constexpr (type == DataType::F8E4M3) {
+      asm("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;" : "=h"(pair) : "r"(halves));
+    } else {
+      asm("cvt.rn.satfinite.e5m2x2.f16x2 %0, %1;" : "=h"(pair) : "r"(halves));
+    }
+    return pair;
+  }
+};
+
+#else
+
+// Older GPUs have no fp8 conversions, so these compute in f32, out of line to keep the code small.
+//
+// An fp8 magnitude shifted to the top of an f32's fraction is the same number but for the exponent's
+// bias, subnormals included. One multiplication converts it either way.
+template <DataType type>
+struct Fp8 {
+  using Word = u32;
+  static constexpr bool kE4M3 = type == DataType::F8E4M3;
+  static constexpr u32 kShift = kE4M3 ? 20 : 21;
+  static constexpr float kRebias = kE4M3 ? 0x1p120f : 0x1p112f;
+  static constexpr u32 kLargest = kE4M3 ? 0x7e : 0x7b;
+  static constexpr u32 kNan = 0x7f;
+  static constexpr u32 kInfinity32 = 0x7f800000;
+
+  template <Operator op>
+  static __device__ __noinline__ u32 apply(u32 a, u32 b) {
+    u32 result = 0;
+#pragma unroll 1
+    for (u32 at = 0; at < 32; at += 8) {
+      result |= narrow(Float::apply<op>(widen(a >> at), widen(b >> at))) << at;
+    }
+    return result;
+  }
+
+  static OXCCL_INLINE u32 widen(u32 byte) {
+    const u32 sign = (byte & 0x80) << 24, magnitude = byte & 0x7f;
+    if (magnitude > kLargest) return sign | kInfinity32 | magnitude << kShift;
+    return sign | __float_as_uint(__fmul_rn(__uint_as_float(magnitude << kShift), kRebias));
+  }
+
+  static OXCCL_INLINE u32 narrow(u32 bits) {
+    const u32 sign = bits >> 24 & 0x80, magnitude = bits & 0x7fffffff;
+    if (magnitude > kInfinity32) return kNan;
+    const u32 exact = __float_as_uint(__fmul_rn(__uint_as_float(magnitude), 1 / kRebias));
+    const u32 to_even = (1 << (kShift - 1)) - 1 + (exact >> kShift & 1);
+    return sign | min((exact + to_even) >> kShift, kLargest);
+  }
+};
+
+#endif
+
+}  // namespace oxccl

@@ -1,0 +1,36 @@
+// The library's kernels. docs/cuda.md describes how they are used.
+
+#include "jobs.cuh"
+#include "transfers.cuh"
+
+using namespace oxccl;
+
+// Runs all that a group asks of one GPU. Its blocks wait for each other, so all must be resident.
+extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_run(const Work work) {
+  __shared__ Track track;
+
+  u32 block = blockIdx.x;
+  Track found = read<Track>(work, 0, 0);
+#pragma unroll 1
+  for (u32 index = 1; block >= found.blocks; ++index) {
+    block -= found.blocks;
+    found = read<Track>(work, 0, index);
+  }
+  if (threadIdx.x == 0) track = found;
+  // A peer still in the aborted call would take this call's messages for that one's.
+  if (!all_threads(global<RankState>(found.state).abandoned == 0)) return;
+
+  if (track.kind == TrackKind::Jobs) {
+    run_jobs(work, track, block);
+  } else {
+    run_queues(work, track, block);
+  }
+}
+
+// Stores its argument. Unlike a copy from host memory, this never makes the host wait and leaves
+// nothing that the host must keep alive.
+extern "C" __global__ void oxccl_write(const Parcel parcel) {
+  for (u32 i = threadIdx.x; i < parcel.count; i += blockDim.x) {
+    global<u64>(parcel.destination + i * sizeof(u64)) = parcel.words[i];
+  }
+}

@@ -1,0 +1,113 @@
+// Packs, the 16 bytes in which all data moves, and access to them at any alignment.
+#pragma once
+
+#include "sync.cuh"
+
+namespace oxccl {
+
+constexpr u32 kPackBytes = 16;
+// Packs that a thread has in flight for each operand.
+constexpr u32 kUnroll = 4;
+
+// Its members are x, y, z and w, from the lowest address up.
+using Pack = uint4;
+using Packs = Pack[kUnroll];
+
+OXCCL_INLINE u64 join(u32 low, u32 high) { return u64(high) << 32 | low; }
+OXCCL_INLINE u64 low_half(Pack pack) { return join(pack.x, pack.y); }
+OXCCL_INLINE u64 high_half(Pack pack) { return join(pack.z, pack.w); }
+
+OXCCL_INLINE Pack pack_of(u64 low, u64 high) {
+  return {u32(low), u32(low >> 32), u32(high), u32(high >> 32)};
+}
+
+OXCCL_INLINE Pack load_volatile(Address address) {
+  Pack pack;
+  asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pack.x), "=r"(pack.y), "=r"(pack.z), "=r"(pack.w)
+               : "l"(address)
+               : "memory");
+  return pack;
+}
+
+OXCCL_INLINE void store_volatile(Address address, Pack pack) {
+  asm volatile("st.volatile.global.v4.u32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(address), "r"(pack.x), "r"(pack.y), "r"(pack.z), "r"(pack.w)
+               : "memory");
+}
+
+// Fewer than 16 bytes, at the end of a chunk. The rest of the pack is zero.
+__device__ __noinline__ Pack load_partial(Address address, u32 bytes) {
+  u64 low = 0, high = 0;
+#pragma unroll 1
+  while (bytes-- > 0) {
+    high = high << 8 | low >> 56;
+    low = low << 8 | global<u8>(address + bytes);
+  }
+  return pack_of(low, high);
+}
+
+__device__ __noinline__ void store_partial(Address address, u32 bytes, Pack pack) {
+  u64 low = low_half(pack), high = high_half(pack);
+#pragma unroll 1
+  for (u32 i = 0; i < bytes; ++i) {
+    global<u8>(address + i) = u8(low);
+    low = low >> 8 | high << 56;
+    high >>= 8;
+  }
+}
+
+// A misaligned pack is the aligned words inside it and a ragged piece at each end. No byte outside
+// it is touched, not even by a load.
+OXCCL_INLINE Pack load_misaligned(Address address) {
+  const u32 skew = address % 4;
+  const Address base = address - skew;
+  const u32 b = global<u32>(base + 4), c = global<u32>(base + 8), d = global<u32>(base + 12);
+  if (skew == 0) return {global<u32>(base), b, c, d};
+  u32 head = 0, tail = 0;
+  if (skew <= 2) head = u32(global<u16>(base + 2)) << 16;
+  if (skew >= 2) tail = global<u16>(base + 16);
+  const u32 shift = 8 * skew;
+  if (skew != 2) {
+    head |= u32(global<u8>(address)) << shift;
+    tail |= u32(global<u8>(address + 15)) << (shift - 8);
+  }
+  return {__funnelshift_r(head, b, shift), __funnelshift_r(b, c, shift),
+          __funnelshift_r(c, d, shift), __funnelshift_r(d, tail, shift)};
+}
+
+OXCCL_INLINE void store_misaligned(Address address, Pack pack) {
+  const u32 skew = address % 4, shift = 8 * skew;
+  const Address base = address - skew;
+  global<u32>(base + 4) = __funnelshift_l(pack.x, pack.y, shift);
+  global<u32>(base + 8) = __funnelshift_l(pack.y, pack.z, shift);
+  global<u32>(base + 12) = __funnelshift_l(pack.z, pack.w, shift);
+  if (skew == 0) {
+    global<u32>(base) = pack.x;
+    return;
+  }
+  if (skew <= 2) global<u16>(base + 2) = u16(pack.x >> (16 - shift));
+  if (skew >= 2) global<u16>(base + 16) = u16(pack.w >> (32 - shift));
+  if (skew != 2) {
+    global<u8>(address) = u8(pack.x);
+    global<u8>(address + 15) = u8(pack.w >> 24);
+  }
+}
+
+OXCCL_INLINE Pack load_any(Address address, u32 bytes) {
+  if (bytes < kPackBytes) return load_partial(address, bytes);
+  return address % kPackBytes == 0 ? global<Pack>(address) : load_misaligned(address);
+}
+
+OXCCL_INLINE void store_any(Address address, u32 bytes, Pack pack) {
+  if (bytes < kPackBytes) {
+    store_partial(address, bytes, pack);
+  } else if (address % kPackBytes == 0) {
+    global<Pack>(address) = pack;
+  } else {
+    store_misaligned(address, pack);
+  }
+}
+
+}  // namespace oxccl

@@ -1,0 +1,187 @@
+// How a message lies in a slot under each protocol.
+//
+// A message is a run of packs, which warps move a *tile* at a time. A protocol says which packs of
+// a tile a lane holds, and sends and receives them. The layout does not depend on the size of a
+// block, which may differ between the two ends. src/cuda/layout.rs sizes slots to match.
+#pragma once
+
+#include "pack.cuh"
+
+namespace oxccl {
+
+constexpr u32 kNoPack = 0xffffffff;
+
+OXCCL_INLINE u32 lane() { return threadIdx.x % kWarp; }
+
+// One message's place in a link.
+struct Slot {
+  Address address;
+  u64 message;
+};
+
+// The payload as it is. The port's count says when it is there.
+struct Simple {
+  static constexpr u32 kTilePacks = kWarp * kUnroll;
+
+  static OXCCL_INLINE u32 pack_index(u32 tile, u32 i) {
+    return tile * kTilePacks + i * kWarp + lane();
+  }
+
+  static OXCCL_INLINE void send(Slot slot, u32 tile, u32 packs, const Packs& data) {
+    const Address first = slot.address + pack_index(tile, 0) * kPackBytes;
+#pragma unroll
+    for (u32 i = 0; i < kUnroll; ++i) {
+      if (pack_index(tile, i) < packs) global<Pack>(first + i * kWarp * kPackBytes) = data[i];
+    }
+  }
+
+  static OXCCL_INLINE bool receive(const Track&, Slot slot, u32 tile, u32 packs, Packs& data) {
+    const Address first = slot.address + pack_index(tile, 0) * kPackBytes;
+#pragma unroll
+    for (u32 i = 0; i < kUnroll; ++i) {
+      if (pack_index(tile, i) < packs) data[i] = global<Pack>(first + i * kWarp * kPackBytes);
+    }
+    return true;
+  }
+
+  static OXCCL_INLINE void seal(Slot, u32, u32) {}
+};
+
+// Every 4 bytes of payload are followed by a flag, so only 8 bytes need arrive together. A pack is
+// two lines of 16 bytes: a row of 32 first halves, then a row of second halves.
+struct LL {
+  static constexpr u32 kTilePacks = Simple::kTilePacks;
+  static constexpr u32 kRowBytes = kWarp * kPackBytes;
+  // Flags start just short of wrapping, so that every run meets the wrap and not only the rare one
+  // that lasts for 2^32 messages.
+  static constexpr u32 kMessageOfFirstWrap = 16;
+
+  static OXCCL_INLINE u32 pack_index(u32 tile, u32 i) { return Simple::pack_index(tile, i); }
+  static OXCCL_INLINE u32 flag_of(Slot slot) { return u32(slot.message) - kMessageOfFirstWrap; }
+
+  static OXCCL_INLINE Address line_of(Slot slot, u32 pack) {
+    return slot.address + (pack / kWarp * 2 * kRowBytes + pack % kWarp * kPackBytes);
+  }
+
+  static OXCCL_INLINE void put(Address line, u32 flag, Pack pack) {
+    store_volatile(line, {pack.x, flag, pack.y, flag});
+    store_volatile(line + kRowBytes, {pack.z, flag, pack.w, flag});
+  }
+
+  static OXCCL_INLINE void send(Slot slot, u32 tile, u32 packs, const Packs& data) {
+    const Address first = line_of(slot, pack_index(tile, 0));
+#pragma unroll
+    for (u32 i = 0; i < kUnroll; ++i) {
+      if (pack_index(tile, i) < packs) put(first + i * 2 * kRowBytes, flag_of(slot), data[i]);
+    }
+  }
+
+  static OXCCL_INLINE bool receive(const Track& track, Slot slot, u32 tile, u32 packs,
+                                   Packs& data) {
+    const Address first = line_of(slot, pack_index(tile, 0));
+    const u32 flag = flag_of(slot);
+    return wait_until(track, [&] {
+      // All loads are issued before any is looked at.
+      Packs low, high;
+#pragma unroll
+      for (u32 i = 0; i < kUnroll; ++i) {
+        low[i] = high[i] = {0, flag, 0, flag};
+        if (pack_index(tile, i) >= packs) continue;
+        low[i] = load_volatile(first + i * 2 * kRowBytes);
+        high[i] = load_volatile(first + i * 2 * kRowBytes + kRowBytes);
+      }
+      u32 stale = 0;
+#pragma unroll
+      for (u32 i = 0; i < kUnroll; ++i) {
+        stale |= (low[i].y ^ flag) | (low[i].w ^ flag) | (high[i].y ^ flag) | (high[i].w ^ flag);
+        data[i] = {low[i].x, low[i].z, high[i].x, high[i].z};
+      }
+      return stale == 0;
+    });
+  }
+
+  // A line that only long messages reach could keep its flag until that comes round again. So twice
+  // in each cycle of flags, the sender renews those that its message leaves unused, in every slot.
+  static OXCCL_INLINE void seal(Slot slot, u32 packs, u32 slot_bytes) {
+    const u32 flag = flag_of(slot);
+    if ((flag + kSlots) % 0x80000000 >= kSlots) return;
+#pragma unroll 1
+    for (u32 pack = packs + threadIdx.x; pack < slot_bytes / (2 * kPackBytes); pack += blockDim.x) {
+      put(line_of(slot, pack), flag, {});
+    }
+  }
+};
+
+// A line of 128 bytes ends in one 64-bit flag, which never wraps. Eight lanes store a line in one
+// instruction and eight load it in one. PTX does not promise that it arrives whole. NVLink and a
+// GPU's own memory deliver it so; on any other link the port is counted as well.
+//
+// Lines come in pairs that hold 15 packs: the last lane of the eight splits one pack between them.
+// A warp's four pairs are a *band* of two rows.
+struct LL128 {
+  static constexpr u32 kLineLanes = 8;
+  static constexpr u32 kRowBytes = kWarp * kPackBytes;
+  static constexpr u32 kBandPacks = 60;
+  static constexpr u32 kBands = kUnroll / 2;
+  static constexpr u32 kTilePacks = kBands * kBandPacks;
+
+  static OXCCL_INLINE bool holds_flag() { return lane() % kLineLanes == kLineLanes - 1; }
+
+  static OXCCL_INLINE u32 pack_index(u32 tile, u32 i) {
+    const u32 first = tile * kTilePacks + i / 2 * kBandPacks + lane();
+    if (i % 2 == 0) return first;
+    return holds_flag() ? kNoPack : first + kWarp - lane() / kLineLanes;
+  }
+
+  // Whether this lane's pair of lines holds any of the message. The same for all eight lanes.
+  static OXCCL_INLINE bool travels(u32 tile, u32 band, u32 packs) {
+    return pack_index(tile, 2 * band) - lane() % kLineLanes < packs;
+  }
+
+  static OXCCL_INLINE Address band_of(Slot slot, u32 tile, u32 band) {
+    return slot.address + ((tile * kBands + band) * 2 * kRowBytes + lane() * kPackBytes);
+  }
+
+  static OXCCL_INLINE void send(Slot slot, u32 tile, u32 packs, const Packs& data) {
+#pragma unroll
+    for (u32 band = 0; band < kBands; ++band) {
+      const Pack a = data[2 * band], b = data[2 * band + 1];
+      const Pack first = holds_flag() ? pack_of(low_half(a), slot.message) : a;
+      const Pack second = holds_flag() ? pack_of(high_half(a), slot.message) : b;
+      __syncwarp();
+      if (travels(tile, band, packs)) {
+        store_volatile(band_of(slot, tile, band), first);
+        store_volatile(band_of(slot, tile, band) + kRowBytes, second);
+      }
+    }
+  }
+
+  static OXCCL_INLINE bool receive(const Track& track, Slot slot, u32 tile, u32 packs,
+                                   Packs& data) {
+    Patience patience(track);
+    while (true) {
+      __syncwarp();
+#pragma unroll
+      for (u32 i = 0; i < kUnroll; ++i) {
+        data[i] = pack_of(0, slot.message);
+        if (travels(tile, i / 2, packs)) {
+          data[i] = load_volatile(band_of(slot, tile, i / 2) + i % 2 * kRowBytes);
+        }
+      }
+      bool stale = false;
+#pragma unroll
+      for (const Pack& line : data) stale |= high_half(line) != slot.message;
+      if (!__any_sync(kAllLanes, stale && holds_flag())) break;
+      if (__any_sync(kAllLanes, patience.exhausted())) return false;
+    }
+#pragma unroll
+    for (u32 i = 0; i < kUnroll; i += 2) {
+      if (holds_flag()) data[i] = pack_of(low_half(data[i]), low_half(data[i + 1]));
+    }
+    return true;
+  }
+
+  static OXCCL_INLINE void seal(Slot, u32, u32) {}
+};
+
+}  // namespace oxccl
