@@ -48,8 +48,8 @@ impl Engine {
     #[inline]
     pub unsafe fn submit(&mut self, launches: &[Launch], _stream: usize) -> Result<()> {
         match self {
-            // SAFETY: the caller vouches for the addresses.
             Self::Host(executor) => {
+                // SAFETY: the caller vouches for the addresses.
                 unsafe { executor.run(launches) }.inspect_err(|_| executor.abandon())
             }
         }
