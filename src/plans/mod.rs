@@ -2,6 +2,8 @@
 
 mod cache;
 mod file;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashSet;
 use std::ffi::OsString;

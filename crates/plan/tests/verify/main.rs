@@ -2,6 +2,7 @@
 
 mod faults;
 mod lowered;
+mod mutants;
 
 use oxccl_plan::{Block, Buffer, Collective, Operand, Plan, Program, Shape, Step, StepId, Wait};
 
