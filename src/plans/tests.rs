@@ -31,7 +31,7 @@ fn names(loaded: &Loaded) -> Vec<&str> {
 
 #[test]
 fn bad_files_do_not_stop_good_ones_and_other_rank_counts_are_not_read() {
-    let wrong = RING.replacen("rrs", "rcs", 1);
+    let wrong = RING.replacen(r#"srcoff="3""#, r#"srcoff="2""#, 1);
     let late = format!("<!--{}-->{RING}", " ".repeat(100_000));
     let other = r#"<algo ngpus="8"> <<< never read"#;
     let all = [("wrong.xml", &*wrong), ("z.xml", PAIRS), ("other.xml", other), ("late.xml", &late)];
@@ -106,7 +106,7 @@ fn threads_share_one_verification_until_the_file_changes() {
     let again = load_file(&path).unwrap().verified;
     assert!(verified.iter().all(|verified| Arc::ptr_eq(verified, &again)));
 
-    fs::write(&path, RING.replacen("rrs", "rcs", 1)).unwrap();
+    fs::write(&path, RING.replacen(r#"srcoff="3""#, r#"srcoff="2""#, 1)).unwrap();
     assert!(load_file(&path).is_err());
     fs::write(&path, RING).unwrap();
     assert!(load_file(&path).is_ok());

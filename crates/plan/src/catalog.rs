@@ -3,8 +3,8 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use crate::verify::{Fault, Remark, verify};
-use crate::{Footprint, Operand, Placement, Plan, Protocol, Shape, Step, StepId};
+use crate::verify::{Fault, ImpliedWait, Remark, verify};
+use crate::{Footprint, Operand, Placement, Plan, Protocol, Shape, Step, StepId, Wait};
 
 /// That the verifier passed a plan for one placement.
 #[derive(Clone, Debug)]
@@ -14,7 +14,7 @@ pub struct Proof {
     pub orders: Vec<Vec<StepId>>,
 }
 
-/// A plan that is safe to run.
+/// A plan that is safe to run. Waits alone order the conflicting accesses of a rank's blocks.
 #[derive(Debug)]
 pub struct Verified {
     pub plan: Plan,
@@ -30,7 +30,7 @@ pub struct Verified {
 
 impl Verified {
     /// Proves a plan for each of `placements`, or gives the fault of the earliest kind.
-    pub fn new(plan: Plan, placements: &[Placement]) -> Result<Self, Fault> {
+    pub fn new(mut plan: Plan, placements: &[Placement]) -> Result<Self, Fault> {
         assert!(!placements.is_empty(), "a plan is written for some placement");
         let (mut reports, mut faults) = (Vec::new(), Vec::new());
         for &placement in placements {
@@ -51,6 +51,7 @@ impl Verified {
         let mut remarks: Vec<_> = reports.iter().flat_map(|r| &r.remarks).copied().collect();
         remarks.sort_unstable();
         remarks.dedup();
+        add_waits(&mut plan, reports.iter().flat_map(|r| &r.implied_waits).copied().collect());
         Ok(Self {
             footprint: Footprint::of(&plan),
             digest: digest(&plan),
@@ -73,6 +74,17 @@ pub struct Entry {
     pub bytes: RangeInclusive<u64>,
     /// The only machine type that it serves, if it names one.
     pub machine: Option<String>,
+}
+
+/// Under LL and LL128 a peer can see a message before the sending step has finished with its local
+/// chunks. The plan already implies these waits, so they cannot add a deadlock.
+fn add_waits(plan: &mut Plan, mut waits: Vec<ImpliedWait>) {
+    // Of a step's waits for one block, the furthest covers the others.
+    waits.sort_unstable_by(|a, b| b.cmp(a));
+    waits.dedup_by_key(|wait| (wait.rank, wait.step, wait.on.block));
+    for ImpliedWait { rank, step, on } in waits {
+        plan.programs[rank as usize].step_mut(step).waits.push(Wait::this_pass(on));
+    }
 }
 
 /// Hashes an encoding in which every list has its length, so that no two plans share one.

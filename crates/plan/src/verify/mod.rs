@@ -18,10 +18,11 @@ use std::fmt;
 pub use fault::{Fault, FaultKind};
 
 use crate::catalog::Proof;
-use crate::{Collective, Placement, Plan};
+use crate::{Collective, Placement, Plan, StepId};
 use graph::Graph;
 use limits::Budget;
 use memory::{Memory, Rules};
+use race::Conflict;
 use values::Values;
 
 /// What the verifier found out about a sound plan.
@@ -31,6 +32,15 @@ pub struct Report {
     /// False for a custom plan, which has no known result to compare.
     pub checked: bool,
     pub remarks: Vec<Remark>,
+    pub implied_waits: Vec<ImpliedWait>,
+}
+
+/// Two steps of one rank that touch the same chunk, and that only messages through other ranks order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ImpliedWait {
+    pub rank: u32,
+    pub step: StepId,
+    pub on: StepId,
 }
 
 /// Something to know about a plan that does not keep it from running.
@@ -60,14 +70,19 @@ impl fmt::Display for Remark {
 /// receives it. Room on a link orders nothing, since a link may hold more than two messages.
 pub fn verify(plan: &Plan, placement: Placement) -> Result<Report, Fault> {
     let memory = Memory::new(plan, |_| placement, Rules::PLAN)?;
-    let (graph, mut remarks) = prove(&memory)?;
+    let Findings { graph, ordered_by_messages, mut remarks } = prove(&memory)?;
     if placement == Placement::OutOfPlace && memory.overwrites_input() {
         remarks.insert(0, Remark::OverwritesInput);
     }
     let in_order = |nodes: Vec<_>| nodes.into_iter().map(|node| graph.site(node).id).collect();
     let orders = graph.orders_by_rank().into_iter().map(in_order).collect();
     let checked = plan.shape.collective != Collective::Custom;
-    Ok(Report { proof: Proof { placement, orders }, checked, remarks })
+    let as_wait = |conflict: &Conflict| {
+        let (earlier, later) = (graph.site(conflict.earlier), graph.site(conflict.later));
+        ImpliedWait { rank: later.rank, step: later.id, on: earlier.id }
+    };
+    let implied_waits = ordered_by_messages.iter().map(as_wait).collect();
+    Ok(Report { proof: Proof { placement, orders }, checked, remarks, implied_waits })
 }
 
 /// Verifies lowered programs as executors run them: `passes` times over with no barrier, on fresh
@@ -85,7 +100,7 @@ pub fn verify_lowered(
     assert!(passes > 0 && placements.len() == plan.shape.ranks as usize);
     let rules = Rules { passes, lowered: true, scaled: scaled && plan.shape.collective.reduces() };
     let memory = Memory::new(plan, |rank| placements[rank as usize], rules)?;
-    prove(&memory).map(|(_, remarks)| remarks)
+    prove(&memory).map(|findings| findings.remarks)
 }
 
 /// The root that best explains what a rooted plan computes, whatever its shape says.
@@ -99,11 +114,17 @@ pub fn infer_root(plan: &Plan, placement: Placement) -> Result<u32, Fault> {
     results::likeliest_root(&memory, &Values::compute(&memory, &graph)?, &mut budget)
 }
 
-fn prove(memory: &Memory) -> Result<(Graph, Vec<Remark>), Fault> {
+struct Findings {
+    graph: Graph,
+    ordered_by_messages: Vec<Conflict>,
+    remarks: Vec<Remark>,
+}
+
+fn prove(memory: &Memory) -> Result<Findings, Fault> {
     let mut budget = Budget::new();
     let graph = Graph::new(memory, &structure::check(memory)?)?;
-    race::check(memory, &graph, &mut budget)?;
+    let ordered_by_messages = race::check(memory, &graph, &mut budget)?;
     let values = Values::compute(memory, &graph)?;
     let remarks = results::check(memory, &graph, &values, &mut budget)?;
-    Ok((graph, remarks))
+    Ok(Findings { graph, ordered_by_messages, remarks })
 }

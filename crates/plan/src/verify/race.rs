@@ -15,13 +15,15 @@ use crate::Chunk;
 
 /// Steps in two blocks of one rank, which touch `cell` in this order, at least one by writing.
 #[derive(Clone, Copy)]
-struct Conflict {
-    earlier: Node,
-    later: Node,
+pub struct Conflict {
+    pub earlier: Node,
+    pub later: Node,
     cell: Cell,
 }
 
-pub fn check(memory: &Memory, graph: &Graph, budget: &mut Budget) -> Result<(), Fault> {
+/// Returns the conflicts that only a path through other ranks orders.
+pub fn check(memory: &Memory, graph: &Graph, budget: &mut Budget) -> Result<Vec<Conflict>, Fault> {
+    let mut ordered_by_messages = Vec::new();
     let mut search = Search { graph, budget, marks: vec![0; graph.node_count()], mark: 0 };
     for (rank, order) in (0..).zip(graph.orders_by_rank()) {
         let mut conflicts = conflicts(memory, graph, rank, &order);
@@ -33,9 +35,10 @@ pub fn check(memory: &Memory, graph: &Graph, budget: &mut Budget) -> Result<(), 
             if let Some(&race) = races.iter().min_by_key(|race| graph.position(race.later)) {
                 return Err(explain(memory, graph, race));
             }
+            ordered_by_messages.extend(doubtful);
         }
     }
-    Ok(())
+    Ok(ordered_by_messages)
 }
 
 fn conflicts(memory: &Memory, graph: &Graph, rank: u32, order: &[Node]) -> Vec<Conflict> {

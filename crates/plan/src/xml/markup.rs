@@ -1,6 +1,7 @@
 //! Elements and attributes with their lines, from files as people save them.
 
 use std::borrow::Cow;
+use std::error::Error;
 use std::fmt::Display;
 use std::str::FromStr;
 
@@ -154,7 +155,10 @@ impl<'a> Scanner<'a> {
                 Ok(_) => continue,
                 Err(cause) => {
                     let line = self.line_at(self.reader.error_position() as usize);
-                    return Err(Fault::invalid(excerpt(&cause.to_string())).on_line(line));
+                    let detail = cause.source().unwrap_or(&cause).to_string();
+                    return Err(
+                        Fault::invalid(format!("bad XML: {}", excerpt(&detail))).on_line(line)
+                    );
                 }
             };
             return Ok(Token::Open(Element { tag, childless, line: self.line_at(start) }));
@@ -194,9 +198,6 @@ impl Element<'_> {
         for attribute in self.tag.attributes().with_checks(false) {
             let attribute = attribute.map_err(|cause| self.malformed(&cause))?;
             let key = attribute.key.0;
-            if key.contains('<') {
-                return Err(self.fault(format!("<{}> lacks its closing >", self.name())));
-            }
             let Some(slot) = found.iter_mut().find(|a| a.name.eq_ignore_ascii_case(key)) else {
                 continue;
             };
@@ -213,6 +214,7 @@ impl Element<'_> {
 
     fn malformed(&self, cause: &AttrError) -> Fault {
         let cause = match cause {
+            _ if self.tag.contains('<') => "a closing quote or > is missing",
             AttrError::UnquotedValue(_) => "a value lacks its straight quotes",
             AttrError::ExpectedQuote(..) => "a value lacks its closing quote",
             _ => "an attribute is not of the form name=\"value\"",

@@ -1,5 +1,6 @@
 use oxccl_plan::Collective::{self, *};
 use oxccl_plan::Placement::{self, InPlace, OutOfPlace};
+use oxccl_plan::catalog::Verified;
 use oxccl_plan::verify::{FaultKind, Remark, infer_root, verify};
 use oxccl_plan::{Operand, StepId};
 
@@ -156,6 +157,14 @@ fn messages_order_accesses_but_room_on_a_link_does_not() {
         "p0.1 -> s0; p0 -> s0; p0 -> s0; p0 -> s0",
     ];
     assert!(fault(Custom, OutOfPlace, &ranks).starts_with("race"));
+}
+
+#[test]
+fn an_order_that_only_messages_give_becomes_a_wait() {
+    let ranks = ["i0 -> s0; i0 -> s1 p1 | p1 -> s2; s0 s1 -> o0", "p0 -> p0"];
+    let with_wait = ["i0 -> s0; i0 -> s1 p1 | p1 -> s2; s0 s1 -> o0 @0.1", "p0 -> p0"];
+    let verified = Verified::new(plan(Custom, &ranks), &[InPlace, OutOfPlace]).unwrap();
+    assert_eq!(verified.plan, plan(Custom, &with_wait));
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use fastrand::Rng;
+use oxccl_plan::catalog::Verified;
 use oxccl_plan::verify::{FaultKind, verify};
 use oxccl_plan::xml::Document;
 use oxccl_plan::{
@@ -186,6 +187,9 @@ impl Tally {
             Some(FaultKind::Deadlock) => &mut self.deadlocks,
             Some(_) => &mut self.races,
             None if naive_verdict(plan, placement, false).is_some() => {
+                if let Ok(verified) = Verified::new(plan.clone(), &[placement]) {
+                    assert_eq!(naive_verdict(&verified.plan, placement, false), None, "{label}");
+                }
                 &mut self.safe_through_messages
             }
             None => &mut self.safe,
