@@ -1,5 +1,7 @@
 //! The `oxccl` command. Each subcommand is a module with its `Args` and a `run`.
 
+mod plans;
+mod size;
 mod verify;
 
 use std::error::Error;
@@ -16,11 +18,14 @@ type Outcome = Result<ExitCode, Box<dyn Error>>;
 #[command(name = "oxccl", version)]
 enum Command {
     Verify(verify::Args),
+    #[command(subcommand)]
+    Plans(plans::Command),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Verify(args) => verify::run(&args),
+        Command::Plans(command) => plans::run(&command),
     };
     outcome.unwrap_or_else(|error| {
         let reader_left =

@@ -1,0 +1,147 @@
+//! `oxccl plans`: what the library would do with the plans that the environment names.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use oxccl::config::Settings;
+use oxccl::plans::{self, Loaded};
+use oxccl::{comm, host};
+use oxccl_plan::select::{Call, Part, PassedOver, Selector, Target};
+use oxccl_plan::{Collective, Shape};
+
+use crate::Outcome;
+use crate::size::parse_bytes;
+
+/// Look into the choice of plans
+#[derive(clap::Subcommand)]
+pub enum Command {
+    Explain(Explain),
+}
+
+/// Tell which plan or built-in a call gets, and why each other plan is passed over
+///
+/// Reads the environment as the library does: MSCCL_XML_FILES, MSCCL_CONFIG, MSCCL_ALGO_DIR,
+/// OXCCL_MACHINE, OXCCL_STRICT_PLANS and so on. Exits with 1 if the call would fail.
+#[derive(clap::Args)]
+pub struct Explain {
+    /// allreduce, allgather, reducescatter, alltoall, broadcast, reduce, gather, scatter or custom
+    collective: Collective,
+    /// Ranks in the communicator
+    #[arg(short = 'n', long, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    ranks: u32,
+    /// Size of the call's largest buffer, such as 4096, 64K or 1M
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
+    bytes: u64,
+    /// Size of one element: 1, 2, 4 or 8
+    #[arg(long, value_name = "BYTES", default_value_t = 4, value_parser = parse_element_bytes)]
+    element_bytes: usize,
+    /// Root of a broadcast, reduce, gather or scatter
+    #[arg(long, value_name = "RANK", default_value_t = 0)]
+    root: u32,
+}
+
+fn parse_element_bytes(text: &str) -> Result<usize, &'static str> {
+    text.parse().ok().filter(|bytes| [1, 2, 4, 8].contains(bytes)).ok_or("expected 1, 2, 4 or 8")
+}
+
+pub fn run(Command::Explain(args): &Command) -> Outcome {
+    let call = args.call()?;
+    let settings = Settings::from_env()?;
+    let loaded = plans::load(&settings.plan_sources, args.ranks);
+    let target = Target::Host { capacity: host::capacity_for(settings.buffer_bytes) };
+    let entries = loaded.entries.clone();
+    let selector = comm::selector(&settings, args.ranks, target, "generic".into(), entries);
+
+    let mut out = io::stdout().lock();
+    writeln!(out, "call: {}", describe_call(&call, &selector))?;
+    let failure = settings.strict_plans.then(|| strict_failure(&call, &selector, &loaded));
+    let choice = match failure.flatten() {
+        Some(cause) => Err(cause),
+        None => selector.choose(&call).ok_or("no plan serves it, and no built-in is custom"),
+    };
+    match &choice {
+        Ok(parts) => parts.iter().try_for_each(|part| writeln!(out, "{}", describe_part(part)))?,
+        Err(cause) => writeln!(out, "fails: {cause}")?,
+    }
+    for (name, reason) in passed_over(&call, &selector, &loaded) {
+        writeln!(out, "passed over: {name}: {reason}")?;
+    }
+    Ok(if choice.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+impl Explain {
+    /// Rounds the size down to whole elements.
+    fn call(&self) -> Result<Call, String> {
+        let Self { collective, ranks, bytes, element_bytes, root } = *self;
+        if root != 0 && !collective.is_rooted() {
+            return Err(format!("{collective} has no root"));
+        }
+        if root >= ranks {
+            return Err(format!("--root {root} is not one of {ranks} ranks"));
+        }
+        let segments = Shape { collective, ranks, root, chunks_per_segment: 1 }.widest_segments();
+        let smallest = segments as usize * element_bytes;
+        match bytes as usize / smallest {
+            0 => Err(format!("the smallest {collective} that moves anything has {smallest} bytes")),
+            count => Ok(Call { collective, count, element_bytes, root }),
+        }
+    }
+}
+
+fn strict_failure(call: &Call, selector: &Selector, loaded: &Loaded) -> Option<&'static str> {
+    let entries = selector.entries.iter();
+    let mut candidates =
+        entries.filter(|entry| entry.verified.plan.shape.collective == call.collective).peekable();
+    if !loaded.rejected.is_empty() {
+        Some("under OXCCL_STRICT_PLANS, a bad file fails init")
+    } else if candidates.peek().is_some() && candidates.all(|e| selector.consider(e, call).is_err())
+    {
+        Some("under OXCCL_STRICT_PLANS, one of the plans for this collective must serve it")
+    } else {
+        None
+    }
+}
+
+/// Every file but the first that serves the call, with the reason.
+fn passed_over(call: &Call, selector: &Selector, loaded: &Loaded) -> Vec<(String, String)> {
+    let mut reasons = Vec::new();
+    let mut winner = None;
+    for entry in &selector.entries {
+        match (selector.consider(entry, call), winner) {
+            (Ok(_), None) => winner = Some(&entry.name),
+            (Ok(_), Some(first)) => {
+                reasons.push((entry.name.clone(), format!("{first} comes first")))
+            }
+            (Err(reason), _) => reasons.push((entry.name.clone(), reason.to_string())),
+        }
+    }
+    let other_counts = loaded.other_rank_counts.iter();
+    let other_counts = other_counts.map(|(path, n)| (path, PassedOver::Ranks(*n).to_string()));
+    let rejected = loaded.rejected.iter().map(|file| (&file.path, file.reason.to_string()));
+    reasons
+        .extend(other_counts.chain(rejected).map(|(path, why)| (path.display().to_string(), why)));
+    reasons
+}
+
+fn describe_call(call: &Call, selector: &Selector) -> String {
+    let Call { collective, count, root, .. } = *call;
+    let Selector { ranks, machine, target, .. } = selector;
+    let root = if collective.is_rooted() { format!(", root {root}") } else { String::new() };
+    let memory = match target {
+        Target::Host { .. } => "host memory",
+        Target::Cuda { .. } => "GPUs",
+    };
+    let bytes = call.bytes(*ranks);
+    format!(
+        "{collective} of {bytes} bytes (count {count}{root}) on {ranks} ranks, {memory}, \
+         {machine} machine"
+    )
+}
+
+fn describe_part(part: &Part) -> String {
+    let (name, protocol) = (part.name(), part.protocol);
+    match part.offset {
+        0 => format!("runs: {name}, {protocol}"),
+        _ => format!("then: {name}, {protocol}, for a remainder of {} bytes", part.bytes()),
+    }
+}
