@@ -1,6 +1,5 @@
 //! Turns calls into launches. A repeated call costs one look-up and no allocation.
 
-use std::collections::hash_map;
 use std::ffi::CStr;
 
 use oxccl_plan::catalog::Entry;
@@ -66,7 +65,10 @@ impl Recipe {
 }
 
 pub struct Planner {
-    recipes: FxHashMap<Key, Recipe>,
+    recipes: Vec<Recipe>,
+    numbers: FxHashMap<Key, usize>,
+    /// Spares the hashing when a call is like the one before.
+    last: Option<(Key, usize)>,
     maker: Maker,
 }
 
@@ -81,7 +83,7 @@ struct Maker {
 impl Planner {
     pub fn new(rank: u32, selector: Selector, strict: bool) -> Self {
         let maker = Maker { rank, selector, strict, routines: Routines::default() };
-        Self { recipes: FxHashMap::default(), maker }
+        Self { recipes: Vec::new(), numbers: FxHashMap::default(), last: None, maker }
     }
 
     /// The count is not zero.
@@ -92,15 +94,32 @@ impl Planner {
         let usage = Usage { placement, scaled: arithmetic.scale != Scale::None };
         let operator = request.operator.min(FIRST_CREATED);
         let key = Key { count, collective, data_type, operator, root, plan, usage };
-        if self.recipes.len() > MAX_RECIPES {
-            self.recipes.clear();
-        }
-        let recipe = match self.recipes.entry(key) {
-            hash_map::Entry::Occupied(known) => known.into_mut(),
-            hash_map::Entry::Vacant(new) => new.insert(self.maker.recipe(key, arithmetic)?),
+        let number = match self.last {
+            Some((last, number)) if last == key => number,
+            _ => self.find_or_make(key, arithmetic)?,
         };
+        let recipe = &mut self.recipes[number];
         recipe.aim(request, arithmetic.scale)?;
         Ok(recipe)
+    }
+
+    #[inline(never)]
+    fn find_or_make(&mut self, key: Key, arithmetic: Arithmetic) -> Result<usize> {
+        let number = match self.numbers.get(&key) {
+            Some(&number) => number,
+            None => {
+                let recipe = self.maker.recipe(key, arithmetic)?;
+                if self.recipes.len() == MAX_RECIPES {
+                    self.recipes.clear();
+                    self.numbers.clear();
+                }
+                self.numbers.insert(key, self.recipes.len());
+                self.recipes.push(recipe);
+                self.recipes.len() - 1
+            }
+        };
+        self.last = Some((key, number));
+        Ok(number)
     }
 
     /// The launches for a send of a rank to itself: an all-gather among one.

@@ -1,7 +1,6 @@
 //! A schedule with its links opened and numbered.
 
 use oxccl_plan::{Buffer, Chunk, Link, Operand, Schedule, Step, Wait};
-use smallvec::SmallVec;
 
 use super::links::Links;
 use crate::error::Result;
@@ -14,8 +13,8 @@ pub enum Place {
 }
 
 pub struct Instruction {
-    pub sources: SmallVec<[Place; 2]>,
-    pub destinations: SmallVec<[Place; 2]>,
+    pub sources: Box<[Place]>,
+    pub destinations: Box<[Place]>,
     pub count: u32,
     pub waits: Box<[Wait]>,
 }
@@ -54,10 +53,7 @@ impl Code {
     }
 }
 
-fn places(
-    operands: &[Operand],
-    mut open: impl FnMut(Link) -> Result<u32>,
-) -> Result<SmallVec<[Place; 2]>> {
+fn places(operands: &[Operand], mut open: impl FnMut(Link) -> Result<u32>) -> Result<Box<[Place]>> {
     let place = |operand: &Operand| match *operand {
         Operand::Local(chunk) => Ok(Place::Local(chunk)),
         Operand::Link(link) => open(link).map(Place::Link),

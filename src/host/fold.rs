@@ -51,7 +51,7 @@ impl Folder {
     /// # Safety
     /// Neither list is empty and every operand is valid for `bytes`, a whole number of elements.
     /// Each destination is exactly a source or apart from it.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn fold(&self, sources: &[Source], destinations: &[Destination], bytes: usize) {
         // SAFETY: the caller's promises are those that each of these needs.
         unsafe {

@@ -61,11 +61,18 @@ impl<'a> Run<'a> {
             while cursor.pass < self.passes
                 && let Some(instruction) = block.get(cursor.step as usize)
             {
-                if !self.is_ready(instruction, cursor.pass, cursors, links)? {
+                let is_met = |&Wait { on, previous_pass }: &Wait| {
+                    let awaited = cursor.pass.checked_sub(previous_pass.into());
+                    awaited.is_none_or(|pass| {
+                        cursors[on.block as usize] > Cursor { pass, step: on.step }
+                    })
+                };
+                if !(instruction.waits.iter().all(is_met)
+                    && self.dispatch(instruction, cursor.pass, links)?)
+                {
                     progress.finished = false;
                     break;
                 }
-                self.execute(instruction, cursor.pass, links);
                 progress.moved = true;
                 cursor.step += 1;
                 if cursor.step as usize == block.len() {
@@ -77,40 +84,43 @@ impl<'a> Run<'a> {
         Ok(progress)
     }
 
-    #[inline]
-    fn is_ready(
+    /// [`Self::attempt`], compiled apart for the commonest steps so that their loops vanish.
+    #[inline(always)]
+    fn dispatch(&self, instruction: &Instruction, pass: usize, links: &mut Links) -> Result<bool> {
+        let Instruction { sources, destinations, count, .. } = instruction;
+        match (sources.len(), destinations.len(), count) {
+            (0, ..) => Ok(true),
+            (1, 1, 1) => self.attempt(&sources[..1], &destinations[..1], 1, pass, links),
+            (1, 2, 1) => self.attempt(&sources[..1], &destinations[..2], 1, pass, links),
+            (2, 1, 1) => self.attempt(&sources[..2], &destinations[..1], 1, pass, links),
+            _ => self.attempt(sources, destinations, *count, pass, links),
+        }
+    }
+
+    /// Runs a step if its links are ready, and says whether they were.
+    #[inline(always)]
+    fn attempt(
         &self,
-        instruction: &Instruction,
+        from: &[Place],
+        to: &[Place],
+        count: u32,
         pass: usize,
-        cursors: &[Cursor],
         links: &mut Links,
     ) -> Result<bool> {
-        let is_met = |&Wait { on, previous_pass }: &Wait| {
-            let pass = pass.checked_sub(previous_pass.into());
-            pass.is_none_or(|pass| cursors[on.block as usize] > Cursor { pass, step: on.step })
-        };
-        if !instruction.waits.iter().all(is_met) {
-            return Ok(false);
-        }
-        for receiver in links_in(&instruction.sources) {
+        for receiver in links_in(from) {
             if !links.has_message(receiver, self.launch.fingerprint)? {
                 return Ok(false);
             }
         }
-        Ok(links_in(&instruction.destinations).all(|at| links.senders[at as usize].has_room()))
-    }
-
-    #[inline]
-    fn execute(&self, instruction: &Instruction, pass: usize, links: &mut Links) {
-        if instruction.sources.is_empty() {
-            return;
+        if !links_in(to).all(|sender| links.senders[sender as usize].has_room()) {
+            return Ok(false);
         }
         let bytes = self.launch.geometry.pass_bytes(pass);
-        let message_bytes = bytes * instruction.count as usize;
-        for at in 0..instruction.count {
+        let message_bytes = bytes * count as usize;
+        for at in 0..count {
             let into_message = at as usize * bytes;
             let mut sources = ArrayVec::<_, MAX_OPERANDS>::new();
-            for place in &instruction.sources {
+            for place in from {
                 sources.push(match *place {
                     Place::Local(first) => Source {
                         start: self.address(first.plus(at), pass),
@@ -123,7 +133,7 @@ impl<'a> Run<'a> {
                 });
             }
             let mut destinations = ArrayVec::<_, MAX_OPERANDS>::new();
-            for place in &instruction.destinations {
+            for place in to {
                 destinations.push(match *place {
                     Place::Local(first) => Destination {
                         start: self.address(first.plus(at), pass),
@@ -142,15 +152,16 @@ impl<'a> Run<'a> {
             // ready, and a schedule's operands never overlap in part.
             unsafe { self.folder.fold(&sources, &destinations, bytes) };
         }
-        for sender in links_in(&instruction.destinations) {
+        for sender in links_in(to) {
             links.senders[sender as usize].publish(self.launch.fingerprint);
         }
-        for receiver in links_in(&instruction.sources) {
+        for receiver in links_in(from) {
             links.receivers[receiver as usize].release();
         }
+        Ok(true)
     }
 
-    #[inline]
+    #[inline(always)]
     fn address(&self, chunk: Chunk, pass: usize) -> *mut u8 {
         let buffer = match chunk.buffer {
             Buffer::Input => self.launch.input as *mut u8,

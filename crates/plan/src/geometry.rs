@@ -68,22 +68,34 @@ pub struct Geometry {
 }
 
 impl Geometry {
+    #[inline]
     pub fn passes(&self) -> usize {
-        self.chunk_bytes.div_ceil(self.slice_bytes)
+        // Here and below, a small call has no time for a division.
+        if self.chunk_bytes <= self.slice_bytes {
+            1
+        } else {
+            self.chunk_bytes.div_ceil(self.slice_bytes)
+        }
     }
 
     /// Bytes of each chunk that `pass` covers.
+    #[inline]
     pub fn pass_bytes(&self, pass: usize) -> usize {
         self.slice_bytes.min(self.chunk_bytes - pass * self.slice_bytes)
     }
 
     /// Where the slice of `chunk` for `pass` starts in its buffer. Passes reuse the same scratch.
+    #[inline]
     pub fn offset(&self, chunk: Chunk, chunks_per_segment: u32, pass: usize) -> usize {
         if chunk.buffer == Buffer::Scratch {
             return chunk.index as usize * self.slice_bytes;
         }
-        let segment = (chunk.index / chunks_per_segment) as usize;
-        let within = (chunk.index % chunks_per_segment) as usize;
-        segment * self.segment_stride + within * self.chunk_bytes + pass * self.slice_bytes
+        let (segment, within) = match chunks_per_segment {
+            ..=1 => (chunk.index, 0),
+            chunks => (chunk.index / chunks, chunk.index % chunks),
+        };
+        segment as usize * self.segment_stride
+            + within as usize * self.chunk_bytes
+            + pass * self.slice_bytes
     }
 }

@@ -27,6 +27,7 @@ pub struct Chunk {
 
 impl Chunk {
     /// The chunk `distance` further into the same buffer.
+    #[inline]
     pub fn plus(self, distance: u32) -> Self {
         Self { index: self.index + distance, ..self }
     }
