@@ -1,78 +1,163 @@
 //! Copies that suit where the bytes are going.
 
-/// Below this, the set-up of a special copy costs more than it saves.
-const SPECIAL_FROM_BYTES: usize = 2048;
+use std::cell::Cell;
+use std::time::Instant;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Store {
+/// Below this, streaming stores cost more to finish than they save.
+const STREAM_FROM_BYTES: usize = 2048;
+/// Copies from one probe to the next, once two probes have agreed.
+const PROBE_PERIOD: u32 = 256;
+/// Copies before the first probe, which would otherwise time page faults.
+const WARM_UP: u32 = 16;
+
+#[derive(Clone, Copy)]
+pub enum Store<'a> {
     /// To memory that this core will use again.
     Cached,
-    /// To a link, whose lines another core read last.
-    Shared,
-    /// To a result too large for the caches.
+    /// Past the caches, to a result too large for them.
     Streaming,
+    /// To a link, in whichever way has proved faster for it.
+    Link(&'a Tuner),
+}
+
+/// Learns how best to write one link.
+///
+/// An ordinary store first fetches its line from the reader's cache. Between cores that share a
+/// cache this is cheap; between those that do not, streaming through memory is twice as fast. Threads
+/// and virtual cores move, so now and then one copy is done half each way, and timed.
+pub struct Tuner {
+    streams: Cell<bool>,
+    /// What the last probe found.
+    verdict: Cell<bool>,
+    until_probe: Cell<u32>,
+}
+
+impl Default for Tuner {
+    fn default() -> Self {
+        Self { streams: false.into(), verdict: false.into(), until_probe: WARM_UP.into() }
+    }
+}
+
+impl Tuner {
+    /// One probe may have met an interrupt, so it takes two in a row to settle anything.
+    fn record(&self, streams: bool) {
+        if self.verdict.replace(streams) == streams {
+            self.streams.set(streams);
+            self.until_probe.set(PROBE_PERIOD);
+        }
+    }
+
+    /// # Safety
+    /// As for [`copy`], with ranges that are apart.
+    unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize) {
+        // SAFETY: every piece is within the caller's ranges.
+        unsafe {
+            if let Some(left) = self.until_probe.get().checked_sub(1) {
+                self.until_probe.set(left);
+                let store = if self.streams.get() { Store::Streaming } else { Store::Cached };
+                return copy(store, to, from, bytes);
+            }
+            let half = bytes / 2;
+            let cached = timed(|| to.copy_from_nonoverlapping(from, half));
+            let streamed = timed(|| arch::stream(to.add(half), from.add(half), bytes - half));
+            // The margin is for the reader, who has to fetch streamed lines from memory.
+            self.record(cached > streamed + streamed / 2);
+        }
+    }
+}
+
+fn timed(stores: impl FnOnce()) -> std::time::Duration {
+    arch::drain_stores();
+    let start = Instant::now();
+    stores();
+    arch::drain_stores();
+    start.elapsed()
 }
 
 /// # Safety
-/// Both pointers are valid for `bytes`, and the ranges are the same or apart.
+/// Both pointers are valid for `bytes`, and the ranges are the same or apart. [`finish`] is called
+/// before anything else touches the destination.
 #[inline]
-pub unsafe fn copy(store: Store, to: *mut u8, from: *const u8, bytes: usize) {
+pub unsafe fn copy(store: Store<'_>, to: *mut u8, from: *const u8, bytes: usize) {
     if std::ptr::eq(to, from) {
         return;
     }
     // SAFETY: the caller vouches for the ranges, which are now known to be apart.
     unsafe {
         match store {
-            #[cfg(target_arch = "x86_64")]
-            Store::Shared if bytes >= SPECIAL_FROM_BYTES => x86::whole_lines(to, from, bytes),
-            #[cfg(target_arch = "x86_64")]
-            Store::Streaming if bytes >= SPECIAL_FROM_BYTES => x86::streaming(to, from, bytes),
+            Store::Streaming if bytes >= STREAM_FROM_BYTES => arch::stream(to, from, bytes),
+            Store::Link(tuner) if bytes >= STREAM_FROM_BYTES => tuner.copy(to, from, bytes),
             _ => to.copy_from_nonoverlapping(from, bytes),
         }
     }
 }
 
+/// Orders copies of up to `bytes` each before later stores, such as the one that announces them.
 #[inline]
-pub fn prefetch_for_write(_line: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, and is a no-op on processors that lack it.
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
+pub fn finish(bytes: usize) {
+    if bytes >= STREAM_FROM_BYTES {
+        arch::order_streamed_stores();
     }
 }
 
+pub use arch::prefetch_for_write;
+
 #[cfg(target_arch = "x86_64")]
-mod x86 {
+mod arch {
     use std::arch::asm;
-    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_mfence, _mm_sfence, _mm_stream_si128};
 
     const LINE_BYTES: usize = 64;
 
-    /// The string instruction overwrites whole lines without first fetching them from the core
-    /// that holds them, as vector stores do. Later stores are ordered after it.
-    pub unsafe fn whole_lines(to: *mut u8, from: *const u8, bytes: usize) {
-        // SAFETY: it moves exactly the caller's ranges; the ABI keeps the direction flag clear.
-        unsafe {
-            asm!("rep movsb", inout("rdi") to => _, inout("rsi") from => _, inout("rcx") bytes => _,
-                options(nostack, preserves_flags));
-        }
-    }
-
     /// `bytes` is at least a line.
-    pub unsafe fn streaming(to: *mut u8, from: *const u8, bytes: usize) {
+    pub unsafe fn stream(to: *mut u8, from: *const u8, bytes: usize) {
         let head = to.align_offset(LINE_BYTES);
         let tail = bytes - (bytes - head) % LINE_BYTES;
         // SAFETY: all offsets are below `bytes`, and the streamed ones are aligned.
         unsafe {
             to.copy_from_nonoverlapping(from, head);
-            for at in (head..tail).step_by(size_of::<__m128i>()) {
-                _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
+            for line in (head..tail).step_by(LINE_BYTES) {
+                let (to, from) = (to.add(line).cast::<__m128i>(), from.add(line).cast::<__m128i>());
+                for part in 0..LINE_BYTES / size_of::<__m128i>() {
+                    _mm_stream_si128(to.add(part), _mm_loadu_si128(from.add(part)));
+                }
             }
             to.add(tail).copy_from_nonoverlapping(from.add(tail), bytes - tail);
-            // Orders the streaming stores before whatever announces them.
-            _mm_sfence();
         }
     }
+
+    #[inline]
+    pub fn order_streamed_stores() {
+        // SAFETY: every x86-64 processor has the instruction.
+        unsafe { _mm_sfence() }
+    }
+
+    /// Returns once all earlier stores are visible to other cores.
+    pub fn drain_stores() {
+        // SAFETY: every x86-64 processor has the instruction.
+        unsafe { _mm_mfence() }
+    }
+
+    #[inline]
+    pub fn prefetch_for_write(line: *const u8) {
+        // SAFETY: a prefetch never faults, and does nothing on processors that lack it.
+        unsafe { asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags)) }
+    }
+}
+
+/// Ordinary stores throughout.
+#[cfg(not(target_arch = "x86_64"))]
+mod arch {
+    pub unsafe fn stream(to: *mut u8, from: *const u8, bytes: usize) {
+        // SAFETY: the caller vouches for the ranges.
+        unsafe { to.copy_from_nonoverlapping(from, bytes) }
+    }
+
+    pub fn order_streamed_stores() {}
+
+    pub fn drain_stores() {}
+
+    pub fn prefetch_for_write(_line: *const u8) {}
 }
 
 #[cfg(test)]
@@ -82,15 +167,28 @@ mod tests {
     #[test]
     fn every_kind_of_copy_moves_exactly_its_range() {
         let from: Vec<u8> = (0..5000).map(|at| (at % 251) as u8).collect();
-        for store in [Store::Cached, Store::Shared, Store::Streaming] {
+        let probing = Tuner::default();
+        for store in [Store::Cached, Store::Streaming, Store::Link(&probing)] {
             for (offset, bytes) in (0..70).flat_map(|at| [1, 2048, 4099].map(|bytes| (at, bytes))) {
                 let mut to = vec![255; 5000];
                 let mut expected = to.clone();
                 expected[offset..][..bytes].copy_from_slice(&from[3..][..bytes]);
+                probing.until_probe.set(0);
                 // SAFETY: both ranges lie inside separate vectors.
                 unsafe { copy(store, to[offset..].as_mut_ptr(), from[3..].as_ptr(), bytes) };
-                assert_eq!(to, expected, "{store:?}, {bytes} bytes at {offset}");
+                finish(bytes);
+                assert_eq!(to, expected, "{bytes} bytes at {offset}");
             }
         }
+    }
+
+    #[test]
+    fn one_odd_probe_changes_nothing() {
+        let tuner = Tuner::default();
+        let modes = [true, false, true, true, false, true].map(|verdict| {
+            tuner.record(verdict);
+            tuner.streams.get()
+        });
+        assert_eq!(modes, [false, false, false, true, true, true]);
     }
 }

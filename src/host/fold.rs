@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use super::copy::{Store, copy};
+use super::copy::{Store, copy, finish};
 use super::reduce::{self, Combine, Rescale};
 use crate::arithmetic::{Arithmetic, Scale};
 
@@ -20,9 +20,9 @@ pub struct Source {
 }
 
 #[derive(Clone, Copy)]
-pub struct Destination {
+pub struct Destination<'a> {
     pub start: *mut u8,
-    pub store: Store,
+    pub store: Store<'a>,
 }
 
 #[derive(Clone, Copy)]
@@ -65,6 +65,7 @@ impl Folder {
                 _ => self.fold_in_pieces(sources, destinations, bytes),
             }
         }
+        finish(bytes);
     }
 
     #[inline(never)]
@@ -78,7 +79,7 @@ impl Folder {
         let [partial, scaled] = pieces.each_mut().map(|piece| piece.0.as_mut_ptr().cast::<u8>());
         // The last operation writes straight to a destination if it can. Earlier ones may not,
         // because that destination may be a source that is still to be read.
-        let direct = destinations.iter().find(|to| to.store == Store::Cached);
+        let direct = destinations.iter().find(|to| matches!(to.store, Store::Cached));
         for at in (0..bytes).step_by(PIECE_BYTES) {
             let bytes = PIECE_BYTES.min(bytes - at);
             // SAFETY: `at + bytes` is within every operand, and `bytes` within a piece.

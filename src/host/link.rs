@@ -8,7 +8,7 @@ use std::cell::UnsafeCell;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::copy;
+use super::copy::{self, Store, Tuner};
 use super::wait::Doorbell;
 
 const SLOTS: u32 = 8;
@@ -98,6 +98,7 @@ pub struct Sender {
     end: End,
     /// The reader's count, as last seen.
     consumed: u32,
+    tuner: Tuner,
 }
 
 impl Sender {
@@ -105,7 +106,11 @@ impl Sender {
     /// `start` is a page-aligned link of `layout` that has had no other sender. It and the reader's
     /// doorbell outlive this value.
     pub unsafe fn new(start: NonNull<u8>, layout: Layout, reader: NonNull<Doorbell>) -> Self {
-        Self { end: End { start, layout, other_end: reader, done: 0 }, consumed: 0 }
+        Self {
+            end: End { start, layout, other_end: reader, done: 0 },
+            consumed: 0,
+            tuner: Tuner::default(),
+        }
     }
 
     #[inline]
@@ -121,6 +126,12 @@ impl Sender {
     #[inline]
     pub fn slot(&self, bytes: usize) -> *mut u8 {
         self.end.payload(bytes)
+    }
+
+    /// How to write to a slot.
+    #[inline]
+    pub fn store(&self) -> Store<'_> {
+        Store::Link(&self.tuner)
     }
 
     /// Hands over the message written to [`Self::slot`].

@@ -28,7 +28,7 @@ pub struct Run<'a> {
     scratch: *mut u8,
     folder: Folder,
     passes: usize,
-    output_store: Store,
+    output_store: Store<'static>,
 }
 
 impl<'a> Run<'a> {
@@ -143,8 +143,9 @@ impl<'a> Run<'a> {
                         },
                     },
                     Place::Link(sender) => {
-                        let slot = links.senders[sender as usize].slot(message_bytes);
-                        Destination { start: slot.wrapping_add(into_message), store: Store::Shared }
+                        let sender = &links.senders[sender as usize];
+                        let start = sender.slot(message_bytes).wrapping_add(into_message);
+                        Destination { start, store: sender.store() }
                     }
                 });
             }

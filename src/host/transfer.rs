@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use oxccl_plan::Link;
 
 use super::Progress;
-use super::copy::{Store, copy};
+use super::copy::{Store, copy, finish};
 use super::links::Links;
 use super::region::TRANSFER_CHANNEL;
 use crate::error::Result;
@@ -67,7 +67,8 @@ impl Queue {
                     return Ok(false);
                 }
                 // SAFETY: the slot is free, and the local range is within the transfer.
-                unsafe { copy(Store::Shared, sender.slot(bytes), local, bytes) };
+                unsafe { copy(sender.store(), sender.slot(bytes), local, bytes) };
+                finish(bytes);
                 sender.publish(fingerprint);
             }
             Direction::Receive => {

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use rustix::thread::futex;
 
-/// Some tens of microseconds: longer than a peer that has a core takes over one message.
-const SPINS: u32 = 1000;
+/// About 10 µs: longer than a peer that has a core takes over one message.
+const SPINS: u32 = 300;
 const YIELD_FOR: Duration = Duration::from_micros(500);
 /// The first nap bounds the cost of a missed ring.
 const FIRST_NAP: Duration = Duration::from_micros(50);

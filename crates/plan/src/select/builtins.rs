@@ -1,7 +1,7 @@
 //! Which built-in, protocol and number of instances suit a size.
 //!
-//! The host's thresholds are measured. The GPU's follow published figures for similar kernels and
-//! have not been tuned on hardware.
+//! The thresholds follow from hop counts and published figures for similar algorithms. They have
+//! not been tuned on GPUs, or on hosts with a core for each of many ranks.
 
 use super::{Call, Origin, Part, Selector, Target};
 use crate::builtin::{Algorithm, Builtin, MAX_ARITY};
