@@ -1,0 +1,363 @@
+//! A module's index: its variables, and its functions with their bodies still as text.
+
+use std::ops::Range;
+use std::sync::{OnceLock, RwLock};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::PtxError;
+use crate::code::Function;
+use crate::parse::{Initializer, Lexer, Parsed, Variable};
+use crate::types::Space;
+
+/// Each shared variable has a slot of this many addresses, so that an overrun lands in no other.
+pub(crate) const SHARED_SLOT: u64 = 1 << 18;
+/// The slot of all `extern __shared__` arrays. Slot 0 stays empty, to catch null.
+pub(crate) const DYNAMIC_SHARED: usize = 1;
+
+/// Where a parameter lies among its function's parameters.
+#[derive(Clone, Copy, Debug)]
+pub struct Param {
+    pub offset: usize,
+    pub size: usize,
+}
+
+impl Param {
+    /// Places `variable` at the end of an area of `used` bytes.
+    pub(crate) fn append(used: &mut usize, variable: &Variable) -> Self {
+        let offset = used.next_multiple_of(variable.align);
+        *used = offset + variable.size;
+        Self { offset, size: variable.size }
+    }
+
+    pub fn range(self) -> Range<usize> {
+        self.offset..self.offset + self.size
+    }
+}
+
+/// A variable in global or constant memory. Each context that loads the module has its own copy.
+pub struct Global {
+    pub name: String,
+    pub size: usize,
+    bytes: Vec<u8>,
+    pointers: Vec<(usize, Symbol, u64)>,
+}
+
+impl Global {
+    /// The variable's first value, given the addresses of all the module's globals.
+    pub fn initial_bytes(&self, addresses: &[u64]) -> Vec<u8> {
+        let mut bytes = self.bytes.clone();
+        bytes.resize(self.size, 0);
+        for &(at, symbol, displacement) in &self.pointers {
+            let address = match symbol {
+                Symbol::Global(index) => addresses[index],
+                Symbol::Function(index) => Space::FUNCTION_WINDOW + index as u64,
+                Symbol::Shared(slot) => Space::Shared.window() + slot as u64 * SHARED_SLOT,
+            };
+            bytes[at..at + 8].copy_from_slice(&address.wrapping_add(displacement).to_le_bytes());
+        }
+        bytes
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Symbol {
+    Global(usize),
+    Function(usize),
+    Shared(usize),
+}
+
+#[derive(Default)]
+pub(crate) struct Declaration {
+    pub name: String,
+    pub is_kernel: bool,
+    pub results: Vec<Param>,
+    pub params: Vec<Param>,
+    /// Of the results, then of the parameters.
+    pub param_names: Vec<String>,
+    pub param_bytes: usize,
+    max_threads: Option<u32>,
+    required_block: Option<[u32; 3]>,
+    /// The text from the opening brace on, and the line of that brace.
+    body: Option<(Range<usize>, u32)>,
+    decoded: OnceLock<Result<Function, PtxError>>,
+    shared_bytes: OnceLock<usize>,
+}
+
+/// What a driver needs to know about a kernel.
+pub struct Kernel<'m> {
+    pub name: &'m str,
+    pub params: &'m [Param],
+    pub param_bytes: usize,
+    /// From `__launch_bounds__`.
+    pub max_threads: Option<u32>,
+    pub required_block: Option<[u32; 3]>,
+}
+
+#[derive(Default)]
+pub struct Module {
+    text: String,
+    target: u32,
+    globals: Vec<Global>,
+    /// Only ever grows, since variables inside a function get their slots when it is decoded.
+    shared_sizes: RwLock<Vec<usize>>,
+    pub(crate) functions: Vec<Declaration>,
+    pub(crate) symbols: FxHashMap<String, Symbol>,
+}
+
+impl Module {
+    pub fn parse(text: String) -> Result<Self, PtxError> {
+        let mut module =
+            Self { shared_sizes: RwLock::new(vec![0; DYNAMIC_SHARED + 1]), ..Self::default() };
+        let mut lexer = Lexer::new(&text, 1);
+        module.index(&mut lexer).map_err(|message| PtxError { line: lexer.line(), message })?;
+        module.text = text;
+        Ok(module)
+    }
+
+    /// The compute capability that the module was written for, as in `90`.
+    pub fn target(&self) -> u32 {
+        self.target
+    }
+
+    pub fn globals(&self) -> &[Global] {
+        &self.globals
+    }
+
+    /// The indices of the module's kernels.
+    pub fn kernels(&self) -> impl Iterator<Item = usize> {
+        (0..self.functions.len()).filter(|&index| self.functions[index].is_kernel)
+    }
+
+    pub fn find_kernel(&self, name: &str) -> Option<usize> {
+        match *self.symbols.get(name)? {
+            Symbol::Function(index) if self.functions[index].is_kernel => Some(index),
+            _ => None,
+        }
+    }
+
+    pub fn kernel(&self, index: usize) -> Kernel<'_> {
+        let function = &self.functions[index];
+        Kernel {
+            name: &function.name,
+            params: &function.params,
+            param_bytes: function.param_bytes,
+            max_threads: function.max_threads,
+            required_block: function.required_block,
+        }
+    }
+
+    /// The size of the shared variables that a kernel, or anything it calls, names.
+    pub fn static_shared_bytes(&self, kernel: usize) -> usize {
+        *self.functions[kernel].shared_bytes.get_or_init(|| {
+            let mut seen = FxHashSet::from_iter([Symbol::Function(kernel)]);
+            let mut pending = vec![Symbol::Function(kernel)];
+            let mut total = 0;
+            while let Some(symbol) = pending.pop() {
+                let mut visit = |symbol| pending.extend(seen.insert(symbol).then_some(symbol));
+                match symbol {
+                    Symbol::Shared(slot) => total += self.shared_size(slot),
+                    Symbol::Global(index) => {
+                        self.globals[index].pointers.iter().for_each(|pointer| visit(pointer.1))
+                    }
+                    Symbol::Function(index) => total += self.scan_body(index, visit),
+                }
+            }
+            total
+        })
+    }
+
+    /// Visits the symbols that a function names, and returns the size of its own shared variables.
+    fn scan_body(&self, index: usize, mut visit: impl FnMut(Symbol)) -> usize {
+        let Some(mut lexer) = self.body(index) else { return 0 };
+        let mut bytes = 0;
+        loop {
+            match lexer.next() {
+                "" => return bytes,
+                ".shared" => {
+                    bytes += Variable::parse(&mut lexer).map_or(0, |variable| variable.size)
+                }
+                word if word.starts_with(['%', '$', ',', ';']) => {}
+                word => self.symbols.get(word).copied().into_iter().for_each(&mut visit),
+            }
+        }
+    }
+
+    /// Decodes every function now, to find what the interpreter would refuse later.
+    pub fn check(&self) -> Vec<PtxError> {
+        let defined = (0..self.functions.len()).filter(|&index| self.is_defined(index));
+        defined.filter_map(|index| self.function(index).err()).collect()
+    }
+
+    pub(crate) fn is_defined(&self, index: usize) -> bool {
+        self.functions[index].body.is_some()
+    }
+
+    pub(crate) fn function(&self, index: usize) -> Result<&Function, PtxError> {
+        let decoded =
+            self.functions[index].decoded.get_or_init(|| crate::decode::function(self, index));
+        decoded.as_ref().map_err(Clone::clone)
+    }
+
+    pub(crate) fn body(&self, index: usize) -> Option<Lexer<'_>> {
+        let (range, line) = self.functions[index].body.clone()?;
+        Some(Lexer::new(&self.text[range], line))
+    }
+
+    pub(crate) fn add_shared(&self, variable: &Variable) -> Parsed<usize> {
+        if variable.size == 0 {
+            return Ok(DYNAMIC_SHARED);
+        }
+        let mut sizes = self.shared_sizes.write().expect("no panic while the lock is held");
+        if variable.size as u64 >= SHARED_SLOT || sizes.len() as u64 * SHARED_SLOT > u32::MAX.into()
+        {
+            return Err(format!("no room for the shared variable `{}`", variable.name));
+        }
+        sizes.push(variable.size);
+        Ok(sizes.len() - 1)
+    }
+
+    pub(crate) fn shared_size(&self, slot: usize) -> usize {
+        self.shared_sizes
+            .read()
+            .expect("no panic while the lock is held")
+            .get(slot)
+            .copied()
+            .unwrap_or(0)
+    }
+
+    fn index(&mut self, lexer: &mut Lexer) -> Parsed<()> {
+        loop {
+            if lexer.peek() == ".file" {
+                lexer.skip_line();
+                continue;
+            }
+            match lexer.next() {
+                "" if self.target == 0 => return Err("there is no `.target`".into()),
+                "" => return Ok(()),
+                ".version" => drop(lexer.next()),
+                ".target" => {
+                    let number = lexer
+                        .next()
+                        .strip_prefix("sm_")
+                        .map(|arch| arch.trim_end_matches(['a', 'f']));
+                    self.target =
+                        number.and_then(|number| number.parse().ok()).ok_or("bad `.target`")?;
+                    while lexer.eat(",") {
+                        lexer.next();
+                    }
+                }
+                ".address_size" => lexer.expect("64")?,
+                ".visible" | ".weak" | ".extern" | ".common" => {}
+                ".pragma" => lexer.skip_statement(),
+                ".section" => {
+                    while !matches!(lexer.peek(), "{" | "") {
+                        lexer.next();
+                    }
+                    lexer.skip_braces()?;
+                }
+                ".global" | ".const" => {
+                    self.add_global(Variable::parse(lexer)?)?;
+                    lexer.expect(";")?;
+                }
+                ".shared" => {
+                    let variable = Variable::parse(lexer)?;
+                    let slot = self.add_shared(&variable)?;
+                    self.symbols.insert(variable.name.into(), Symbol::Shared(slot));
+                    lexer.expect(";")?;
+                }
+                ".entry" => self.add_function(lexer, true)?,
+                ".func" => self.add_function(lexer, false)?,
+                other => return Err(format!("unknown directive `{other}`")),
+            }
+        }
+    }
+
+    fn add_global(&mut self, variable: Variable) -> Parsed<()> {
+        let (mut bytes, mut pointers) = (Vec::new(), Vec::new());
+        self.symbols.insert(variable.name.into(), Symbol::Global(self.globals.len()));
+        for initializer in &variable.initializers {
+            let bits = match *initializer {
+                Initializer::Bits(bits) => bits,
+                Initializer::Address(name, displacement) => {
+                    let symbol = self.symbols.get(name).filter(|_| variable.element.bytes() == 8);
+                    let symbol = symbol
+                        .ok_or_else(|| format!("cannot initialise with the address of `{name}`"))?;
+                    pointers.push((bytes.len(), *symbol, displacement));
+                    0
+                }
+            };
+            bytes.extend_from_slice(&bits.to_le_bytes()[..variable.element.bytes()]);
+        }
+        self.globals.push(Global {
+            name: variable.name.into(),
+            size: variable.size,
+            bytes,
+            pointers,
+        });
+        Ok(())
+    }
+
+    fn add_function(&mut self, lexer: &mut Lexer, is_kernel: bool) -> Parsed<()> {
+        let mut function = Declaration { is_kernel, ..Declaration::default() };
+        function.results = function.param_list(lexer)?;
+        function.name = lexer.name()?.into();
+        function.params = function.param_list(lexer)?;
+        while lexer.peek().starts_with('.') {
+            match lexer.next() {
+                ".maxntid" => {
+                    function.max_threads =
+                        Some(dimensions(lexer)?.into_iter().fold(1, u32::saturating_mul))
+                }
+                ".reqntid" => function.required_block = Some(dimensions(lexer)?),
+                ".minnctapersm" | ".maxnreg" => drop(lexer.integer()?),
+                ".noreturn" => {}
+                ".pragma" => lexer.skip_statement(),
+                other => return Err(format!("`{other}` is not supported on a function")),
+            }
+        }
+        if lexer.peek() == "{" {
+            let (start, line) = (lexer.offset(), lexer.line());
+            lexer.skip_braces()?;
+            function.body = Some((start..lexer.offset(), line));
+        } else {
+            lexer.expect(";")?;
+        }
+        match self.symbols.get(&function.name) {
+            Some(&Symbol::Function(index)) if function.body.is_some() => {
+                self.functions[index] = function
+            }
+            Some(_) => {}
+            None => {
+                self.symbols.insert(function.name.clone(), Symbol::Function(self.functions.len()));
+                self.functions.push(function);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Declaration {
+    fn param_list(&mut self, lexer: &mut Lexer) -> Parsed<Vec<Param>> {
+        if !lexer.eat("(") {
+            return Ok(Vec::new());
+        }
+        lexer.list(")", |lexer| {
+            lexer.expect(".param")?;
+            let variable = Variable::parse(lexer)?;
+            self.param_names.push(variable.name.into());
+            Ok(Param::append(&mut self.param_bytes, &variable))
+        })
+    }
+}
+
+fn dimensions(lexer: &mut Lexer) -> Parsed<[u32; 3]> {
+    let mut extents = [1; 3];
+    for extent in &mut extents {
+        *extent = lexer.integer()? as u32;
+        if !lexer.eat(",") {
+            break;
+        }
+    }
+    Ok(extents)
+}

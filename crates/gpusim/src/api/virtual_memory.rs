@@ -1,0 +1,124 @@
+//! The virtual-memory calls.
+
+use std::os::fd::IntoRawFd;
+
+use super::{Array, Out, unsupported};
+use crate::driver::memory::{DeviceMemory, GRANULARITY, Protection};
+use crate::driver::{Handle, driver};
+use crate::error::{Code, Result, require};
+use crate::machine::Gpu;
+
+const POSIX_DESCRIPTOR: u32 = 1;
+
+#[repr(C)]
+pub(crate) struct Location {
+    kind: u32,
+    ordinal: i32,
+}
+
+impl Location {
+    fn gpu(&self) -> Result<Gpu> {
+        const DEVICE: u32 = 1;
+        if self.kind != DEVICE {
+            unsupported("a location other than a device")?;
+        }
+        driver()?.gpu(self.ordinal)
+    }
+}
+
+/// The start of a `CUmemAllocationProp`.
+#[repr(C)]
+pub(crate) struct Properties {
+    kind: u32,
+    handle_types: u32,
+    location: Location,
+}
+
+#[repr(C)]
+pub(crate) struct AccessDescription {
+    location: Location,
+    flags: u32,
+}
+
+fn checked(properties: Option<&Properties>) -> Result<(Gpu, bool)> {
+    const PINNED: u32 = 1;
+    let properties = properties.filter(|properties| properties.kind == PINNED);
+    let properties = properties
+        .ok_or_else(|| Code::InvalidValue.because("the allocation type must be pinned"))?;
+    if properties.handle_types != 0 {
+        require_descriptor(properties.handle_types)?;
+    }
+    Ok((properties.location.gpu()?, properties.handle_types != 0))
+}
+
+fn require_descriptor(handle_type: u32) -> Result<()> {
+    if handle_type == POSIX_DESCRIPTOR {
+        Ok(())
+    } else {
+        unsupported("a handle type other than a file descriptor")
+    }
+}
+
+exports! {
+    fn cuMemGetAllocationGranularity(granularity: Out<u64>, properties: Option<&Properties>, _option: u32) {
+        checked(properties)?;
+        granularity.set(GRANULARITY)
+    }
+
+    fn cuMemCreate(handle: Out<Handle>, len: u64, properties: Option<&Properties>, flags: u64) {
+        let (gpu, exportable) = checked(properties)?;
+        require(flags == 0, "the flags must be zero")?;
+        require(len > 0 && len.is_multiple_of(GRANULARITY), "the size is not a multiple of the granularity")?;
+        let memory = DeviceMemory::create(gpu, len, exportable)?;
+        handle.set(driver()?.physical.add(|_| memory).0)
+    }
+
+    fn cuMemRelease(handle: Handle) {
+        driver()?.physical.remove(handle).map(drop)
+    }
+
+    fn cuMemExportToShareableHandle(descriptor: Out<i32>, handle: Handle, handle_type: u32, flags: u64) {
+        require_descriptor(handle_type)?;
+        require(flags == 0, "the flags must be zero")?;
+        descriptor.set(driver()?.physical.get(handle)?.export_descriptor()?.into_raw_fd())
+    }
+
+    fn cuMemImportFromShareableHandle(handle: Out<Handle>, descriptor: usize, handle_type: u32) {
+        require_descriptor(handle_type)?;
+        let driver = driver()?;
+        let memory = DeviceMemory::import_descriptor(descriptor.try_into().unwrap_or(-1))?;
+        handle.set(driver.physical.add(|_| memory).0)
+    }
+
+    fn cuMemAddressReserve(address: Out<u64>, len: u64, alignment: u64, _hint: u64, flags: u64) {
+        require(flags == 0, "the flags must be zero")?;
+        address.set(driver()?.memory.write().reserve(len, alignment)?)
+    }
+
+    fn cuMemAddressFree(address: u64, len: u64) {
+        driver()?.memory.write().unreserve(address, len)
+    }
+
+    fn cuMemMap(address: u64, len: u64, offset: u64, handle: Handle, flags: u64) {
+        require(offset == 0 && flags == 0, "the offset and the flags must be zero")?;
+        let driver = driver()?;
+        driver.memory.write().map(address, len, driver.physical.get(handle)?)
+    }
+
+    fn cuMemUnmap(address: u64, len: u64) {
+        driver()?.memory.write().unmap(address, len)
+    }
+
+    fn cuMemSetAccess(address: u64, len: u64, descriptions: Array<AccessDescription>, count: usize) {
+        let driver = driver()?;
+        descriptions.get(count)?.iter().try_for_each(|description| {
+            let protection = match description.flags {
+                0 => Protection::None,
+                1 => Protection::Read,
+                3 => Protection::ReadWrite,
+                _ => return Err(Code::InvalidValue.because("unknown access flags")),
+            };
+            driver.memory.write().protect(driver.machine(), address, len, description.location.gpu()?, protection)
+        })
+    }
+}

@@ -1,0 +1,229 @@
+//! The one thread that does all the GPU work of a process, a slice of each stream's in turn.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Once};
+use std::time::{Duration, Instant};
+
+use gpusim_ptx::Home;
+use parking_lot::Mutex;
+
+use super::grid::{Grid, Pass, Resources};
+use super::memory::Transfer;
+use super::stream::{Completion, Stream};
+use super::{DRIVER, Driver, IN_HOST_FUNCTION};
+use crate::error::report;
+
+/// A copy or fill that nothing waits for is put off this long, to expose code that assumes it is done.
+const TRANSFER_DELAY: Duration = Duration::from_millis(5);
+/// The host writes mapped memory without ringing the doorbell, so a waiting engine never sleeps longer.
+const LONGEST_NAP: Duration = Duration::from_millis(5);
+
+pub enum Task {
+    /// Only orders other work: an event's record, or a wait for one.
+    Marker,
+    Kernel(Grid),
+    Transfer(Transfer),
+    HostFunction(Box<dyn FnOnce() + Send>),
+    /// Another thread will finish it.
+    Delegated,
+}
+
+pub(super) struct Work {
+    pub stream: Stream,
+    pub dependencies: Vec<Arc<Completion>>,
+    pub task: Task,
+    pub done: Arc<Completion>,
+    pub submitted: Instant,
+}
+
+#[derive(Default)]
+pub(super) struct Inbox(Mutex<Vec<Work>>);
+
+/// The doorbell topic for this process's own events. Those below it are the kinds of memory.
+fn process_topic() -> u32 {
+    static TOPIC: std::sync::LazyLock<u32> =
+        std::sync::LazyLock::new(|| Home::HOST_BIT << (1 + std::process::id() % 15));
+    *TOPIC
+}
+
+impl Driver {
+    pub(super) fn enqueue(&self, work: Work) {
+        static START: Once = Once::new();
+        START.call_once(|| spawn("gpusim", || Engine::new(DRIVER.wait()).run()));
+        self.inbox.0.lock().push(work);
+        self.wake_engine();
+    }
+
+    pub(super) fn wake_engine(&self) {
+        self.session.doorbell().ring(process_topic());
+    }
+}
+
+/// A thread that died would leave the program waiting for ever, so a panic ends the process.
+fn spawn(name: &str, body: impl FnOnce() + Send + 'static) {
+    let guarded = || {
+        std::panic::catch_unwind(std::panic::AssertUnwindSafe(body))
+            .unwrap_or_else(|_| std::process::abort())
+    };
+    std::thread::Builder::new().name(name.into()).spawn(guarded).expect("a thread can be started");
+}
+
+struct Engine {
+    driver: &'static Driver,
+    /// The work of each busy stream. None is empty.
+    queues: Vec<VecDeque<Work>>,
+    resources: Resources,
+    last_progress: Instant,
+    next_nudge: Instant,
+    has_reported_stall: bool,
+}
+
+impl Engine {
+    fn new(driver: &'static Driver) -> Self {
+        let now = Instant::now();
+        Self {
+            driver,
+            queues: Vec::new(),
+            resources: Resources::default(),
+            last_progress: now,
+            next_nudge: now,
+            has_reported_stall: false,
+        }
+    }
+
+    fn run(mut self) {
+        let doorbell = self.driver.session.doorbell();
+        loop {
+            let rings = doorbell.rings();
+            self.collect();
+            let mut pass = Pass::default();
+            for queue in &mut self.queues {
+                while queue
+                    .front_mut()
+                    .is_some_and(|work| work.advance(self.driver, &mut self.resources, &mut pass))
+                {
+                    queue.pop_front();
+                    pass.progressed = true;
+                }
+            }
+            self.queues.retain(|queue| !queue.is_empty());
+            if Instant::now() >= self.next_nudge {
+                self.nudge(&mut pass);
+            }
+            if pass.written != 0 {
+                doorbell.ring(pass.written);
+            }
+            let now = Instant::now();
+            if pass.progressed {
+                (self.last_progress, self.has_reported_stall) = (now, false);
+                continue;
+            }
+            let stalled = now - self.last_progress;
+            if stalled.as_secs() >= self.driver.machine().stall_report {
+                self.report_stall(stalled);
+            }
+            let nap = (stalled / 4)
+                .min(self.next_nudge - now)
+                .clamp(Duration::from_micros(200), LONGEST_NAP);
+            doorbell.sleep(
+                pass.watched | process_topic(),
+                &rings,
+                (!self.queues.is_empty()).then_some(nap),
+            );
+        }
+    }
+
+    fn collect(&mut self) {
+        let identity = |work: &Work| (work.stream.handle, work.stream.context.handle);
+        for work in std::mem::take(&mut *self.driver.inbox.0.lock()) {
+            match self.queues.iter_mut().find(|queue| identity(&queue[0]) == identity(&work)) {
+                Some(queue) => queue.push_back(work),
+                None => self.queues.push([work].into()),
+            }
+        }
+    }
+
+    /// Spends a small share of the time on letting parked warps spin, since a wait that looks at its abort
+    /// flag only every so many turns would otherwise never see it. The share grows when nothing else moves.
+    fn nudge(&mut self, pass: &mut Pass) {
+        let start = Instant::now();
+        let deadline = start + Duration::from_micros(300);
+        let mut grids = self.queues.iter_mut().filter_map(|queue| match &mut queue[0].task {
+            Task::Kernel(grid) => Some(grid),
+            _ => None,
+        });
+        if grids.all(|grid| grid.nudge(self.driver, &mut self.resources, pass, deadline)) {
+            self.resources.nudge_round += 1;
+        }
+        let rest = if start - self.last_progress > Duration::from_millis(200) { 4 } else { 50 };
+        self.next_nudge = start
+            + (start.elapsed() * rest).clamp(Duration::from_millis(1), Duration::from_millis(50));
+    }
+
+    fn report_stall(&mut self, stalled: Duration) {
+        if std::mem::replace(&mut self.has_reported_stall, true) {
+            return;
+        }
+        for queue in &self.queues {
+            if let Task::Kernel(grid) = &queue[0].task
+                && queue[0].dependencies.is_empty()
+            {
+                report(&format!(
+                    "process {}: no progress for {} s in {}",
+                    std::process::id(),
+                    stalled.as_secs(),
+                    grid.describe()
+                ));
+            }
+        }
+    }
+}
+
+impl Work {
+    /// Does what can be done now, and returns whether the work is finished.
+    fn advance(
+        &mut self,
+        driver: &'static Driver,
+        resources: &mut Resources,
+        pass: &mut Pass,
+    ) -> bool {
+        self.dependencies.retain(|dependency| !dependency.is_done());
+        let is_cancelled = self.stream.context.has_failed();
+        let is_finished = match &mut self.task {
+            Task::Delegated => return self.done.is_done(),
+            Task::Kernel(grid) if is_cancelled => {
+                grid.cancel(resources);
+                true
+            }
+            _ if is_cancelled => true,
+            _ if !self.dependencies.is_empty() => false,
+            Task::Marker => true,
+            Task::Kernel(grid) => grid.advance(driver, resources, pass),
+            Task::Transfer(_)
+                if !self.done.is_wanted() && self.submitted.elapsed() < TRANSFER_DELAY =>
+            {
+                false
+            }
+            Task::Transfer(transfer) => {
+                transfer.run();
+                true
+            }
+            Task::HostFunction(function) => {
+                let (function, done) =
+                    (std::mem::replace(function, Box::new(|| ())), self.done.clone());
+                self.task = Task::Delegated;
+                spawn("gpusim-host", move || {
+                    IN_HOST_FUNCTION.set(true);
+                    function();
+                    done.finish();
+                    driver.wake_engine();
+                });
+                false
+            }
+        };
+        if is_finished {
+            self.done.finish();
+        }
+        is_finished
+    }
+}

@@ -1,0 +1,143 @@
+//! Finding the PTX in a module image. The fatbin format is undocumented; tests check it against nvcc.
+
+use std::collections::BTreeMap;
+use std::ffi::CStr;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::Read;
+use std::sync::Arc;
+
+use gpusim_ptx::Module;
+use parking_lot::Mutex;
+
+use crate::error::{Code, Result};
+
+const FATBIN_MAGIC: [u8; 4] = 0xba55_ed50_u32.to_le_bytes();
+const WRAPPER_MAGIC: [u8; 4] = 0x4662_43b1_u32.to_le_bytes();
+const HEADER_BYTES: usize = 16;
+const KIND_PTX: usize = 1;
+const FLAG_LZ4: usize = 0x2000;
+const FLAG_ZSTD: usize = 0x8000;
+
+/// A fatbin, a cubin or PTX text.
+#[derive(Clone, Copy)]
+pub struct Image<'a>(pub &'a [u8]);
+
+struct Entry<'a> {
+    arch: u32,
+    flags: usize,
+    payload: &'a [u8],
+}
+
+/// The little-endian number at `at`.
+fn field(bytes: &[u8], at: usize, len: usize) -> Option<usize> {
+    Some(
+        bytes
+            .get(at..at + len)?
+            .iter()
+            .rev()
+            .fold(0, |value, &byte| value << 8 | usize::from(byte)),
+    )
+}
+
+fn ptx_entries(fatbin: &[u8]) -> Option<Vec<Entry<'_>>> {
+    let mut rest = fatbin.get(field(fatbin, 6, 2)?..)?.get(..field(fatbin, 8, 8)?)?;
+    let mut entries = Vec::new();
+    while !rest.is_empty() {
+        let (header, body) = rest.split_at_checked(field(rest, 4, 4)?)?;
+        let (payload, next) = body.split_at_checked(field(header, 8, 8)?)?;
+        if field(header, 0, 2)? == KIND_PTX {
+            entries.push(Entry {
+                arch: field(header, 28, 4)? as u32,
+                flags: field(header, 40, 8)?,
+                payload,
+            });
+        }
+        rest = next;
+    }
+    Some(entries)
+}
+
+impl Image<'_> {
+    /// # Safety
+    /// `start` must point to a whole image, or to the wrapper that nvcc puts around a fatbin, and that
+    /// must outlive the result. Text must end in a NUL.
+    pub unsafe fn at(start: *const u8) -> Self {
+        // SAFETY: the caller's promise. No magic number contains a NUL, so none is read past the end of text.
+        unsafe {
+            let has_magic = |magic: [u8; 4]| (0..4).all(|at| *start.add(at) == magic[at]);
+            if has_magic(WRAPPER_MAGIC) {
+                Self::at(start.add(8).cast::<*const u8>().read_unaligned())
+            } else if has_magic(FATBIN_MAGIC) {
+                Self(std::slice::from_raw_parts(
+                    start,
+                    HEADER_BYTES + start.add(8).cast::<usize>().read_unaligned(),
+                ))
+            } else {
+                Self(CStr::from_ptr(start.cast()).to_bytes())
+            }
+        }
+    }
+
+    /// The newest PTX that a device of this compute capability can run. Equal images share one module,
+    /// so that each kernel is decoded once per process.
+    pub fn module(self, capability: u32) -> Result<Arc<Module>> {
+        static MODULES: Mutex<BTreeMap<u64, Arc<Module>>> = Mutex::new(BTreeMap::new());
+        let entry = self.entry(capability)?;
+        let mut hasher = DefaultHasher::new();
+        entry.payload.hash(&mut hasher);
+        let mut modules = MODULES.lock();
+        if let Some(module) = modules.get(&hasher.finish()) {
+            return Ok(module.clone());
+        }
+        let module = Module::parse(entry.text()?)
+            .map_err(|error| Code::InvalidPtx.because(error.to_string()))?;
+        if module.target() > capability {
+            return Err(Code::InvalidPtx.because(format!(
+                "the PTX is for sm_{}, which is newer than the device",
+                module.target()
+            )));
+        }
+        Ok(modules.entry(hasher.finish()).or_insert(Arc::new(module)).clone())
+    }
+
+    fn entry(&self, capability: u32) -> Result<Entry<'_>> {
+        if self.0.starts_with(b"\x7fELF") {
+            return Err(Code::NoBinaryForGpu
+                .because("a cubin holds machine code, and gpusim only runs PTX"));
+        }
+        if !self.0.starts_with(&FATBIN_MAGIC) {
+            return Ok(Entry { arch: 0, flags: 0, payload: self.0 });
+        }
+        let entries = ptx_entries(self.0)
+            .ok_or_else(|| Code::InvalidImage.because("the fatbin is damaged"))?;
+        let archs: Vec<_> = entries.iter().map(|entry| entry.arch).collect();
+        let usable = entries
+            .into_iter()
+            .filter(|entry| entry.arch <= capability)
+            .max_by_key(|entry| entry.arch);
+        usable.ok_or_else(|| {
+            Code::NoBinaryForGpu.because(format!(
+                "the device is sm_{capability}, and the fatbin only has PTX for {archs:?}"
+            ))
+        })
+    }
+}
+
+impl Entry<'_> {
+    fn text(&self) -> Result<String> {
+        let damaged = |error: &dyn std::error::Error| Code::InvalidImage.because(error.to_string());
+        let mut bytes = Vec::new();
+        if self.flags & FLAG_ZSTD != 0 {
+            let mut decoder = ruzstd::decoding::StreamingDecoder::new(self.payload)
+                .map_err(|error| damaged(&error))?;
+            decoder.read_to_end(&mut bytes).map_err(|error| damaged(&error))?;
+        } else if self.flags & FLAG_LZ4 != 0 {
+            return Err(Code::NotSupported
+                .because("the PTX is compressed with LZ4; build without `--compress-mode=speed`"));
+        } else {
+            bytes.extend_from_slice(self.payload);
+        }
+        while bytes.pop_if(|byte| *byte == 0).is_some() {}
+        String::from_utf8(bytes).map_err(|error| damaged(&error))
+    }
+}

@@ -1,0 +1,269 @@
+//! The unified address space of a process.
+//!
+//! A device address is reserved but inaccessible, so the host faults on it; its bytes are mapped somewhere
+//! else. Addresses have gaps between them and are never reused, so overruns and stale pointers are caught.
+
+mod pages;
+mod transfer;
+mod view;
+mod virtual_memory;
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use gpusim_ptx::GARBAGE;
+use memmap2::{MmapMut, MmapRaw};
+pub use pages::{DeviceMemory, IpcHandle};
+pub use transfer::Transfer;
+pub(super) use view::View;
+pub use virtual_memory::{GRANULARITY, Protection};
+
+use super::Handle;
+use super::context::Context;
+use crate::Machine;
+use crate::error::{Code, Result, require};
+use crate::machine::{Gpu, MAX_GPUS};
+
+#[derive(Clone)]
+pub enum Backing {
+    Allocated(Arc<DeviceMemory>),
+    /// Another process's allocation, and how often this context has opened it.
+    Imported(Arc<DeviceMemory>, u32),
+    /// Mapped with `cuMemMap`, with each GPU's rights.
+    Virtual(Arc<DeviceMemory>, [Protection; MAX_GPUS]),
+    Pinned(Arc<MmapRaw>),
+    Registered {
+        writable: bool,
+    },
+}
+
+pub struct Mapping {
+    pub start: u64,
+    pub len: u64,
+    /// Null for virtual memory, which belongs to no context.
+    pub context: Handle,
+    pub id: Handle,
+    pub backing: Backing,
+}
+
+impl Mapping {
+    pub fn device_memory(&self) -> Option<&Arc<DeviceMemory>> {
+        match &self.backing {
+            Backing::Allocated(memory)
+            | Backing::Imported(memory, _)
+            | Backing::Virtual(memory, _) => Some(memory),
+            Backing::Pinned(_) | Backing::Registered { .. } => None,
+        }
+    }
+
+    fn bytes(&self) -> *mut u8 {
+        match &self.backing {
+            Backing::Allocated(memory)
+            | Backing::Imported(memory, _)
+            | Backing::Virtual(memory, _) => memory.bytes(),
+            Backing::Pinned(pages) => pages.as_mut_ptr(),
+            Backing::Registered { .. } => self.start as *mut u8,
+        }
+    }
+
+    fn end(&self) -> u64 {
+        self.start + self.len
+    }
+}
+
+#[derive(Default)]
+pub struct AddressSpace {
+    mappings: BTreeMap<u64, Mapping>,
+    /// The length of every range of device addresses ever given out.
+    issued: BTreeMap<u64, u64>,
+    /// The length of each live range from `cuMemAddressReserve`.
+    reservations: BTreeMap<u64, u64>,
+    /// Pairs of contexts, of which the first may access the second's allocations.
+    peers: HashSet<(Handle, Handle)>,
+    generation: u64,
+}
+
+impl AddressSpace {
+    pub fn find(&self, address: u64) -> Option<&Mapping> {
+        self.mappings
+            .range(..=address)
+            .next_back()
+            .map(|(_, mapping)| mapping)
+            .filter(|mapping| address < mapping.end())
+    }
+
+    fn overlaps(&self, start: u64, len: u64) -> bool {
+        self.mappings
+            .range(..start + len)
+            .next_back()
+            .is_some_and(|(_, mapping)| mapping.end() > start)
+    }
+
+    /// What is wrong with an unmapped address, if it is in or near a range of device addresses.
+    fn diagnose(&self, address: u64) -> Option<String> {
+        let (&start, &len) =
+            self.issued.range(..=address.saturating_add(pages::GUARD)).next_back()?;
+        let range = format!("the {len} bytes of device memory at {start:#x}");
+        Some(match address.checked_sub(start) {
+            None => format!("out of bounds, {} bytes before {range}", start - address),
+            Some(offset) if offset < len && self.reservations.contains_key(&start) => {
+                format!("nothing is mapped there in {range}")
+            }
+            Some(offset) if offset < len => format!("{range} were freed"),
+            Some(offset) if offset < len + pages::GUARD => {
+                format!("out of bounds, {} bytes after {range}", offset - len)
+            }
+            Some(_) => return None,
+        })
+    }
+
+    fn issue(&mut self, len: u64, alignment: u64) -> Result<u64> {
+        let start = pages::reserve(len, alignment)?;
+        self.issued.insert(start, len);
+        Ok(start)
+    }
+
+    fn insert(&mut self, start: u64, len: u64, context: Handle, backing: Backing) -> u64 {
+        self.mappings.insert(start, Mapping { start, len, context, id: Handle::unique(), backing });
+        start
+    }
+
+    /// Removes the mapping that starts at `start`, if it is of the expected kind.
+    fn remove(&mut self, start: u64, expected: impl Fn(&Backing) -> bool) -> bool {
+        let found = self.mappings.get(&start).is_some_and(|mapping| expected(&mapping.backing));
+        if found {
+            self.mappings.remove(&start);
+            self.generation += 1;
+        }
+        found
+    }
+
+    pub fn forget_context(&mut self, context: Handle) {
+        self.mappings.retain(|_, mapping| mapping.context != context);
+        self.peers.retain(|&(from, to)| from != context && to != context);
+        self.generation += 1;
+    }
+
+    pub fn allocate(&mut self, context: &Context, len: u64) -> Result<u64> {
+        require(len > 0, "the size is zero")?;
+        let memory = Arc::new(DeviceMemory::allocate(context.gpu, len)?);
+        let start = self.issue(len, 0)?;
+        Ok(self.insert(start, len, context.handle, Backing::Allocated(memory)))
+    }
+
+    pub fn free(&mut self, start: u64) -> Result<()> {
+        require(
+            self.remove(start, |backing| matches!(backing, Backing::Allocated(_))),
+            "not the start of a live device allocation",
+        )
+    }
+
+    pub fn allocate_pinned(&mut self, context: &Context, len: usize) -> Result<u64> {
+        require(len > 0, "the size is zero")?;
+        let mut pages = MmapMut::map_anon(len)?;
+        pages.fill(GARBAGE);
+        Ok(self.insert(
+            pages.as_ptr() as u64,
+            len as u64,
+            context.handle,
+            Backing::Pinned(Arc::new(pages.into())),
+        ))
+    }
+
+    pub fn free_pinned(&mut self, start: u64) -> Result<()> {
+        require(
+            self.remove(start, |backing| matches!(backing, Backing::Pinned(_))),
+            "not the start of a live pinned allocation",
+        )
+    }
+
+    /// # Safety
+    /// The range must stay mapped, and writable if `writable`, until it is unregistered.
+    pub unsafe fn register(
+        &mut self,
+        context: &Context,
+        start: u64,
+        len: u64,
+        writable: bool,
+    ) -> Result<()> {
+        require(len > 0 && pages::is_mapped(start, len), "the range is empty or not mapped")?;
+        require(self.diagnose(start).is_none(), "the range is device memory")?;
+        if self.overlaps(start, len) {
+            return Err(Code::HostMemoryAlreadyRegistered.into());
+        }
+        self.insert(start, len, context.handle, Backing::Registered { writable });
+        Ok(())
+    }
+
+    pub fn unregister(&mut self, start: u64) -> Result<()> {
+        let found = self.remove(start, |backing| matches!(backing, Backing::Registered { .. }));
+        if found {
+            Ok(())
+        } else {
+            Err(Code::HostMemoryNotRegistered.because("not the start of a registered range"))
+        }
+    }
+
+    pub fn enable_peer(&mut self, machine: &Machine, from: &Context, to: &Context) -> Result<()> {
+        if from.gpu == to.gpu {
+            Err(Code::InvalidDevice.because("a device is not its own peer"))
+        } else if !machine.are_peers(from.gpu, to.gpu) {
+            Err(Code::PeerAccessUnsupported.into())
+        } else if !self.peers.insert((from.handle, to.handle)) {
+            Err(Code::PeerAccessAlreadyEnabled.into())
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn disable_peer(&mut self, from: &Context, to: &Context) -> Result<()> {
+        if self.peers.remove(&(from.handle, to.handle)) {
+            Ok(())
+        } else {
+            Err(Code::PeerAccessNotEnabled.into())
+        }
+    }
+
+    pub fn export(&self, start: u64) -> Result<IpcHandle> {
+        match self.mappings.get(&start).map(|mapping| &mapping.backing) {
+            Some(Backing::Allocated(memory)) => Ok(memory.ipc_handle()),
+            _ => Err(Code::InvalidValue
+                .because("an IPC handle needs the start of an allocation from cuMemAlloc")),
+        }
+    }
+
+    pub fn import(
+        &mut self,
+        context: &Context,
+        handle: &IpcHandle,
+        can_reach: impl Fn(Gpu) -> Result<()>,
+    ) -> Result<u64> {
+        let memory = DeviceMemory::open_ipc(handle)?;
+        can_reach(memory.gpu)?;
+        for mapping in
+            self.mappings.values_mut().filter(|mapping| mapping.context == context.handle)
+        {
+            if let Backing::Imported(open, count) = &mut mapping.backing
+                && open.position == memory.position
+            {
+                *count += 1;
+                return Ok(mapping.start);
+            }
+        }
+        let start = self.issue(memory.len, 0)?;
+        Ok(self.insert(start, memory.len, context.handle, Backing::Imported(Arc::new(memory), 1)))
+    }
+
+    pub fn close_import(&mut self, start: u64) -> Result<()> {
+        if let Some(Mapping { backing: Backing::Imported(_, count @ 2..), .. }) =
+            self.mappings.get_mut(&start)
+        {
+            *count -= 1;
+            return Ok(());
+        }
+        require(
+            self.remove(start, |backing| matches!(backing, Backing::Imported(..))),
+            "not an address from cuIpcOpenMemHandle",
+        )
+    }
+}

@@ -1,0 +1,113 @@
+//! Reserving addresses, mapping memory there, and granting access, as separate steps.
+
+use std::sync::Arc;
+
+use super::{AddressSpace, Backing, DeviceMemory};
+use crate::Machine;
+use crate::driver::Handle;
+use crate::error::{Code, Result, require};
+use crate::machine::{Gpu, MAX_GPUS};
+
+pub const GRANULARITY: u64 = 2 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Protection {
+    None,
+    Read,
+    ReadWrite,
+}
+
+impl AddressSpace {
+    pub fn reserve(&mut self, len: u64, alignment: u64) -> Result<u64> {
+        require(
+            len > 0 && len.is_multiple_of(GRANULARITY),
+            "the size is not a multiple of the granularity",
+        )?;
+        require(
+            alignment == 0 || alignment.is_power_of_two(),
+            "the alignment is not a power of two",
+        )?;
+        let start = self.issue(len, alignment.max(GRANULARITY))?;
+        self.reservations.insert(start, len);
+        Ok(start)
+    }
+
+    pub fn unreserve(&mut self, start: u64, len: u64) -> Result<()> {
+        require(
+            self.reservations.get(&start) == Some(&len),
+            "not the address and size of a reservation",
+        )?;
+        require(!self.overlaps(start, len), "memory is still mapped in the range")?;
+        self.reservations.remove(&start);
+        Ok(())
+    }
+
+    pub fn map(&mut self, start: u64, len: u64, memory: Arc<DeviceMemory>) -> Result<()> {
+        require(
+            start.is_multiple_of(GRANULARITY),
+            "the address is not a multiple of the granularity",
+        )?;
+        if len != memory.len {
+            return Err(Code::NotSupported.because("the size must be that of the whole allocation"));
+        }
+        let reservation = self.reservations.range(..=start).next_back();
+        require(
+            reservation.is_some_and(|(base, size)| start.saturating_add(len) <= base + size),
+            "the range is not reserved",
+        )?;
+        require(!self.overlaps(start, len), "memory is already mapped in the range")?;
+        self.insert(
+            start,
+            len,
+            Handle::NULL,
+            Backing::Virtual(memory, [Protection::None; MAX_GPUS]),
+        );
+        Ok(())
+    }
+
+    /// The starts of the mappings that exactly make up a range.
+    fn whole_mappings(&self, start: u64, len: u64) -> Result<Vec<u64>> {
+        let (mut starts, mut next) = (Vec::new(), start);
+        while next - start < len
+            && let Some(mapping) = self.mappings.get(&next)
+            && matches!(mapping.backing, Backing::Virtual(..))
+        {
+            starts.push(next);
+            next = mapping.end();
+        }
+        require(
+            len > 0 && next - start == len,
+            "the range does not consist of whole mappings made by cuMemMap",
+        )?;
+        Ok(starts)
+    }
+
+    pub fn unmap(&mut self, start: u64, len: u64) -> Result<()> {
+        for start in self.whole_mappings(start, len)? {
+            self.remove(start, |_| true);
+        }
+        Ok(())
+    }
+
+    pub fn protect(
+        &mut self,
+        machine: &Machine,
+        start: u64,
+        len: u64,
+        gpu: Gpu,
+        protection: Protection,
+    ) -> Result<()> {
+        for start in self.whole_mappings(start, len)? {
+            if let Some(Backing::Virtual(memory, rights)) =
+                self.mappings.get_mut(&start).map(|mapping| &mut mapping.backing)
+            {
+                if memory.gpu != gpu && !machine.are_peers(gpu, memory.gpu) {
+                    return Err(Code::InvalidDevice
+                        .because(format!("GPU {} has no link to GPU {}", gpu.0, memory.gpu.0)));
+                }
+                rights[gpu.0 as usize] = protection;
+            }
+        }
+        Ok(())
+    }
+}

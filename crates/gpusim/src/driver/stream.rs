@@ -1,0 +1,156 @@
+//! Streams and events. Submitting work turns stream order into explicit dependencies.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+use super::context::Context;
+use super::engine::Work;
+use super::{Driver, Handle, Task};
+use crate::error::{Code, Result};
+
+/// The end of one piece of work.
+#[derive(Default)]
+pub struct Completion {
+    at: OnceLock<Instant>,
+    /// Whether anything waits for it yet. Only a hint to the engine, so accesses are relaxed.
+    wanted: AtomicBool,
+}
+
+impl Completion {
+    pub fn time(&self) -> Option<Instant> {
+        self.at.get().copied()
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.at.get().is_some()
+    }
+
+    pub fn wait(&self) {
+        if !self.is_done() {
+            self.wanted.store(true, Ordering::Relaxed);
+            super::DRIVER.wait().wake_engine();
+            self.at.wait();
+        }
+    }
+
+    pub(super) fn is_wanted(&self) -> bool {
+        self.wanted.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn finish(&self) {
+        self.at.get_or_init(Instant::now);
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// The NULL stream: it waits for all blocking streams of its context, and they wait for it.
+    Legacy,
+    Blocking,
+    NonBlocking,
+}
+
+#[derive(Clone)]
+pub struct Stream {
+    pub handle: Handle,
+    pub context: Arc<Context>,
+    pub kind: Kind,
+}
+
+pub(super) struct Tail {
+    stream: Handle,
+    kind: Kind,
+    pub done: Arc<Completion>,
+}
+
+pub struct Event {
+    pub context: Arc<Context>,
+    pub is_timed: bool,
+    pub recorded: Mutex<Option<Arc<Completion>>>,
+}
+
+impl Stream {
+    /// The unfinished work that new work on this stream would have to wait for.
+    fn predecessors(&self, tails: &[Tail]) -> Vec<Arc<Completion>> {
+        let precedes = |tail: &&Tail| {
+            tail.stream == self.handle
+                || matches!(
+                    (self.kind, tail.kind),
+                    (Kind::Legacy, Kind::Blocking) | (Kind::Blocking, Kind::Legacy)
+                )
+        };
+        tails
+            .iter()
+            .filter(precedes)
+            .filter(|tail| !tail.done.is_done())
+            .map(|tail| tail.done.clone())
+            .collect()
+    }
+
+    fn unfinished(&self) -> Vec<Arc<Completion>> {
+        let kind = if self.kind == Kind::Legacy { Kind::Legacy } else { Kind::NonBlocking };
+        Self { kind, ..self.clone() }.predecessors(&self.context.tails.lock())
+    }
+
+    pub fn query(&self) -> Result<()> {
+        let is_idle = self.unfinished().is_empty();
+        self.context.check()?;
+        if is_idle { Ok(()) } else { Err(Code::NotReady.into()) }
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        self.unfinished().iter().for_each(|done| done.wait());
+        self.context.check()
+    }
+}
+
+impl Driver {
+    /// The stream that a handle names, if its context can be used.
+    pub fn stream(&self, handle: Handle) -> Result<Stream> {
+        const LEGACY: Handle = Handle(1);
+        const PER_THREAD: Handle = Handle(2);
+        thread_local! {
+            static THREAD_STREAM: Handle = Handle::unique();
+        }
+        let stream = match handle {
+            Handle::NULL | LEGACY => {
+                Stream { handle: LEGACY, context: self.current()?, kind: Kind::Legacy }
+            }
+            PER_THREAD => Stream {
+                handle: THREAD_STREAM.with(|handle| *handle),
+                context: self.current()?,
+                kind: Kind::Blocking,
+            },
+            _ => Stream::clone(&*self.streams.get(handle)?),
+        };
+        stream.context.check()?;
+        Ok(stream)
+    }
+
+    /// Queues a task behind the stream's earlier work, and behind `after`.
+    pub fn submit(
+        &self,
+        stream: &Stream,
+        task: Task,
+        after: Option<Arc<Completion>>,
+    ) -> Arc<Completion> {
+        let done = Arc::new(Completion::default());
+        let mut tails = stream.context.tails.lock();
+        let mut dependencies = stream.predecessors(&tails);
+        dependencies.extend(after);
+        dependencies.iter().for_each(|dependency| dependency.wanted.store(true, Ordering::Relaxed));
+        tails.retain(|tail| tail.stream != stream.handle && !tail.done.is_done());
+        tails.push(Tail { stream: stream.handle, kind: stream.kind, done: done.clone() });
+        self.enqueue(Work {
+            stream: stream.clone(),
+            dependencies,
+            task,
+            done: done.clone(),
+            submitted: Instant::now(),
+        });
+        done
+    }
+}
