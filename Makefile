@@ -1,0 +1,79 @@
+# make build                 the library, the `oxccl` command and `gpusim`, in target/release
+# make demo                  verifies a plan and runs it, on host memory and on simulated GPUs
+# make test [ONLY=FILTER]    formatting, lints and all tests; or only the tests that match
+# make install [PREFIX=DIR]  the library under NCCL's name, its headers, and the command
+#
+# Needs Rust, a C and C++ compiler, and Python with pip. Other tools are fetched from PyPI into
+# $(TOOLS), unless NVCC or LIBCLANG_PATH name your own. `NVCC=` builds for host memory only.
+
+PREFIX ?= /usr/local
+CARGO ?= cargo
+PYTHON ?= python3
+TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/oxccl
+
+RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
+# Every cargo command takes the same packages and profile, so that each reuses the others' work.
+CARGO_FLAGS := --workspace --release --locked
+
+# Pin all five: nvcc's wheel accepts any version of the others, but its ptxas does not.
+cuda-13.0.88 := nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-crt==13.0.88 \
+                nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85
+libclang-18.1.1 := libclang==18.1.1
+linters-0.17.8-2.5.0 := ruff==0.17.8 mypy==2.5.0
+
+ifeq ($(origin NVCC),undefined)
+BUILD_TOOLS := $(TOOLS)/cuda-13.0.88
+NVCC := $(BUILD_TOOLS)/nvidia/cu13/bin/nvcc
+endif
+ifeq ($(origin LIBCLANG_PATH),undefined)
+TEST_TOOLS := $(TOOLS)/libclang-18.1.1
+LIBCLANG_PATH := $(TEST_TOOLS)/clang/native
+endif
+export NVCC LIBCLANG_PATH
+
+PYTHON_FILES := $(shell find . \( -name target -o -name '.?*' \) -prune -o -name '*.py' -print)
+LINTERS := $(if $(PYTHON_FILES),$(TOOLS)/linters-0.17.8-2.5.0)
+
+.PHONY: build demo lint test install
+
+build: | $(BUILD_TOOLS)
+	$(CARGO) build $(CARGO_FLAGS)
+
+DEMO_PLAN := examples/plans/allreduce_ring_4.xml
+DEMO_BENCH := $(RELEASE)/oxccl bench allreduce -n 4 --plan $(DEMO_PLAN)
+
+demo: build
+	$(RELEASE)/oxccl verify $(DEMO_PLAN)
+	@printf '\nOn host memory:\n'
+	OXCCL_DEVICE=host $(DEMO_BENCH) -b 1K -e 16M -f 4
+	@printf '\nOn four simulated GPUs. The results are checked, but the timings mean nothing:\n'
+	OXCCL_DEVICE=cuda $(RELEASE)/gpusim --gpus 4 -- $(DEMO_BENCH) -b 1K -e 256K -f 4 -i 1
+
+lint: | $(BUILD_TOOLS) $(LINTERS)
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy $(CARGO_FLAGS) --all-targets -- -D warnings
+ifneq ($(LINTERS),)
+	$(LINTERS)/bin/ruff check --no-cache $(PYTHON_FILES)
+	PYTHONPATH=$(LINTERS) $(PYTHON) -m mypy --cache-dir $(RELEASE)/mypy $(PYTHON_FILES)
+endif
+
+# The tests of the C ABI load what `cargo build` leaves in $(RELEASE), which `cargo test` does not.
+test: $(if $(ONLY),,lint) | $(BUILD_TOOLS) $(TEST_TOOLS)
+	$(CARGO) build $(CARGO_FLAGS) --all-targets
+	$(CARGO) test $(CARGO_FLAGS) --no-fail-fast -- $(ONLY)
+
+ROOT := $(DESTDIR)$(abspath $(PREFIX))
+
+install: build
+	install -D -m 755 $(RELEASE)/oxccl '$(ROOT)/bin/oxccl'
+	install -D -m 755 $(RELEASE)/liboxccl.so '$(ROOT)/lib/libnccl.so.2'
+	ln -sf libnccl.so.2 '$(ROOT)/lib/libnccl.so'
+	install -D -m 644 -t '$(ROOT)/include' include/*.h
+	install -D -m 644 -t '$(ROOT)/lib/cmake/NCCL' packaging/*.cmake
+	install -d '$(ROOT)/lib/pkgconfig'
+	{ echo 'prefix=$(abspath $(PREFIX))'; cat packaging/nccl.pc.in; } > '$(ROOT)/lib/pkgconfig/nccl.pc'
+
+# A folder of the wheels in the variable of its name. It appears whole or not at all.
+$(TOOLS)/%:
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --target $@.$$$$ $($*) \
+	  && { mv -T $@.$$$$ $@ || rm -r $@.$$$$; }
