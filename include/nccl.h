@@ -294,17 +294,20 @@ NCCL_DECLARE_(ncclResult_t, ncclRecv,
 /* ---- MSCCL ---- */
 
 /* MSCCL's spelling of ncclAlltoAll. */
-ncclResult_t ncclAllToAll(const void* send, void* recv, size_t count, ncclDataType_t type,
-                          ncclComm_t comm, cudaStream_t stream);
+NCCL_DECLARE_(ncclResult_t, ncclAllToAll,
+              (const void* send, void* recv, size_t count, ncclDataType_t type, ncclComm_t comm,
+               cudaStream_t stream));
 
-/* Runs a loaded plan whose collective is "custom". Its chunks must divide `count`. */
-ncclResult_t ncclCustomCollective(const void* send, void* recv, size_t count, ncclDataType_t type,
-                                  ncclRedOp_t op, int index, ncclComm_t comm, cudaStream_t stream);
+/* Runs a plan whose collective is "custom": the one at `index` in the order of loading, or if that
+ * is not one, the first that fits. Its chunks must divide `count`. */
+NCCL_DECLARE_(ncclResult_t, ncclCustomCollective,
+              (const void* send, void* recv, size_t count, ncclDataType_t type, ncclRedOp_t op,
+               int index, ncclComm_t comm, cudaStream_t stream));
 
 typedef int mscclAlgoHandle_t;
 
-/* Loads a plan file for mscclRunAlgo, which runs it whatever its size range. The four arrays are
- * not used and may be NULL. */
+/* Loads a plan file for mscclRunAlgo, which runs it whatever its size range. `peer` and the four
+ * arrays are not used, and the arrays may be NULL. */
 ncclResult_t mscclLoadAlgo(const char* path, mscclAlgoHandle_t* handle, int rank);
 ncclResult_t mscclRunAlgo(const void* send, const size_t sendCounts[], const size_t sendOffsets[],
                           void* recv, const size_t recvCounts[], const size_t recvOffsets[],

@@ -1,0 +1,139 @@
+//! The C API, written out apart from the library's own bindings so that a slip in either shows.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::LazyLock;
+
+pub type Code = c_int;
+pub type Comm = *mut c_void;
+pub type Stream = *mut c_void;
+pub type Address = *mut u8;
+type Sizes = *const usize;
+
+pub const SUCCESS: Code = 0;
+pub const CUDA_ERROR: Code = 1;
+pub const SYSTEM_ERROR: Code = 2;
+pub const INVALID_ARGUMENT: Code = 4;
+pub const INVALID_USAGE: Code = 5;
+pub const REMOTE_ERROR: Code = 6;
+pub const TIMEOUT: Code = 8;
+
+pub const SCALAR_ON_DEVICE: c_int = 0;
+pub const SCALAR_ON_HOST: c_int = 1;
+
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+#[repr(C)]
+pub struct UniqueId(pub [u8; 128]);
+
+crate::c_functions!(Nccl {
+    fn ncclGetVersion(*mut c_int) -> Code;
+    fn ncclGetErrorString(Code) -> *const c_char;
+    fn ncclGetLastError(Comm) -> *const c_char;
+    fn ncclResetDebugInit() -> ();
+    fn ncclMemAlloc(*mut Address, usize) -> Code;
+    fn ncclMemFree(Address) -> Code;
+    fn ncclGetUniqueId(*mut UniqueId) -> Code;
+    fn ncclCommInitRank(*mut Comm, c_int, UniqueId, c_int) -> Code;
+    fn ncclCommInitRankConfig(*mut Comm, c_int, UniqueId, c_int, *const c_void) -> Code;
+    fn ncclCommInitAll(*mut Comm, c_int, *const c_int) -> Code;
+    fn ncclCommFinalize(Comm) -> Code;
+    fn ncclCommDestroy(Comm) -> Code;
+    fn ncclCommAbort(Comm) -> Code;
+    fn ncclCommCount(Comm, *mut c_int) -> Code;
+    fn ncclCommUserRank(Comm, *mut c_int) -> Code;
+    fn ncclCommCuDevice(Comm, *mut c_int) -> Code;
+    fn ncclCommGetAsyncError(Comm, *mut Code) -> Code;
+    fn ncclGroupStart() -> Code;
+    fn ncclGroupEnd() -> Code;
+    fn ncclRedOpCreatePreMulSum(*mut c_int, *const u8, c_int, c_int, Comm) -> Code;
+    fn ncclRedOpDestroy(c_int, Comm) -> Code;
+    fn ncclAllReduce(Address, Address, usize, c_int, c_int, Comm, Stream) -> Code;
+    fn ncclReduceScatter(Address, Address, usize, c_int, c_int, Comm, Stream) -> Code;
+    fn ncclReduce(Address, Address, usize, c_int, c_int, c_int, Comm, Stream) -> Code;
+    fn ncclAllGather(Address, Address, usize, c_int, Comm, Stream) -> Code;
+    fn ncclAlltoAll(Address, Address, usize, c_int, Comm, Stream) -> Code;
+    fn ncclAllToAll(Address, Address, usize, c_int, Comm, Stream) -> Code;
+    fn ncclBroadcast(Address, Address, usize, c_int, c_int, Comm, Stream) -> Code;
+    fn ncclBcast(Address, usize, c_int, c_int, Comm, Stream) -> Code;
+    fn ncclGather(Address, Address, usize, c_int, c_int, Comm, Stream) -> Code;
+    fn ncclScatter(Address, Address, usize, c_int, c_int, Comm, Stream) -> Code;
+    fn ncclSend(Address, usize, c_int, c_int, Comm, Stream) -> Code;
+    fn ncclRecv(Address, usize, c_int, c_int, Comm, Stream) -> Code;
+    fn ncclCustomCollective(Address, Address, usize, c_int, c_int, c_int, Comm, Stream) -> Code;
+    fn mscclLoadAlgo(*const c_char, *mut c_int, c_int) -> Code;
+    fn mscclRunAlgo(
+        Address, Sizes, Sizes, Address, Sizes, Sizes,
+        usize, c_int, c_int, c_int, c_int, c_int, Comm, Stream
+    ) -> Code;
+    fn mscclUnloadAlgo(c_int) -> Code;
+    fn oxcclLastAlgorithm(Comm) -> *const c_char;
+});
+
+pub fn nccl() -> &'static Nccl {
+    static NCCL: LazyLock<Nccl> = LazyLock::new(|| Nccl::load(&crate::built("liboxccl.so")));
+    &NCCL
+}
+
+/// Calls a function of the library and gives what it returns.
+///
+/// This is a C client: the caller answers for the pointers, and a wrong one fails the test's job.
+#[macro_export]
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        // SAFETY: see above.
+        unsafe { ($crate::nccl().$function)($($argument),*) }
+    };
+}
+
+/// A [`call!`] that must succeed.
+#[macro_export]
+macro_rules! ok {
+    ($function:ident $arguments:tt) => {
+        $crate::api::assert_success($crate::call!($function $arguments), stringify!($function))
+    };
+}
+
+#[track_caller]
+pub fn assert_success(code: Code, what: impl std::fmt::Debug) {
+    assert!(code == SUCCESS, "{what:?} failed with code {code}: {}", last_error());
+}
+
+/// Asserts that a call failed with `expected`, and with a sentence that has all of `words`.
+#[track_caller]
+pub fn assert_failure(code: Code, expected: Code, words: &[&str]) {
+    let sentence = last_error();
+    assert_eq!(code, expected, "the last error is {sentence:?}");
+    for word in words {
+        let found = sentence.to_lowercase().contains(&word.to_lowercase());
+        assert!(found, "{sentence:?} does not mention {word:?}");
+    }
+}
+
+/// Copies a string that the library returned.
+///
+/// # Safety
+/// `string` is null or a C string.
+pub unsafe fn text(string: *const c_char) -> String {
+    assert!(!string.is_null(), "the library returned a null string");
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(string) }.to_str().unwrap().to_owned()
+}
+
+pub fn last_error() -> String {
+    // SAFETY: the function accepts null, and returns a C string.
+    unsafe { text((nccl().ncclGetLastError)(std::ptr::null_mut())) }
+}
+
+pub fn unique_id() -> UniqueId {
+    let mut id = UniqueId([0; 128]);
+    ok!(ncclGetUniqueId(&mut id));
+    id
+}
+
+/// Makes the calls of `body` as one group, which must succeed.
+#[track_caller]
+pub fn group<T>(body: impl FnOnce() -> T) -> T {
+    ok!(ncclGroupStart());
+    let result = body();
+    ok!(ncclGroupEnd());
+    result
+}

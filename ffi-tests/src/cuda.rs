@@ -1,0 +1,43 @@
+//! The CUDA driver calls that a client needs. Under `gpusim` they are the simulator's.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::path::Path;
+use std::sync::LazyLock;
+
+use crate::api::{Address, Stream};
+
+pub type Context = *mut c_void;
+
+pub const STREAM_NON_BLOCKING: c_uint = 1;
+pub const NOT_READY: c_int = 600;
+
+crate::c_functions!(Driver {
+    fn cuInit(c_uint) -> c_int;
+    fn cuDeviceGetCount(*mut c_int) -> c_int;
+    fn cuDeviceGet(*mut c_int, c_int) -> c_int;
+    fn cuDevicePrimaryCtxRetain(*mut Context, c_int) -> c_int;
+    fn cuCtxGetCurrent(*mut Context) -> c_int;
+    fn cuCtxSetCurrent(Context) -> c_int;
+    fn cuStreamCreate(*mut Stream, c_uint) -> c_int;
+    fn cuStreamQuery(Stream) -> c_int;
+    fn cuStreamSynchronize(Stream) -> c_int;
+    fn cuMemAlloc_v2(*mut Address, usize) -> c_int;
+    fn cuMemFree_v2(Address) -> c_int;
+    fn cuMemcpyHtoDAsync_v2(Address, *const u8, usize, Stream) -> c_int;
+    fn cuMemcpyDtoHAsync_v2(*mut u8, Address, usize, Stream) -> c_int;
+});
+
+pub fn driver() -> &'static Driver {
+    static DRIVER: LazyLock<Driver> = LazyLock::new(|| Driver::load(Path::new("libcuda.so.1")));
+    &DRIVER
+}
+
+/// Calls a function of the driver, which must succeed. Pointers are as for [`crate::call!`].
+#[macro_export]
+macro_rules! cuda {
+    ($function:ident($($argument:expr),* $(,)?)) => {{
+        // SAFETY: see above.
+        let code = unsafe { ($crate::cuda::driver().$function)($($argument),*) };
+        assert!(code == 0, "{} failed with code {code}", stringify!($function));
+    }};
+}

@@ -1,0 +1,238 @@
+//! Starting ranks.
+//!
+//! A test starts its own executable again, under `gpusim` if need be, to run only that test. There
+//! it passes over the test's other jobs and becomes the *leader* of this one, which runs the ranks
+//! as threads or starts itself once more for each. So the code that leads up to a job runs in all
+//! of these processes, and should be cheap and have no effects.
+
+use std::cell::Cell;
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+use std::process::{self, Command};
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use tempfile::TempDir;
+
+use crate::api::{self, UniqueId};
+use crate::process::POLL;
+use crate::{Device, Rank, built, cuda_toolkit, run_to_success, skip};
+
+/// Which of the test's jobs this process belongs to.
+const JOB: &str = "OXCCL_TEST_JOB";
+const RANK: &str = "OXCCL_TEST_RANK";
+/// Set by the user to run the CUDA tests on the machine's own GPUs.
+const HARDWARE: &str = "OXCCL_TEST_HARDWARE";
+/// Made by the leader, to tell a job that succeeded from one that was never reached.
+const FINISHED: &str = "finished";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Executor {
+    Host,
+    Cuda,
+}
+
+impl Executor {
+    /// Whether its tests can run. If not, says that this one is skipped.
+    pub fn is_available(self) -> bool {
+        let has_kernels = cuda_toolkit().is_some() && crate::repository().join("src/cuda").exists();
+        let available = self == Self::Host || has_kernels;
+        if !available {
+            skip("this build of the library has no kernels");
+        }
+        available
+    }
+
+    /// `host` or `cuda`, for sizes that the simulator has no time for.
+    pub fn choose<T>(self, host: T, cuda: T) -> T {
+        if self == Self::Host { host } else { cuda }
+    }
+
+    /// A command that runs `program` with this executor. `simulator` are arguments for `gpusim`.
+    pub fn command(self, simulator: &[String], program: &Path) -> Command {
+        let mut command = Command::new(program);
+        if self == Self::Cuda && env::var_os(HARDWARE).is_none() {
+            command = Command::new(built("gpusim"));
+            command.args(simulator).arg("--").arg(program);
+        }
+        command.env("OXCCL_DEVICE", self.choose("host", "cuda"));
+        command
+    }
+}
+
+/// Ranks to start: by default each a process with a GPU of its own, in a fresh working folder.
+#[derive(Clone, Debug)]
+pub struct Job {
+    executor: Executor,
+    ranks: usize,
+    gpus: usize,
+    as_threads: bool,
+    deadline: Duration,
+    simulator: Vec<String>,
+    environment: Vec<(String, OsString)>,
+    files: Vec<(String, String)>,
+}
+
+/// What a job left behind.
+pub struct Outcome {
+    /// Standard output and standard error of all ranks.
+    pub output: String,
+    pub folder: TempDir,
+}
+
+impl Job {
+    pub fn new(executor: Executor, ranks: usize) -> Self {
+        Self {
+            executor,
+            ranks,
+            gpus: ranks,
+            as_threads: false,
+            deadline: Duration::from_secs(executor.choose(120, 300)),
+            simulator: Vec::new(),
+            environment: Vec::new(),
+            files: Vec::new(),
+        }
+    }
+
+    pub fn threads(self, as_threads: bool) -> Self {
+        Self { as_threads, ..self }
+    }
+
+    /// Rank `r` gets GPU `r % gpus`.
+    pub fn gpus(self, gpus: usize) -> Self {
+        Self { gpus, ..self }
+    }
+
+    pub fn deadline(self, deadline: Duration) -> Self {
+        Self { deadline, ..self }
+    }
+
+    /// Adds arguments for `gpusim`.
+    pub fn simulator(mut self, arguments: &[&str]) -> Self {
+        self.simulator.extend(arguments.iter().map(|&argument| argument.to_owned()));
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.environment.push((name.to_owned(), value.as_ref().to_owned()));
+        self
+    }
+
+    /// Puts a file in the working folder.
+    pub fn file(mut self, path: &str, contents: impl Into<String>) -> Self {
+        self.files.push((path.to_owned(), contents.into()));
+        self
+    }
+
+    /// Runs `body` on each rank of a new communicator, as [`Job::launch`] does.
+    #[track_caller]
+    pub fn run(&self, body: impl Fn(&Rank) + Sync) -> Option<Outcome> {
+        self.launch(|seat| {
+            let rank = Rank::join(seat);
+            body(&rank);
+            rank.destroy();
+        })
+    }
+
+    /// Runs `body` once for each rank, and fails the test if one panics or the deadline passes.
+    ///
+    /// Gives no outcome if the job is skipped, or in a process that belongs to a later job.
+    #[track_caller]
+    pub fn launch(&self, body: impl Fn(&Seat) + Sync) -> Option<Outcome> {
+        thread_local!(static JOBS_SO_FAR: Cell<usize> = const { Cell::new(0) });
+        let number = JOBS_SO_FAR.replace(JOBS_SO_FAR.get() + 1).to_string();
+        match env::var(JOB) {
+            Ok(ours) if ours == number => self.take_part(&body),
+            Err(_) if self.executor.is_available() => Some(self.supervise(&number)),
+            _ => None,
+        }
+    }
+
+    #[track_caller]
+    fn supervise(&self, number: &str) -> Outcome {
+        let folder = TempDir::new().unwrap();
+        for (path, contents) in &self.files {
+            let path = folder.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, contents).unwrap();
+        }
+        let simulator =
+            [&["--gpus".to_owned(), self.gpus.to_string()], &self.simulator[..]].concat();
+        let mut command = self.executor.command(&simulator, &env::current_exe().unwrap());
+        command.args([thread::current().name().unwrap(), "--exact", "--nocapture", "--quiet"]);
+        command.envs(self.environment.iter().cloned()).env(JOB, number).current_dir(&folder);
+        let output = run_to_success(&mut command, self.deadline);
+        assert!(folder.path().join(FINISHED).exists(), "job {number} did not run:\n{output}");
+        Outcome { output, folder }
+    }
+
+    fn take_part(&self, body: &(impl Fn(&Seat) + Sync)) -> ! {
+        // SAFETY: only sets a timer, which ends this process should its supervisor be killed.
+        unsafe { libc::alarm(self.deadline.as_secs() as u32 + 5) };
+        // Unwinding could wait for the other ranks.
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            report(panic);
+            // SAFETY: ends the process.
+            unsafe { libc::_exit(101) }
+        }));
+
+        let sit = |index| {
+            let device = Device::open(self.executor, index, self.ranks);
+            body(&Seat { index, ranks: self.ranks, device, rounds: Cell::new(0) });
+        };
+        if let Ok(index) = env::var(RANK) {
+            sit(index.parse().unwrap());
+            process::exit(0);
+        }
+        thread::scope(|scope| {
+            for index in 0..self.ranks {
+                scope.spawn(move || if self.as_threads { sit(index) } else { run_process(index) });
+            }
+        });
+        fs::write(FINISHED, "").unwrap();
+        process::exit(0);
+    }
+}
+
+fn run_process(index: usize) {
+    let mut command = Command::new(env::current_exe().unwrap());
+    let status =
+        command.args(env::args_os().skip(1)).env(RANK, index.to_string()).status().unwrap();
+    assert!(status.success(), "rank {index} ended with {status}");
+}
+
+/// A rank's place in its job, before it has a communicator.
+pub struct Seat {
+    pub index: usize,
+    pub ranks: usize,
+    pub device: Device,
+    rounds: Cell<usize>,
+}
+
+impl Seat {
+    /// Gives every rank's `contribution`, once all have made one. It goes through files.
+    pub fn exchange(&self, contribution: &[u8]) -> Vec<Vec<u8>> {
+        let round = self.rounds.replace(self.rounds.get() + 1);
+        let path = |index| format!("exchange-{round}-{index}");
+        let draft = path(self.index) + "-draft";
+        fs::write(&draft, contribution).and_then(|()| fs::rename(draft, path(self.index))).unwrap();
+        let await_file = |index| loop {
+            match fs::read(path(index)) {
+                Ok(contents) => break contents,
+                Err(_) => thread::sleep(POLL),
+            }
+        };
+        (0..self.ranks).map(await_file).collect()
+    }
+
+    pub fn barrier(&self) {
+        self.exchange(&[]);
+    }
+
+    /// A new id, made by rank 0.
+    pub fn unique_id(&self) -> UniqueId {
+        let ours = if self.index == 0 { api::unique_id().0.to_vec() } else { Vec::new() };
+        UniqueId(self.exchange(&ours).swap_remove(0).try_into().unwrap())
+    }
+}

@@ -1,0 +1,155 @@
+//! Every sound third-party plan in `$OXCCL_TEST_CORPUS/plans`, through the C ABI.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use oxccl_ffi_tests::*;
+
+use crate::properties::seeded;
+
+/// A row of `INDEX.tsv`.
+struct Plan {
+    path: PathBuf,
+    /// A collective's name, or for a custom plan the pattern, perhaps with `:NUMBER`.
+    pattern: String,
+    ranks: usize,
+    protocol: String,
+}
+
+fn sound_plans() -> Vec<Plan> {
+    let Some(corpus) = env::var_os("OXCCL_TEST_CORPUS") else {
+        skip("OXCCL_TEST_CORPUS is not set");
+        return Vec::new();
+    };
+    let folder = Path::new(&corpus).join("plans");
+    assert!(folder.is_absolute(), "OXCCL_TEST_CORPUS must be an absolute path");
+    let index = fs::read_to_string(folder.join("INDEX.tsv")).unwrap();
+    let rows = index.lines().skip(1).map(|line| line.split('\t').collect::<Vec<_>>());
+    let sound = rows.filter(|row| matches!(row[6], "ok" | "clobbers-input")).map(|row| Plan {
+        path: folder.join(row[0]),
+        pattern: row[2].to_owned(),
+        ranks: row[3].parse().unwrap(),
+        protocol: row[4].to_owned(),
+    });
+    let plans: Vec<_> = sound.collect();
+    assert!(!plans.is_empty());
+    plans
+}
+
+impl Plan {
+    fn collective(&self) -> Collective {
+        match self.pattern.as_str() {
+            "allreduce" => Collective::AllReduce,
+            "allgather" => Collective::AllGather,
+            "reducescatter" => Collective::ReduceScatter,
+            "alltoall" => Collective::AllToAll,
+            _ => Collective::Custom,
+        }
+    }
+
+    /// How many chunks a call's `count` elements are cut into.
+    fn chunks_per_count(&self) -> usize {
+        let text = fs::read_to_string(&self.path).unwrap();
+        let value = text.split_once("nchunksperloop=\"").unwrap().1.split('"').next().unwrap();
+        let is_wide = self.collective().wide_buffers() != (false, false);
+        value.parse::<usize>().unwrap() / if is_wide { self.ranks } else { 1 }
+    }
+
+    fn custom_result(&self, rank: usize, count: usize) -> Vec<Piece> {
+        let (name, number) = self.pattern.split_once(':').unwrap_or((&self.pattern, "0"));
+        let (number, share) = (number.parse::<usize>().unwrap(), count / self.ranks);
+        let for_each_rank = |piece: &dyn Fn(usize) -> Piece| (0..self.ranks).map(piece).collect();
+        match name {
+            "alltoprev" if rank + 1 == self.ranks => Vec::new(),
+            "alltoprev" => vec![Piece::from_rank(rank + 1, 0, count)],
+            "broadcast" => vec![Piece::from_rank(number, 0, count)],
+            "gather" if rank != number => Vec::new(),
+            "gather" => for_each_rank(&|from| Piece::from_rank(from, 0, share)),
+            "reducegather" => for_each_rank(&|owner| {
+                let first = owner / number * number;
+                Piece { ranks: first..first + number, start: owner % number * share, count: share }
+            }),
+            _ => panic!("no reference for {name}"),
+        }
+    }
+
+    fn assert_runs(&self, case: Case, rank: &Rank) {
+        if case.collective == Collective::Custom {
+            case.prepare_expecting(rank, &self.custom_result(rank.index, case.count)).run();
+        } else {
+            case.run(rank);
+        }
+        assert_eq!(
+            rank.last_algorithm(),
+            self.path.file_name().unwrap().to_str().unwrap(),
+            "{case:?}"
+        );
+    }
+
+    fn test(&self, executor: Executor) {
+        let buffer_bytes = executor.choose(65536, 16384);
+        let config = format!(
+            r#"<msccl_algos><load path="{}" minbytes="0" maxbytes="{}" proto="{}"/></msccl_algos>"#,
+            self.path.display(),
+            1u64 << 40,
+            self.protocol
+        );
+        let job = Job::new(executor, self.ranks).file("config.xml", config);
+        let job = job.env("MSCCL_CONFIG", "config.xml").env("OXCCL_STRICT_PLANS", "1");
+        job.env("NCCL_BUFFSIZE", buffer_bytes.to_string()).run(|rank| {
+            let (collective, chunks) = (self.collective(), self.chunks_per_count());
+            let is_custom = collective == Collective::Custom;
+            let mut rng = seeded(chunks << 8 | self.ranks);
+            let mut case = |per_chunk: usize, remainder: usize| Case {
+                count: per_chunk * chunks + if is_custom { 0 } else { remainder % chunks },
+                op: if is_custom { Op::Sum } else { rng.choice(Op::ALL).unwrap() },
+                ..Case::random_of(collective, &mut rng, self.ranks, 1)
+            };
+
+            for placement in Placement::ALL {
+                self.assert_runs(Case { placement, ..case(1, 0) }, rank);
+                self.assert_runs(Case { placement, ..case(37, chunks - 1) }, rank);
+            }
+            if collective.reduces() && !is_custom {
+                let scaling =
+                    [(Type::F32, Op::Avg), (Type::I32, Op::Avg), (Type::Bf16, Op::HostPreMulSum)];
+                for (data_type, op) in scaling {
+                    for placement in
+                        executor.choose(&Placement::ALL[..], &[Placement::Mixed]).iter().copied()
+                    {
+                        self.assert_runs(Case { data_type, op, placement, ..case(9, 1) }, rank);
+                    }
+                }
+            }
+            // A link holds two messages, so no slice exceeds half of its buffer, and a chunk that
+            // exceeds the buffer takes at least three passes.
+            let many_passes = case(buffer_bytes / 4 + 5, 1);
+            let (data_type, placement) = (Type::I32, Placement::Mixed);
+            self.assert_runs(Case { data_type, placement, aligned: true, ..many_passes }, rank);
+        });
+    }
+}
+
+fn test_plans(executor: Executor, protocol: &str) {
+    let most_ranks = executor.choose(usize::MAX, 8);
+    for plan in
+        sound_plans().iter().filter(|plan| plan.protocol == protocol && plan.ranks <= most_ranks)
+    {
+        println!("{}", plan.path.display());
+        plan.test(executor);
+    }
+}
+
+on_both_executors! {
+    fn simple_plans(executor) {
+        test_plans(executor, "Simple");
+    }
+
+    fn ll_plans(executor) {
+        test_plans(executor, "LL");
+    }
+
+    fn ll128_plans(executor) {
+        test_plans(executor, "LL128");
+    }
+}

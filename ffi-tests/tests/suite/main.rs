@@ -1,0 +1,14 @@
+//! Tests of the release library through its C ABI. `docs/testing.md` gives an overview.
+
+mod arguments;
+mod builtins;
+mod corpus;
+mod exports;
+mod groups;
+mod lifecycle;
+mod logging;
+mod plans;
+mod programs;
+mod properties;
+mod sizes;
+mod transfers;

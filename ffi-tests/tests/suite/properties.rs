@@ -1,0 +1,129 @@
+//! Seeded random calls against the reference, with the library choosing the algorithm.
+
+use fastrand::Rng;
+use oxccl_ffi_tests::*;
+
+/// The same on all ranks. Setting `OXCCL_TEST_SEED` explores other cases.
+pub fn seeded(stream: usize) -> Rng {
+    let base = std::env::var("OXCCL_TEST_SEED").map_or(0, |seed| seed.parse::<u64>().unwrap());
+    Rng::with_seed(base << 20 | stream as u64)
+}
+
+fn random_calls(job: Job, stream: usize, calls: usize, max_bytes: usize) {
+    job.run(|rank| {
+        let mut rng = seeded(stream << 8 | rank.ranks);
+        for _ in 0..calls {
+            Case::random(&mut rng, rank.ranks, max_bytes).run(rank);
+        }
+    });
+}
+
+on_both_executors! {
+    fn ranks_as_processes(executor) {
+        for &ranks in executor.choose(&[1, 2, 3, 4, 5, 7, 8, 13][..], &[1, 2, 3, 4, 7]) {
+            let (calls, max_bytes) = executor.choose((400, 2 << 20), (60, 128 << 10));
+            random_calls(Job::new(executor, ranks), 1, calls, max_bytes);
+        }
+    }
+
+    fn ranks_as_threads(executor) {
+        for &ranks in executor.choose(&[2, 3, 6, 17][..], &[2, 5]) {
+            let (calls, max_bytes) = executor.choose((300, 2 << 20), (60, 128 << 10));
+            random_calls(Job::new(executor, ranks).threads(true), 2, calls, max_bytes);
+        }
+    }
+
+    fn with_the_smallest_link_buffers(executor) {
+        for ranks in [2, 5] {
+            let (calls, max_bytes) = executor.choose((300, 256 << 10), (50, 64 << 10));
+            random_calls(Job::new(executor, ranks).env("NCCL_BUFFSIZE", "8192"), 3, calls, max_bytes);
+        }
+    }
+
+    /// Leaves to chance none of the combinations that have code of their own.
+    fn every_type_with_every_operator(executor) {
+        for ranks in [1, 2, 3] {
+            Job::new(executor, ranks).run(|rank| {
+                let mut rng = seeded(4);
+                for (data_type, op) in Type::ALL.into_iter().flat_map(|t| Op::ALL.map(|op| (t, op))) {
+                    for (collective, aligned) in [(Collective::AllReduce, true), (Collective::ReduceScatter, false)] {
+                        let (count, seed) = (rng.usize(300..700), rng.u64(..));
+                        Case { count, data_type, op, aligned, seed, ..Case::new(collective) }.run(rank);
+                    }
+                }
+            });
+        }
+    }
+
+    /// Calls that follow each other closely, so that a fast rank runs ahead of a slow one.
+    fn queued_calls(executor) {
+        for ranks in [2, 4] {
+            Job::new(executor, ranks).run(|rank| {
+                let mut rng = seeded(5);
+                for _ in 0..executor.choose(20, 2) {
+                    let cases = (0..40).map(|_| Case::random(&mut rng, rank.ranks, 4 << 10));
+                    let calls: Vec<_> = cases.map(|case| case.prepare(rank)).collect();
+                    calls.iter().for_each(Call::issue);
+                    calls.into_iter().for_each(Call::check);
+                }
+            });
+        }
+    }
+
+    /// Calls that differ in one argument, which a cache of prepared calls must tell apart.
+    fn calls_that_nearly_repeat(executor) {
+        Job::new(executor, 3).run(|rank| {
+            let mut rng = seeded(6);
+            let mut case = Case::new(Collective::AllReduce);
+            for _ in 0..executor.choose(1500, 100) {
+                let other = Case::random(&mut rng, rank.ranks, 4 << 10);
+                case.seed = other.seed;
+                match rng.u8(..7) {
+                    0 => case.collective = other.collective,
+                    1 => case.count = other.count.min(256),
+                    2 => case.data_type = other.data_type,
+                    3 => case.op = other.op,
+                    4 => case.root = other.root,
+                    5 => case.placement = other.placement,
+                    _ => case.aligned = other.aligned,
+                }
+                case.run(rank);
+            }
+        });
+    }
+
+    /// Here the order of a sum does matter, and must not depend on the rank or the run.
+    fn inexact_sums_are_the_same_on_all_ranks(executor) {
+        for ranks in [2, 3, 6] {
+            Job::new(executor, ranks).launch(|seat| {
+                let rank = Rank::join(seat);
+                let mut rng = seeded(seat.index);
+                for count in [7, 1000, executor.choose(300_000, 20_000)] {
+                    let values = (0..count).map(|_| Type::F32.encode(rng.f64() - 0.5));
+                    let input = Buffer::new(&rank.device, &Type::F32.pack(values));
+                    let results = [(); 2].map(|()| {
+                        let output = Buffer::new(&rank.device, &vec![rank.index as u8; 4 * count]);
+                        let (kind, op, stream) = (Type::F32 as i32, Op::Sum as i32, rank.device.stream);
+                        ok!(ncclAllReduce(input.at(0), output.at(0), count, kind, op, rank.comm, stream));
+                        output.read()
+                    });
+                    assert!(seat.exchange(&results[0]).iter().all(|theirs| *theirs == results[1]));
+                }
+                rank.destroy();
+            });
+        }
+    }
+
+    fn a_half_precision_average_does_not_overflow(executor) {
+        Job::new(executor, 4).run(|rank| {
+            let large = Type::F16.pack([Type::F16.encode(60_000.0); 40]);
+            let buffer = Buffer::new(&rank.device, &large);
+            let (kind, op, stream) = (Type::F16 as i32, Op::Avg as i32, rank.device.stream);
+            ok!(ncclAllReduce(buffer.at(0), buffer.at(0), 40, kind, op, rank.comm, stream));
+            for element in buffer.read().chunks(2) {
+                let average = Type::F16.decode(u16::from_le_bytes([element[0], element[1]]).into());
+                assert!((average - 60_000.0).abs() <= 32.0, "{average}");
+            }
+        });
+    }
+}

@@ -1,0 +1,78 @@
+//! Counts at both ends of the range.
+
+use std::slice;
+
+use oxccl_ffi_tests::*;
+
+on_both_executors! {
+    fn every_small_count(executor) {
+        for ranks in [2, 3] {
+            Job::new(executor, ranks).run(|rank| {
+                let mut rng = crate::properties::seeded(14);
+                for count in 0..=executor.choose(300, 18) {
+                    for collective in Collective::STANDARD {
+                        Case { count, ..Case::random_of(collective, &mut rng, ranks, 1) }.run(rank);
+                    }
+                }
+            });
+        }
+    }
+}
+
+#[test]
+fn buffers_larger_than_any_cache() {
+    for ranks in [2, 3] {
+        Job::new(Executor::Host, ranks).run(|rank| {
+            let mut rng = crate::properties::seeded(15);
+            for collective in Collective::STANDARD {
+                let case = Case::random_of(collective, &mut rng, ranks, 1);
+                let segments = if collective.wide_buffers() == (false, false) { 1 } else { ranks };
+                Case { count: (70 << 20) / segments / case.data_type.bytes() + 3, ..case }
+                    .run(rank);
+            }
+        });
+    }
+}
+
+/// In place and checked in place, since copies of buffers this large would not fit everywhere.
+#[test]
+fn a_count_past_2_to_the_31() {
+    const COUNT: usize = (1 << 31) + 5;
+    // A prime period, so that an offset that wraps at a power of two shows.
+    let pattern = |factor: u8| {
+        (0..65_521)
+            .map(|at: u32| (at % 251) as u8)
+            .map(|value| value.wrapping_mul(factor))
+            .collect::<Vec<_>>()
+    };
+    let job = Job::new(Executor::Host, 2)
+        .file("sum.xml", crate::plans::allreduce(&format!(r#"minBytes="{COUNT}""#)));
+    job.env("MSCCL_XML_FILES", "sum.xml").run(|rank| {
+        let mut memory = vec![0xa5u8; COUNT + 1];
+        let (comm, stream, kind) = (rank.comm, rank.device.stream, Type::U8 as i32);
+        let ours = pattern(rank.index as u8 + 1);
+        for part in memory[..COUNT].chunks_mut(ours.len()) {
+            part.copy_from_slice(&ours[..part.len()]);
+        }
+        let start = memory.as_mut_ptr();
+        let holds = |count: usize, factor: u8| {
+            // SAFETY: `memory` is that long, and no call is running.
+            let (data, expected) =
+                (unsafe { slice::from_raw_parts(start, count) }, pattern(factor));
+            data.chunks(expected.len()).all(|part| *part == expected[..part.len()])
+        };
+
+        ok!(ncclAllReduce(start, start, COUNT, kind, Op::Sum as i32, comm, stream));
+        assert!(holds(COUNT, 3) && rank.last_algorithm() == "sum.xml");
+        ok!(ncclAllReduce(start, start, COUNT - 1, kind, Op::Sum as i32, comm, stream));
+        assert!(holds(COUNT - 1, 6) && rank.last_algorithm().starts_with("builtin:"));
+        ok!(ncclReduce(start, start, COUNT - 1, kind, Op::Sum as i32, 1, comm, stream));
+        if rank.index == 1 {
+            ok!(ncclSend(start, COUNT - 1, kind, 0, comm, stream));
+        } else {
+            ok!(ncclRecv(start, COUNT - 1, kind, 1, comm, stream));
+        }
+        assert!(holds(COUNT - 1, 12));
+        assert_eq!(memory[COUNT - 1..], [pattern(3)[(COUNT - 1) % ours.len()], 0xa5]);
+    });
+}
