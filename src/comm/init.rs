@@ -64,7 +64,7 @@ fn set_up(communicator: &Communicator, peers: &mut Peers, settings: &Settings) -
     tracing::info!("rank {rank} of {ranks} is ready on {memory}; {machine} machine, {plans} plans");
     Ok(State {
         engine,
-        planner: Planner::new(rank, selector, settings.strict_plans),
+        planner: Planner::new(rank, selector),
         operators: Operators::new(ranks),
         finalized: false,
     })
@@ -84,6 +84,7 @@ pub fn selector(
         machine: settings.machine.clone().unwrap_or(machine),
         entries,
         algorithm: settings.algorithm,
+        strict: settings.strict_plans,
         protocols: settings.protocols.clone().unwrap_or(Protocol::ALL.into()),
     }
 }

@@ -2,7 +2,6 @@
 
 use std::ffi::CStr;
 
-use oxccl_plan::catalog::Entry;
 use oxccl_plan::lower::Usage;
 use oxccl_plan::select::{Call, Choice, Selector};
 use oxccl_plan::{Buffer, Collective, Placement};
@@ -76,13 +75,12 @@ pub struct Planner {
 struct Maker {
     rank: u32,
     selector: Selector,
-    strict: bool,
     routines: Routines,
 }
 
 impl Planner {
-    pub fn new(rank: u32, selector: Selector, strict: bool) -> Self {
-        let maker = Maker { rank, selector, strict, routines: Routines::default() };
+    pub fn new(rank: u32, selector: Selector) -> Self {
+        let maker = Maker { rank, selector, routines: Routines::default() };
         Self { recipes: Vec::new(), numbers: FxHashMap::default(), last: None, maker }
     }
 
@@ -153,7 +151,12 @@ impl Maker {
         let name = choice[0].name();
         log::scoped(|| {
             let (rank, bytes, protocol) = (self.rank, call.bytes(ranks), choice[0].protocol);
-            tracing::debug!("rank {rank}: {collective} of {bytes} bytes runs {name}, {protocol}");
+            let event =
+                format!("rank {rank}: {collective} of {bytes} bytes runs {name}, {protocol}");
+            match self.selector.misses(&call) {
+                misses if misses.0.is_empty() => tracing::debug!("{event}"),
+                misses => tracing::info!("{event}; passed over {misses}"),
+            }
         });
 
         // Without a reduction, only the bytes have to agree between ranks.
@@ -185,44 +188,21 @@ impl Maker {
     }
 
     fn choose(&self, call: &Call, plan: PlanChoice) -> Result<Choice> {
-        let entries = &self.selector.entries;
-        let is_candidate = |entry: &&Entry| entry.verified.plan.shape.collective == call.collective;
         let named = match plan {
             PlanChoice::Automatic => None,
             PlanChoice::Loaded(handle) => Some(loaded::get(handle)?),
             // MSCCL ignores the index, so one that names no custom plan is no error.
             PlanChoice::Custom(index) => usize::try_from(index)
                 .ok()
-                .and_then(|at| entries.get(at))
-                .filter(is_candidate)
+                .and_then(|index| self.selector.entries.get(index))
+                .filter(|entry| entry.verified.plan.shape.collective == Collective::Custom)
                 .cloned(),
         };
-        let candidates: Vec<_> = match &named {
-            Some(entry) => vec![entry],
-            None => entries.iter().filter(is_candidate).collect(),
+        let choice = match named {
+            Some(entry) => (self.selector.consider(&entry, call))
+                .map_err(|reason| format!("{} does not serve the call: {reason}", entry.name)),
+            None => self.selector.choose(call).map_err(|unserved| unserved.to_string()),
         };
-        let mut reasons = Vec::new();
-        for entry in candidates {
-            match self.selector.consider(entry, call) {
-                Ok(choice) => return Ok(choice),
-                Err(reason) => reasons.push(format!("{}: {reason}", entry.name)),
-            }
-        }
-        let (collective, count, reasons) = (call.collective, call.count, reasons.join("; "));
-        if !reasons.is_empty() {
-            let message = format!("no plan serves this {collective} of count {count}: {reasons}");
-            if plan != PlanChoice::Automatic {
-                return Err(Error::new(Code::InvalidUsage, message));
-            } else if self.strict {
-                fail!(InvalidUsage, "{message} (an error under OXCCL_STRICT_PLANS)");
-            }
-            log::scoped(|| tracing::info!("rank {}: {message}", self.rank));
-        }
-        match self.selector.choose(call) {
-            Some(choice) => Ok(choice),
-            None => {
-                fail!(InvalidUsage, "no custom plan for {} ranks is loaded", self.selector.ranks)
-            }
-        }
+        choice.map_err(|message| Error::new(Code::InvalidUsage, message))
     }
 }

@@ -54,10 +54,10 @@ pub fn run(Command::Explain(args): &Command) -> Outcome {
 
     let mut out = io::stdout().lock();
     writeln!(out, "call: {}", describe_call(&call, &selector))?;
-    let failure = settings.strict_plans.then(|| strict_failure(&call, &selector, &loaded));
-    let choice = match failure.flatten() {
-        Some(cause) => Err(cause),
-        None => selector.choose(&call).ok_or("no plan serves it, and no built-in is custom"),
+    let choice = if selector.strict && !loaded.rejected.is_empty() {
+        Err("under OXCCL_STRICT_PLANS, a bad file fails init".into())
+    } else {
+        selector.choose(&call).map_err(|unserved| unserved.to_string())
     };
     match &choice {
         Ok(parts) => parts.iter().try_for_each(|part| writeln!(out, "{}", describe_part(part)))?,
@@ -85,20 +85,6 @@ impl Explain {
             0 => Err(format!("the smallest {collective} that moves anything has {smallest} bytes")),
             count => Ok(Call { collective, count, element_bytes, root }),
         }
-    }
-}
-
-fn strict_failure(call: &Call, selector: &Selector, loaded: &Loaded) -> Option<&'static str> {
-    let entries = selector.entries.iter();
-    let mut candidates =
-        entries.filter(|entry| entry.verified.plan.shape.collective == call.collective).peekable();
-    if !loaded.rejected.is_empty() {
-        Some("under OXCCL_STRICT_PLANS, a bad file fails init")
-    } else if candidates.peek().is_some() && candidates.all(|e| selector.consider(e, call).is_err())
-    {
-        Some("under OXCCL_STRICT_PLANS, one of the plans for this collective must serve it")
-    } else {
-        None
     }
 }
 

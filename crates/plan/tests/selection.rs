@@ -27,7 +27,7 @@ fn entry(name: &str, collective: Collective, root: u32, instances: u32) -> Entry
 
 fn selector(ranks: u32, target: Target, entries: Vec<Entry>) -> Selector {
     let (machine, protocols) = ("ndv4".into(), Protocol::ALL.into());
-    Selector { ranks, target, machine, entries, algorithm: None, protocols }
+    Selector { ranks, target, machine, entries, algorithm: None, protocols, strict: false }
 }
 
 fn floats(collective: Collective, count: usize) -> Call {
@@ -89,7 +89,7 @@ fn builtins_cover_every_count_exactly_once() {
         {
             let selector = Selector { algorithm, ..selector(ranks, target, vec![]) };
             for count in [1, 2, 7, 255, 4099, 70_001, 1 << 20, (1 << 31) + 5] {
-                let Some(choice) = selector.choose(&floats(collective, count)) else {
+                let Ok(choice) = selector.choose(&floats(collective, count)) else {
                     assert_eq!(collective, Collective::Custom);
                     continue;
                 };

@@ -4,6 +4,7 @@
 
 mod builtins;
 
+use std::fmt;
 use std::ops::RangeInclusive;
 
 use smallvec::SmallVec;
@@ -133,6 +134,28 @@ fn describe(range: &RangeInclusive<u64>) -> String {
     }
 }
 
+/// Why nothing serves a call.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unserved {
+    #[error("no custom plan for this number of ranks is loaded")]
+    NoCustomPlan,
+    #[error("no custom plan serves the call: {0}")]
+    Custom(Misses),
+    #[error("under OXCCL_STRICT_PLANS a plan must serve the call: {0}")]
+    Strict(Misses),
+}
+
+/// The plans of a call's collective that do not serve it, by name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Misses(pub Vec<(String, PassedOver)>);
+
+impl fmt::Display for Misses {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let each: Vec<_> = self.0.iter().map(|(name, why)| format!("{name}: {why}")).collect();
+        f.write_str(&each.join("; "))
+    }
+}
+
 /// Everything besides the call that a choice depends on. Ranks agree on it at init.
 #[derive(Clone, Debug)]
 pub struct Selector {
@@ -145,16 +168,31 @@ pub struct Selector {
     pub algorithm: Option<Algorithm>,
     /// The protocols that built-ins may use; not empty.
     pub protocols: Vec<Protocol>,
+    /// Whether built-ins are barred from the collectives that have plans.
+    pub strict: bool,
 }
 
 impl Selector {
-    /// `None` only for a custom collective that no plan serves.
-    pub fn choose(&self, call: &Call) -> Option<Choice> {
-        let planned = self.entries.iter().find_map(|entry| self.consider(entry, call).ok());
-        planned.or_else(|| {
-            let has_builtins = call.collective != Collective::Custom;
-            has_builtins.then(|| self.complete(self.builtin(call), call))
-        })
+    pub fn choose(&self, call: &Call) -> Result<Choice, Unserved> {
+        if let Some(choice) = self.entries.iter().find_map(|entry| self.consider(entry, call).ok())
+        {
+            return Ok(choice);
+        }
+        let misses = self.misses(call);
+        match (call.collective, misses.0.is_empty()) {
+            (Collective::Custom, true) => Err(Unserved::NoCustomPlan),
+            (Collective::Custom, false) => Err(Unserved::Custom(misses)),
+            (_, false) if self.strict => Err(Unserved::Strict(misses)),
+            _ => Ok(self.complete(self.builtin(call), call)),
+        }
+    }
+
+    pub fn misses(&self, call: &Call) -> Misses {
+        let misses = self.entries.iter().filter_map(|entry| match self.consider(entry, call) {
+            Ok(_) | Err(PassedOver::Collective(_)) => None,
+            Err(reason) => Some((entry.name.clone(), reason)),
+        });
+        Misses(misses.collect())
     }
 
     /// For work that a rank does by itself on the same executor.

@@ -91,6 +91,8 @@ pub fn verify(plan: &Plan, placement: Placement) -> Result<Report, Fault> {
 /// No step may write the input buffer, find there anything but the caller's value, or touch a
 /// buffer that its rank lacks. `scaled` stands for an operator that scales what is read through the
 /// input buffer: results must consist of such reads, and copying one onto its alias is a write.
+/// Conflicting steps must be ordered within their rank: under LL a message can overtake the local
+/// stores of the step that sends it.
 pub fn verify_lowered(
     plan: &Plan,
     placements: &[Placement],
@@ -100,7 +102,10 @@ pub fn verify_lowered(
     assert!(passes > 0 && placements.len() == plan.shape.ranks as usize);
     let rules = Rules { passes, lowered: true, scaled: scaled && plan.shape.collective.reduces() };
     let memory = Memory::new(plan, |rank| placements[rank as usize], rules)?;
-    prove(&memory).map(|findings| findings.remarks)
+    let Findings { graph, ordered_by_messages, remarks } = prove(&memory)?;
+    let Some(conflict) = ordered_by_messages.first() else { return Ok(remarks) };
+    let cause = format!("only messages order it after {}", graph.name(conflict.earlier));
+    Err(graph.fault(FaultKind::Race, conflict.later, cause))
 }
 
 /// The root that best explains what a rooted plan computes, whatever its shape says.
