@@ -1,7 +1,14 @@
-//! Build script of the library.
+//! Gives the library its soname and compiles its CUDA kernels.
+
+#[path = "build/kernels.rs"]
+mod kernels;
 
 fn main() {
     // Programs linked against NCCL ask the loader for this name.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libnccl.so.2");
-    println!("cargo::rerun-if-changed=build.rs");
+    if let Err(cause) = kernels::build() {
+        for line in format!("cannot build the CUDA kernels: {cause}").lines() {
+            println!("cargo::error={line}");
+        }
+    }
 }

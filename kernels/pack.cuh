@@ -21,6 +21,23 @@ OXCCL_INLINE Pack pack_of(u64 low, u64 high) {
   return {u32(low), u32(low >> 32), u32(high), u32(high >> 32)};
 }
 
+// Spelled out, since the compiler otherwise picks the slower generic form for a computed address.
+OXCCL_INLINE Pack load(Address address) {
+  Pack pack;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pack.x), "=r"(pack.y), "=r"(pack.z), "=r"(pack.w)
+               : "l"(address)
+               : "memory");
+  return pack;
+}
+
+OXCCL_INLINE void store(Address address, Pack pack) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(address), "r"(pack.x), "r"(pack.y), "r"(pack.z), "r"(pack.w)
+               : "memory");
+}
+
 OXCCL_INLINE Pack load_volatile(Address address) {
   Pack pack;
   asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -97,14 +114,14 @@ OXCCL_INLINE void store_misaligned(Address address, Pack pack) {
 
 OXCCL_INLINE Pack load_any(Address address, u32 bytes) {
   if (bytes < kPackBytes) return load_partial(address, bytes);
-  return address % kPackBytes == 0 ? global<Pack>(address) : load_misaligned(address);
+  return address % kPackBytes == 0 ? load(address) : load_misaligned(address);
 }
 
 OXCCL_INLINE void store_any(Address address, u32 bytes, Pack pack) {
   if (bytes < kPackBytes) {
     store_partial(address, bytes, pack);
   } else if (address % kPackBytes == 0) {
-    global<Pack>(address) = pack;
+    store(address, pack);
   } else {
     store_misaligned(address, pack);
   }

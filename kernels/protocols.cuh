@@ -31,7 +31,7 @@ struct Simple {
     const Address first = slot.address + pack_index(tile, 0) * kPackBytes;
 #pragma unroll
     for (u32 i = 0; i < kUnroll; ++i) {
-      if (pack_index(tile, i) < packs) global<Pack>(first + i * kWarp * kPackBytes) = data[i];
+      if (pack_index(tile, i) < packs) store(first + i * kWarp * kPackBytes, data[i]);
     }
   }
 
@@ -39,7 +39,7 @@ struct Simple {
     const Address first = slot.address + pack_index(tile, 0) * kPackBytes;
 #pragma unroll
     for (u32 i = 0; i < kUnroll; ++i) {
-      if (pack_index(tile, i) < packs) data[i] = global<Pack>(first + i * kWarp * kPackBytes);
+      if (pack_index(tile, i) < packs) data[i] = load(first + i * kWarp * kPackBytes);
     }
     return true;
   }

@@ -74,7 +74,7 @@ OXCCL_INLINE bool move_data(const Track& track, const Job& job, const Operand* o
     const Tile<Wire> tile(extent, index);
     const auto fetch = [&](const Operand& from, Packs& data) {
       if (from.place == Place::Link) return Wire::receive(track, from.slot, index, packs, data);
-      tile.load(from.slices, data);
+      tile.read(from.slices, data);
       if (from.place == Place::Input && job.scale != Scale::None) scale(job, data);
       return true;
     };
@@ -93,7 +93,7 @@ OXCCL_INLINE bool move_data(const Track& track, const Job& job, const Operand* o
       if (to.place == Place::Link) {
         Wire::send(to.slot, index, packs, result);
       } else {
-        tile.store(to.slices, result);
+        tile.write(to.slices, result);
       }
     }
     return true;

@@ -30,40 +30,42 @@ struct Slices {
 template <typename Wire>
 class Tile {
  public:
-  OXCCL_INLINE Tile(Extent extent, u32 tile) {
+  OXCCL_INLINE Tile(Extent extent, u32 tile) : slice_bytes_(extent.slice_bytes) {
     const u32 slice_packs = extent.slice_packs();
 #pragma unroll
     for (u32 i = 0; i < kUnroll; ++i) {
       const u32 pack = Wire::pack_index(tile, i);
       slice_[i] = extent.count == 1 ? 0 : pack / slice_packs;
-      offset_[i] = (pack - slice_[i] * slice_packs) * kPackBytes;
-      bytes_[i] = pack < extent.packs() ? min(extent.slice_bytes - offset_[i], kPackBytes) : 0;
-      whole_ &= bytes_[i] % kPackBytes == 0;
+      const u32 offset = (pack - slice_[i] * slice_packs) * kPackBytes;
+      offset_[i] = pack < extent.packs() ? offset : slice_bytes_;
+      whole_ &= bytes(i) % kPackBytes == 0;
     }
   }
 
-  OXCCL_INLINE void load(const Slices slices, Packs& data) const {
+  OXCCL_INLINE void read(const Slices slices, Packs& data) const {
     if (whole_ && slices.is_regular()) {
-      for_each_pack([&](u32 i) { data[i] = global<Pack>(regular_address(slices, i)); });
+      for_each_pack([&](u32 i) { data[i] = load(regular_address(slices, i)); });
     } else {
-      for_each_pack([&](u32 i) { data[i] = load_any(address(slices, i), bytes_[i]); });
+      for_each_pack([&](u32 i) { data[i] = load_any(address(slices, i), bytes(i)); });
     }
   }
 
-  OXCCL_INLINE void store(const Slices slices, const Packs& data) const {
+  OXCCL_INLINE void write(const Slices slices, const Packs& data) const {
     if (whole_ && slices.is_regular()) {
-      for_each_pack([&](u32 i) { global<Pack>(regular_address(slices, i)) = data[i]; });
+      for_each_pack([&](u32 i) { store(regular_address(slices, i), data[i]); });
     } else {
-      for_each_pack([&](u32 i) { store_any(address(slices, i), bytes_[i], data[i]); });
+      for_each_pack([&](u32 i) { store_any(address(slices, i), bytes(i), data[i]); });
     }
   }
 
  private:
+  OXCCL_INLINE u32 bytes(u32 i) const { return min(slice_bytes_ - offset_[i], kPackBytes); }
+
   template <typename Visit>
   OXCCL_INLINE void for_each_pack(Visit visit) const {
 #pragma unroll
     for (u32 i = 0; i < kUnroll; ++i) {
-      if (bytes_[i] != 0) visit(i);
+      if (offset_[i] != slice_bytes_) visit(i);
     }
   }
 
@@ -78,8 +80,8 @@ class Tile {
   }
 
   u32 slice_[kUnroll];
-  u32 offset_[kUnroll];
-  u32 bytes_[kUnroll];  // Zero past the end of the message.
+  u32 offset_[kUnroll];  // The slice's end, for a pack that is not in the message.
+  u32 slice_bytes_;
   bool whole_ = true;
 };
 

@@ -54,8 +54,8 @@ OXCCL_INLINE void copy_in_block(const Copy copy) {
   for_each_tile<Simple>(extent.packs(), [&](u32 index) {
     const Tile<Simple> tile(extent, index);
     Packs data = {};
-    tile.load(Slices::one(copy.from), data);
-    tile.store(Slices::one(copy.to), data);
+    tile.read(Slices::one(copy.from), data);
+    tile.write(Slices::one(copy.to), data);
     return true;
   });
 }

@@ -40,6 +40,8 @@ pub struct Settings {
     pub buffer_bytes: Option<usize>,
     /// `NCCL_P2P_DISABLE`
     pub peer_access_disabled: bool,
+    /// `NCCL_CUMEM_ENABLE=0`
+    pub virtual_memory_disabled: bool,
     /// `MSCCL_XML_FILES`, `MSCCL_CONFIG` and `MSCCL_ALGO_DIR`
     pub plan_sources: Sources,
 }
@@ -55,6 +57,7 @@ impl Settings {
             protocols: parsed("NCCL_PROTO", parse_protocols)?,
             buffer_bytes: parsed("NCCL_BUFFSIZE", parse_buffer_bytes)?,
             peer_access_disabled: parsed("NCCL_P2P_DISABLE", parse_switch)?.unwrap_or(false),
+            virtual_memory_disabled: parsed("NCCL_CUMEM_ENABLE", parse_switch)? == Some(false),
             plan_sources: Sources {
                 xml_files: raw("MSCCL_XML_FILES"),
                 config: raw("MSCCL_CONFIG").map(PathBuf::from),

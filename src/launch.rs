@@ -3,6 +3,7 @@
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 
+use oxccl_plan::catalog::Entry;
 use oxccl_plan::{Geometry, Schedule};
 
 use crate::arithmetic::Arithmetic;
@@ -60,4 +61,6 @@ pub struct Batch {
     pub transfers: Vec<Transfer>,
     /// The distinct streams that the calls named, the first call's first.
     pub streams: Vec<usize>,
+    /// Plans that launches run, and whose links have yet to be set up.
+    pub new_plans: Vec<Entry>,
 }

@@ -9,6 +9,8 @@ pub mod comm;
 pub mod config;
 mod control;
 #[doc(hidden)]
+pub mod cuda;
+#[doc(hidden)]
 pub mod error;
 #[doc(hidden)]
 pub mod ffi;

@@ -5,21 +5,34 @@ use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 
+use crate::config::Settings;
+use crate::cuda::Device;
 use crate::error::{Result, fail};
 
 const HOST_ALIGNMENT: usize = 4096;
 
+enum Block {
+    Host(Layout),
+    Gpu(Device),
+}
+
 /// By address.
-static HOST_BLOCKS: Mutex<BTreeMap<usize, Layout>> = Mutex::new(BTreeMap::new());
+static BLOCKS: Mutex<BTreeMap<usize, Block>> = Mutex::new(BTreeMap::new());
 
 pub fn allocate(bytes: usize) -> Result<usize> {
+    let (address, block) = match Device::find(Settings::from_env()?.device, None)? {
+        Some(device) => (device.allocate(bytes.max(1))?, Block::Gpu(device)),
+        None => allocate_on_host(bytes)?,
+    };
+    BLOCKS.lock().insert(address, block);
+    Ok(address)
+}
+
+fn allocate_on_host(bytes: usize) -> Result<(usize, Block)> {
     let layout = Layout::from_size_align(bytes.max(1), HOST_ALIGNMENT).ok();
     // SAFETY: the size is not zero.
     match layout.map(|layout| (unsafe { alloc(layout) } as usize, layout)) {
-        Some((address @ 1.., layout)) => {
-            HOST_BLOCKS.lock().insert(address, layout);
-            Ok(address)
-        }
+        Some((address @ 1.., layout)) => Ok((address, Block::Host(layout))),
         _ => fail!(System, "cannot allocate {bytes} bytes of host memory"),
     }
 }
@@ -27,10 +40,14 @@ pub fn allocate(bytes: usize) -> Result<usize> {
 /// # Safety
 /// Nothing uses the memory afterwards.
 pub unsafe fn free(address: usize) -> Result<()> {
-    let Some(layout) = HOST_BLOCKS.lock().remove(&address) else {
+    let Some(block) = BLOCKS.lock().remove(&address) else {
         fail!(InvalidArgument, "{address:#x} is not a live allocation of ncclMemAlloc");
     };
-    // SAFETY: `allocate` made it with this layout, and it has just left the table.
-    unsafe { dealloc(address as *mut u8, layout) };
+    match block {
+        // SAFETY: `allocate` made it with this layout, and it has just left the table.
+        Block::Host(layout) => unsafe { dealloc(address as *mut u8, layout) },
+        // SAFETY: `allocate` made it on this device, and it has just left the table.
+        Block::Gpu(device) => unsafe { device.free(address) }?,
+    }
     Ok(())
 }

@@ -9,8 +9,9 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use super::engine::Engine;
 use super::operators::Operators;
 use super::planner::Planner;
-use super::{Request, group};
+use super::{PlanChoice, Request, group, loaded};
 use crate::arithmetic::{DataType, Scale};
+use crate::cuda::AbortHandle;
 use crate::error::{Code, Error, Result, fail};
 use crate::launch::Transfer;
 
@@ -38,7 +39,11 @@ pub struct Communicator {
     tag: AtomicU64,
     pub rank: u32,
     pub ranks: u32,
+    /// The ordinal of its GPU, if it has one.
+    pub device: Option<i32>,
     aborted: Arc<AtomicBool>,
+    /// Kernels watch a word of their own.
+    kernel_abort: OnceLock<AbortHandle>,
     /// Once set, the links may be out of step, and every later call fails.
     failure: OnceLock<Error>,
     last_algorithm: AtomicPtr<c_char>,
@@ -46,12 +51,14 @@ pub struct Communicator {
 }
 
 impl Communicator {
-    pub(super) fn allocate(rank: u32, ranks: u32) -> &'static Self {
+    pub(super) fn allocate(rank: u32, ranks: u32, device: Option<i32>) -> &'static Self {
         let communicator = &*Box::leak(Box::new(Self {
             tag: AtomicU64::new(LIVE),
             rank,
             ranks,
+            device,
             aborted: Arc::default(),
+            kernel_abort: OnceLock::new(),
             failure: OnceLock::new(),
             last_algorithm: AtomicPtr::new(c"".as_ptr().cast_mut()),
             state: Mutex::new(None),
@@ -87,6 +94,9 @@ impl Communicator {
         // Relaxed: `destroy` writes the tag before it takes the lock that we hold.
         if self.tag.load(Ordering::Relaxed) != LIVE {
             return Err(destroyed());
+        }
+        if let Some(handle) = state.engine.abort_handle() {
+            self.kernel_abort.get_or_init(|| handle);
         }
         *place = Some(Box::new(state));
         Ok(())
@@ -148,12 +158,32 @@ impl Communicator {
         }
         let recipe = planner.plan(request, arithmetic)?;
         self.set_last_algorithm(recipe.name);
+        if let PlanChoice::Loaded(handle) = request.plan {
+            self.admit(engine, handle, stream)?;
+        }
         if group::is_open() {
             group::add(self, stream, |batch| batch.launches.extend_from_slice(&recipe.launches));
             return Ok(());
         }
         // SAFETY: the launches stay within the buffers that the caller vouches for.
         unsafe { engine.submit(&recipe.launches, stream) }.map_err(|error| self.fail(error))
+    }
+
+    /// Sets up the links of a plan from `mscclLoadAlgo`, now or when the open group ends.
+    #[inline(never)]
+    fn admit(&'static self, engine: &mut Engine, handle: i32, stream: usize) -> Result<()> {
+        if self.device.is_none() {
+            return Ok(());
+        }
+        let entry = loaded::get(handle)?;
+        if !engine.lacks(&entry) {
+            Ok(())
+        } else if group::is_open() {
+            group::add(self, stream, |batch| batch.new_plans.push(entry));
+            Ok(())
+        } else {
+            engine.admit(&[entry]).map_err(|error| self.fail(error))
+        }
     }
 
     /// Sends or receives, or inside a group holds the transfer back until the group ends.
@@ -200,6 +230,9 @@ impl Communicator {
         self.fail(Error::new(Code::InvalidUsage, "the communicator was aborted"));
         // Relaxed: the flag is the whole message.
         self.aborted.store(true, Ordering::Relaxed);
+        if let Some(kernels) = self.kernel_abort.get() {
+            kernels.abort();
+        }
         self.destroy()
     }
 }

@@ -3,34 +3,50 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use oxccl_plan::catalog::Entry;
 use oxccl_plan::select::Target;
 
-use crate::config::{DeviceKind, Settings};
+use crate::config::Settings;
 use crate::control::Peers;
-use crate::error::{Result, fail};
-use crate::host;
+use crate::cuda::{self, AbortHandle, Device, Share};
+use crate::error::Result;
 use crate::launch::{Batch, Launch};
+use crate::{host, log};
 
+#[expect(clippy::large_enum_variant, reason = "a host call is spared a pointer to follow")]
 pub enum Engine {
     Host(host::Executor),
+    /// The peers come once init is over, and serve plans that are loaded later.
+    Cuda(Box<cuda::Executor>, Option<Peers>),
 }
 
 impl Engine {
-    /// Collective.
+    /// Collective. With no device, the engine works on host memory.
     pub fn connect(
+        device: Option<Device>,
         peers: &mut Peers,
         settings: &Settings,
+        entries: &[Entry],
         aborted: Arc<AtomicBool>,
     ) -> Result<Self> {
-        if settings.device == Some(DeviceKind::Cuda) {
-            fail!(InvalidUsage, "this build of oxccl has no CUDA executor");
+        Ok(match device {
+            Some(device) => {
+                Self::Cuda(cuda::Executor::connect(device, peers, settings, entries)?.into(), None)
+            }
+            None => Self::Host(host::Executor::connect(peers, settings, aborted)?),
+        })
+    }
+
+    pub fn keep(&mut self, peers: Peers) {
+        if let Self::Cuda(_, place) = self {
+            *place = Some(peers);
         }
-        Ok(Self::Host(host::Executor::connect(peers, settings, aborted)?))
     }
 
     pub fn target(&self) -> Target {
         match self {
             Self::Host(executor) => Target::Host { capacity: executor.capacity() },
+            Self::Cuda(executor, _) => executor.target(),
         }
     }
 
@@ -38,19 +54,45 @@ impl Engine {
     pub fn machine(&self) -> String {
         match self {
             Self::Host(_) => "generic".into(),
+            Self::Cuda(executor, _) => executor.machine().into(),
         }
     }
 
-    /// Runs, or puts on `_stream`, the launches of a call made outside any group.
+    pub fn abort_handle(&self) -> Option<AbortHandle> {
+        match self {
+            // It watches the flag that it was connected with.
+            Self::Host(_) => None,
+            Self::Cuda(executor, _) => Some(executor.abort_handle()),
+        }
+    }
+
+    /// Whether `entry`, which init did not know, has to be admitted before it can run.
+    pub fn lacks(&self, entry: &Entry) -> bool {
+        matches!(self, Self::Cuda(executor, _) if !executor.has_admitted(entry))
+    }
+
+    /// Collective: sets up the links that `entries` need.
+    pub fn admit(&mut self, entries: &[Entry]) -> Result<()> {
+        let Self::Cuda(executor, Some(peers)) = self else { return Ok(()) };
+        let admitted = log::scoped(|| entries.iter().try_for_each(|e| executor.admit(peers, e)));
+        admitted.inspect_err(|error| peers.report(error))
+    }
+
+    /// Runs, or puts on `stream`, the launches of a call made outside any group.
     ///
     /// # Safety
     /// The launches' addresses are valid until they have run.
     #[inline]
-    pub unsafe fn submit(&mut self, launches: &[Launch], _stream: usize) -> Result<()> {
+    pub unsafe fn submit(&mut self, launches: &[Launch], stream: usize) -> Result<()> {
         match self {
             Self::Host(executor) => {
                 // SAFETY: the caller vouches for the addresses.
                 unsafe { executor.run(launches) }.inspect_err(|_| executor.abandon())
+            }
+            Self::Cuda(executor, _) => {
+                let share = Share { executor, launches, transfers: &[], streams: &[stream] };
+                // SAFETY: as above.
+                unsafe { cuda::enqueue(&mut [share]) }
             }
         }
     }
@@ -60,9 +102,30 @@ impl Engine {
     /// # Safety
     /// The batches' addresses are valid until they have run.
     pub unsafe fn submit_group(group: Vec<(&mut Self, &Batch)>) -> Vec<Result<()>> {
-        let on_host = group.into_iter().map(|(Self::Host(executor), batch)| (executor, batch));
+        let (mut on_host, mut on_gpus, mut host_places) = (Vec::new(), Vec::new(), Vec::new());
+        for (place, (engine, batch)) in group.into_iter().enumerate() {
+            let Batch { launches, transfers, streams, .. } = batch;
+            match engine {
+                Self::Host(executor) => {
+                    on_host.push((executor, batch));
+                    host_places.push(place);
+                }
+                Self::Cuda(executor, _) => {
+                    on_gpus.push(Share { executor, launches, transfers, streams });
+                }
+            }
+        }
+        // The GPUs go first, as that does not wait.
         // SAFETY: the caller vouches for the addresses.
-        unsafe { host::run_group(on_host.collect()) }
+        let mut outcomes = vec![unsafe { cuda::enqueue(&mut on_gpus) }; on_gpus.len()];
+        if !on_host.is_empty() {
+            // SAFETY: as above.
+            for (place, outcome) in host_places.into_iter().zip(unsafe { host::run_group(on_host) })
+            {
+                outcomes.insert(place, outcome);
+            }
+        }
+        outcomes
     }
 
     /// Returns once all submitted work has run.
@@ -70,6 +133,7 @@ impl Engine {
         match self {
             // A host call has run by the time it returns.
             Self::Host(_) => Ok(()),
+            Self::Cuda(executor, _) => executor.drain(),
         }
     }
 }

@@ -119,16 +119,20 @@ fn close_now((communicator, closing): (&Communicator, Closing)) -> Result<()> {
     }
 }
 
+fn run_inits(inits: Vec<Init>) -> Result<()> {
+    side_by_side(inits, Init::run)
+}
+
 /// Each on a thread of its own, since they may be ranks that wait for each other.
-fn run_inits(mut inits: Vec<Init>) -> Result<()> {
-    let Some(last) = inits.pop() else { return Ok(()) };
+fn side_by_side<T: Send>(mut ranks: Vec<T>, run: impl Fn(T) -> Result<()> + Sync) -> Result<()> {
+    let Some(last) = ranks.pop() else { return Ok(()) };
     std::thread::scope(|scope| {
-        let spawn = |init: Init| {
+        let spawn = |rank: T| {
             let builder = std::thread::Builder::new().name("oxccl-init".into());
-            builder.spawn_scoped(scope, || init.run()).or_cannot("start a thread for init")
+            builder.spawn_scoped(scope, || run(rank)).or_cannot("start a thread for init")
         };
-        let threads: Vec<_> = inits.into_iter().map(spawn).collect::<Result<_>>()?;
-        let own = last.run();
+        let threads: Vec<_> = ranks.into_iter().map(spawn).collect::<Result<_>>()?;
+        let own = run(last);
         let outcomes = threads
             .into_iter()
             .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
@@ -145,6 +149,13 @@ unsafe fn submit(mut batches: Vec<(&'static Communicator, Batch)>) -> Result<()>
         pair_own_transfers(communicator.rank, &mut state, batch)?;
         states.push(state);
     }
+    let admitting = states.iter_mut().zip(&batches).filter(|(_, own)| !own.1.new_plans.is_empty());
+    side_by_side(
+        admitting.map(|(state, own)| (&mut state.engine, own)).collect(),
+        |(engine, (communicator, batch))| {
+            engine.admit(&batch.new_plans).map_err(|error| communicator.fail(error))
+        },
+    )?;
     let group =
         states.iter_mut().zip(&batches).map(|(state, (_, batch))| (&mut state.engine, batch));
     // SAFETY: `end` was promised valid buffers.

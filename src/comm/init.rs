@@ -11,6 +11,7 @@ use super::operators::Operators;
 use super::planner::Planner;
 use crate::config::Settings;
 use crate::control::{Peers, UniqueId};
+use crate::cuda::Device;
 use crate::error::{Result, fail};
 use crate::{log, plans};
 
@@ -20,15 +21,17 @@ pub struct Init {
     id: UniqueId,
     /// A bad setting is reported only after joining, so that the other ranks hear of it.
     settings: Result<Settings>,
+    /// Found on the caller's thread, and likewise reported late. `None` is host memory.
+    device: Result<Option<Device>>,
 }
 
 impl Init {
-    pub fn new(id: UniqueId, rank: u32, ranks: u32) -> Self {
-        Self {
-            communicator: Communicator::allocate(rank, ranks),
-            id,
-            settings: Settings::from_env(),
-        }
+    /// On a GPU, the rank takes the one with this `ordinal`, or else the thread's current one.
+    pub fn new(id: UniqueId, rank: u32, ranks: u32, ordinal: Option<i32>) -> Self {
+        let settings = Settings::from_env();
+        let device = settings.clone().and_then(|settings| Device::find(settings.device, ordinal));
+        let ordinal = device.clone().ok().flatten().map(|device| device.ordinal());
+        Self { communicator: Communicator::allocate(rank, ranks, ordinal), id, settings, device }
     }
 
     pub fn run(self) -> Result<()> {
@@ -36,22 +39,30 @@ impl Init {
         let state = log::scoped(|| {
             let timeout = self.settings.clone().unwrap_or_default().init_timeout();
             let mut peers = Peers::join(&self.id, communicator.rank, communicator.ranks, timeout)?;
-            let state =
-                self.settings.and_then(|settings| set_up(communicator, &mut peers, &settings));
-            state.inspect_err(|error| peers.report(error))
+            let state = (self.settings)
+                .and_then(|settings| set_up(communicator, self.device?, &mut peers, &settings));
+            let mut state = state.inspect_err(|error| peers.report(error))?;
+            state.engine.keep(peers);
+            Ok(state)
         });
         communicator.start(state)
     }
 }
 
-fn set_up(communicator: &Communicator, peers: &mut Peers, settings: &Settings) -> Result<State> {
+fn set_up(
+    communicator: &Communicator,
+    device: Option<Device>,
+    peers: &mut Peers,
+    settings: &Settings,
+) -> Result<State> {
     let (rank, ranks) = (peers.rank(), peers.ranks());
     let loaded = plans::load(&settings.plan_sources, ranks);
     if let Some(rejected) = loaded.rejected.first().filter(|_| settings.strict_plans) {
         fail!(InvalidUsage, "{rejected} (an error under OXCCL_STRICT_PLANS)");
     }
-    agree(peers, settings, &loaded.entries)?;
-    let engine = Engine::connect(peers, settings, communicator.abort_flag())?;
+    agree(peers, device, settings, &loaded.entries)?;
+    let engine =
+        Engine::connect(device, peers, settings, &loaded.entries, communicator.abort_flag())?;
     let selector = selector(settings, ranks, engine.target(), engine.machine(), loaded.entries);
     // No rank succeeds unless all do.
     peers.all_gather(&())?;
@@ -90,12 +101,18 @@ pub fn selector(
 }
 
 /// Fails on every rank unless all would select the same algorithm for every call.
-fn agree(peers: &mut Peers, settings: &Settings, entries: &[Entry]) -> Result<()> {
+fn agree(
+    peers: &mut Peers,
+    device: Option<Device>,
+    settings: &Settings,
+    entries: &[Entry],
+) -> Result<()> {
     fn shown(value: Option<impl std::fmt::Debug>) -> String {
         value.map_or("unset".into(), |value| format!("{value:?}"))
     }
     let terms = [
         ("the version of oxccl", env!("CARGO_PKG_VERSION").to_owned()),
+        ("the kind of communicator (OXCCL_DEVICE)", device.map_or("host", |_| "cuda").to_owned()),
         ("OXCCL_MACHINE", shown(settings.machine.as_ref())),
         ("OXCCL_ALGO", shown(settings.algorithm)),
         ("OXCCL_STRICT_PLANS", u8::from(settings.strict_plans).to_string()),

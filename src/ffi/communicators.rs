@@ -40,15 +40,20 @@ unsafe fn init_rank(
         let ranks = rank_count(ranks)?;
         let rank = arguments::rank("rank", rank, ranks)?;
         let id = UniqueId::from_bytes(&id.internal.map(|byte| byte.to_ne_bytes()[0]))?;
-        create(comm, vec![Init::new(id, rank, ranks)])
+        create(comm, vec![Init::new(id, rank, ranks, None)])
     }
 }
 
-unsafe fn init_all(comms: *mut ncclComm_t, ranks: c_int, _devices: *const c_int) -> Result<()> {
+unsafe fn init_all(comms: *mut ncclComm_t, ranks: c_int, devices: *const c_int) -> Result<()> {
     non_null("comms", comms)?;
     let (ranks, id) = (rank_count(ranks)?, UniqueId::generate()?);
+    let init = |rank: u32| {
+        // SAFETY: the array, if there is one, has an element for each rank.
+        let listed = (!devices.is_null()).then(|| unsafe { devices.add(rank as usize).read() });
+        Init::new(id, rank, ranks, listed.or(Some(rank.cast_signed())))
+    };
     // SAFETY: the array has an element for each rank.
-    unsafe { create(comms, (0..ranks).map(|rank| Init::new(id, rank, ranks)).collect()) }
+    unsafe { create(comms, (0..ranks).map(init).collect()) }
 }
 
 /// As in NCCL, closing a null communicator does nothing.
@@ -109,7 +114,7 @@ exports! {
 
     fn ncclCommCuDevice(comm: ncclComm_t, device: *mut c_int) {
         // SAFETY: both are null or valid.
-        unsafe { communicator(comm).and_then(|_| store("device", device, -1)) }
+        unsafe { store("device", device, communicator(comm)?.device.unwrap_or(-1)) }
     }
 
     fn ncclCommGetAsyncError(comm: ncclComm_t, state: *mut ncclResult_t) {

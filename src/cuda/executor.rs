@@ -1,0 +1,256 @@
+//! One rank's executor, from init to its end.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use oxccl_plan::Link;
+use oxccl_plan::catalog::Entry;
+use oxccl_plan::select::Target;
+
+use super::abi::{Address, MAX_THREADS, RANK_STATE_BYTES, WORD_BYTES, Words};
+use super::code::{Code, Residence};
+use super::device::Device;
+use super::host_memory::{HostMemory, Pages};
+use super::kernels::Kernels;
+use super::layout::{Lane, LinkSet, Sizes};
+use super::links::{Connector, Ports};
+use super::retire::Holdings;
+use super::stream::{Event, Stream};
+use super::topology::Topology;
+use crate::config::Settings;
+use crate::control::Peers;
+use crate::error::{Result, fail};
+use crate::launch::Routine;
+
+/// One block must be able to give a thread to the sends to, and the receives from, every peer.
+const MAX_RANKS: u32 = MAX_THREADS / 2;
+/// For work that does not fit in a launch's argument.
+pub const SPILL_BYTES: usize = 2 << 20;
+/// For compiled routines.
+const STORE_BYTES: usize = 1 << 20;
+/// How long an aborted executor waits for its kernel, which may be queued behind one that is stuck.
+const ABORT_PATIENCE: Duration = Duration::from_millis(500);
+
+/// Lets any thread end an executor's waiting kernels, without the executor.
+pub struct AbortHandle(Weak<Pages>);
+
+impl AbortHandle {
+    pub fn abort(&self) {
+        if let Some(pages) = self.0.upgrade() {
+            // Relaxed: the word is the whole message.
+            pages.first_word().store(1, Ordering::Relaxed);
+        }
+    }
+}
+
+/// The parts of a rank's device memory that no peer touches.
+#[derive(Clone, Copy)]
+pub(super) struct Private {
+    pub state: Address,
+    pub spill: Address,
+    pub scratch: Address,
+    store_next: Address,
+    store_end: Address,
+}
+
+impl Private {
+    /// With the address past its end.
+    fn at(state: Address, sizes: &Sizes) -> (Self, Address) {
+        let spill = state + RANK_STATE_BYTES.next_multiple_of(256) as u64;
+        let store_next = spill + SPILL_BYTES as u64;
+        let scratch = store_next + STORE_BYTES as u64;
+        let private = Self { state, spill, scratch, store_next, store_end: scratch };
+        (private, scratch + sizes.scratch_bytes as u64)
+    }
+}
+
+pub struct Executor {
+    pub(super) device: Device,
+    pub(super) kernels: Arc<Kernels>,
+    pub(super) topology: Topology,
+    pub(super) sizes: Sizes,
+    pub(super) ports: Ports,
+    pub(super) private: Private,
+    /// By routine.
+    pub(super) codes: Vec<Option<Code>>,
+    /// Kept between launches, so that describing one allocates nothing.
+    pub(super) words: Words,
+    /// Recorded after each launch. The next waits for it, since it may be on another stream.
+    pub(super) last_launch: Arc<Event>,
+    /// Joins a group's other streams into its first.
+    pub(super) junction: Event,
+    pub(super) abort_word: Address,
+    abort_pages: Arc<Pages>,
+    /// Plans whose links are known to exist.
+    admitted: Vec<Entry>,
+    holdings: Holdings,
+}
+
+impl Executor {
+    /// Collective. Loads the kernels, and sets up links for built-ins, transfers and `entries`.
+    pub fn connect(
+        device: Device,
+        peers: &mut Peers,
+        settings: &Settings,
+        entries: &[Entry],
+    ) -> Result<Self> {
+        let ranks = peers.ranks();
+        if ranks > MAX_RANKS {
+            fail!(InvalidUsage, "{ranks} ranks on one host's GPUs are more than {MAX_RANKS}");
+        }
+        let (kernels, last_launch) = (Kernels::of(device)?, Arc::new(Event::new(device)?));
+        let junction = Event::new(device)?;
+        let mut holdings = Holdings::new(kernels.clone(), last_launch.clone());
+        let (abort, _) = HostMemory::create(device, WORD_BYTES)?;
+        let (abort_word, abort_pages) = (abort.address, abort.pages.clone());
+        holdings.0.pinned.push(abort);
+
+        let topology = Topology::discover(device, kernels.resident_blocks, peers, settings)?;
+        if topology.blocks < 2 {
+            fail!(InvalidUsage, "too many ranks share a GPU: each needs two resident blocks");
+        }
+        let sizes = Sizes::choose(ranks, topology.blocks, settings.buffer_bytes);
+        let links = LinkSet {
+            common: sizes.common_lanes().collect(),
+            ..LinkSet::of_plans(entries, &sizes)
+        };
+        let (mut ports, private_bytes) = (Ports::default(), Private::at(0, &sizes).1 as usize);
+        let arena = Connector {
+            device,
+            kernels: &kernels,
+            topology: &topology,
+            sizes: &sizes,
+            held: &mut holdings.0,
+            ports: &mut ports,
+        }
+        .connect(peers, links, private_bytes, RANK_STATE_BYTES)?;
+
+        Ok(Self {
+            device,
+            kernels,
+            topology,
+            sizes,
+            ports,
+            private: Private::at(arena, &sizes).0,
+            codes: Vec::new(),
+            words: Words::default(),
+            last_launch,
+            junction,
+            abort_word,
+            abort_pages,
+            admitted: Vec::new(),
+            holdings,
+        })
+    }
+
+    pub fn target(&self) -> Target {
+        self.sizes.target()
+    }
+
+    pub fn machine(&self) -> &str {
+        &self.topology.machine
+    }
+
+    pub fn abort_handle(&self) -> AbortHandle {
+        AbortHandle(Arc::downgrade(&self.abort_pages))
+    }
+
+    pub fn has_admitted(&self, entry: &Entry) -> bool {
+        let identity = |entry: &Entry| (entry.verified.digest, entry.protocol);
+        self.admitted.iter().any(|known| identity(known) == identity(entry))
+    }
+
+    /// Sets up the links of a plan that init did not know. Collective, if any are missing.
+    pub fn admit(&mut self, peers: &mut Peers, entry: &Entry) -> Result<()> {
+        if self.has_admitted(entry) {
+            return Ok(());
+        }
+        let mut links = LinkSet::of_plans([entry], &self.sizes);
+        links.particular.retain(|link| !self.ports.particular.contains(link));
+        if !links.particular.is_empty() {
+            // Allocating may wait for the GPU. Past here, every earlier call is on it for all ranks.
+            peers.all_gather(&())?;
+            Connector {
+                device: self.device,
+                kernels: &self.kernels,
+                topology: &self.topology,
+                sizes: &self.sizes,
+                held: &mut self.holdings.0,
+                ports: &mut self.ports,
+            }
+            .connect(peers, links, 0, 0)?;
+        }
+        self.admitted.push(entry.clone());
+        Ok(())
+    }
+
+    /// Returns once all enqueued work has run, or the executor has been aborted.
+    pub fn drain(&self) -> Result<()> {
+        // Relaxed: the word is the whole message.
+        let aborted = || self.abort_pages.first_word().load(Ordering::Relaxed) != 0;
+        self.wait_for_last_launch(aborted)?;
+        if aborted() {
+            fail!(InvalidUsage, "the communicator was aborted");
+        }
+        Ok(())
+    }
+
+    /// Polls, since a thread blocked in the driver could not be released.
+    fn wait_for_last_launch(&self, give_up: impl Fn() -> bool) -> Result<()> {
+        let mut pause = Duration::from_micros(10);
+        while !self.last_launch.is_done()? && !give_up() {
+            std::thread::sleep(pause);
+            pause = (2 * pause).min(Duration::from_millis(2));
+        }
+        Ok(())
+    }
+
+    /// Compiles a routine at its first use, and enqueues its move to the GPU if there is room.
+    /// Otherwise it stays on the host and travels with each launch.
+    #[inline]
+    pub(super) fn prepare(&mut self, routine: &Routine, stream: Stream) -> Result<&Code> {
+        if self.codes.get(routine.id).is_none_or(Option::is_none) {
+            self.install(routine, stream)?;
+        }
+        Ok(self.code(routine))
+    }
+
+    #[inline]
+    pub(super) fn code(&self, routine: &Routine) -> &Code {
+        self.codes[routine.id].as_ref().expect("a routine is prepared before it is used")
+    }
+
+    #[cold]
+    fn install(&mut self, routine: &Routine, stream: Stream) -> Result<()> {
+        let protocol = routine.schedule.protocol;
+        let port = |direction, Link { peer, channel }| {
+            self.ports.find(direction, peer, Lane::Channel(channel, protocol))
+        };
+        let mut code = Code::compile(&routine.schedule, port)?;
+        if let Residence::Host(Words(words)) = &code.residence {
+            let address = self.private.store_next;
+            let end = address + size_of_val(words.as_slice()) as u64;
+            if end <= self.private.store_end {
+                // SAFETY: nothing else has been given this part of the store.
+                unsafe { self.kernels.write(stream, address, words) }?;
+                (self.private.store_next, code.residence) = (end, Residence::Device(address));
+            }
+        }
+        if self.codes.len() <= routine.id {
+            self.codes.resize_with(routine.id + 1, || None);
+        }
+        self.codes[routine.id] = Some(code);
+        Ok(())
+    }
+}
+
+impl Drop for Executor {
+    /// Ends whatever still waits. The holdings then outlive it for as long as they must.
+    fn drop(&mut self) {
+        self.abort_handle().abort();
+        let deadline = Instant::now() + ABORT_PATIENCE;
+        // A context that has failed runs nothing any more.
+        let _ = self.wait_for_last_launch(|| Instant::now() >= deadline);
+    }
+}

@@ -1,0 +1,85 @@
+//! Host memory that a GPU maps.
+
+use std::ffi::c_void;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use cudarc::driver::sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+
+use super::abi::Address;
+use super::device::Device;
+use super::driver::api;
+use crate::error::{OrSystem, Result};
+
+/// The largest page size that Linux uses for base pages.
+pub const PAGE_BYTES: usize = 64 << 10;
+
+/// Part of a nameless file, mapped into this process. Dropping it never calls the driver.
+pub struct Pages {
+    start: usize,
+    bytes: usize,
+}
+
+impl Pages {
+    pub fn first_word(&self) -> &AtomicU64 {
+        // SAFETY: a mapping is aligned and never empty, and any bits are a valid word.
+        unsafe { &*(self.start as *const AtomicU64) }
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: the `HostMemory` that registered these pages held them until it was dropped.
+        let _ = unsafe { munmap(self.start as *mut c_void, self.bytes) };
+    }
+}
+
+/// Pinned pages, with their address on one GPU. They last until every process has unmapped them.
+pub struct HostMemory {
+    device: Device,
+    pub pages: Arc<Pages>,
+    pub address: Address,
+}
+
+impl HostMemory {
+    /// Zeros, with the file through which others can map them.
+    pub fn create(device: Device, bytes: usize) -> Result<(Self, OwnedFd)> {
+        let bytes = bytes.next_multiple_of(PAGE_BYTES);
+        let file = memfd_create("oxccl", MemfdFlags::CLOEXEC).or_cannot("create shared memory")?;
+        ftruncate(&file, bytes as u64).or_cannot("size shared memory")?;
+        Ok((Self::map(device, file.as_fd(), 0, bytes)?, file))
+    }
+
+    /// `offset` is a multiple of [`PAGE_BYTES`].
+    pub fn map(device: Device, file: BorrowedFd<'_>, offset: u64, bytes: usize) -> Result<Self> {
+        let bytes = bytes.next_multiple_of(PAGE_BYTES);
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping at an address of the kernel's choice disturbs no other memory.
+        let start =
+            unsafe { mmap(std::ptr::null_mut(), bytes, access, MapFlags::SHARED, file, offset) }
+                .or_cannot(format_args!("map {bytes} bytes of shared memory"))?;
+        let pages = Arc::new(Pages { start: start as usize, bytes });
+
+        let _entered = device.enter()?;
+        // SAFETY: the pages stay mapped until they are unregistered.
+        unsafe { (api().cuMemHostRegister_v2)(start, bytes, CU_MEMHOSTREGISTER_DEVICEMAP) }
+            .or_cannot(format_args!("pin {bytes} bytes of host memory"))?;
+        let mut memory = Self { device, pages, address: 0 };
+        // SAFETY: the driver writes one address.
+        unsafe { (api().cuMemHostGetDevicePointer_v2)(&mut memory.address, start, 0) }
+            .or_cannot("map host memory on the GPU")?;
+        Ok(memory)
+    }
+}
+
+impl Drop for HostMemory {
+    fn drop(&mut self) {
+        if let Ok(_entered) = self.device.enter() {
+            // SAFETY: the kernels that used these pages have ended.
+            let _ = unsafe { (api().cuMemHostUnregister)(self.pages.start as *mut c_void) };
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! How many links a rank has, how large they are, and where they lie.
+
+use std::collections::BTreeSet;
+
+use oxccl_plan::catalog::Entry;
+use oxccl_plan::select::Target;
+use oxccl_plan::{Capacity, Protocol};
+
+use super::abi::{MAX_BLOCKS, SLOTS};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+const MAX_BUILTIN_CHANNELS: u32 = 16;
+/// Built-ins' links into a rank, for each protocol, that the number of channels aims not to pass.
+const BUILTIN_LINKS: u32 = 112;
+/// The same for transfers and their stripes.
+const TRANSFER_LINKS: u32 = 32;
+const MAX_STRIPES: u32 = 16;
+/// What the Simple buffers of those links share, unless `NCCL_BUFFSIZE` sizes them.
+const SIMPLE_BUDGET: usize = 36 * MIB;
+const MAX_LL_MESSAGE: usize = 16 * KIB;
+const MAX_LL128_MESSAGE: usize = 30 * KIB;
+const MAX_SCRATCH: usize = 8 * MIB;
+/// Each counter has a line to itself, and slots start on one.
+const LINE_BYTES: usize = 128;
+/// LL and LL128 fill a slot in pairs of rows of this size; see `kernels/protocols.cuh`.
+const BAND_BYTES: usize = 1024;
+
+/// The payload that one warp moves at a time.
+pub fn tile_bytes(protocol: Protocol) -> usize {
+    if protocol == Protocol::LL128 { 1920 } else { 2048 }
+}
+
+/// Which of the links from one rank to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Lane {
+    /// Protocols share no memory: one's payload could pass for another's flags.
+    Channel(u32, Protocol),
+    /// For transfers.
+    Stripe(u32),
+}
+
+impl Lane {
+    pub fn protocol(self) -> Protocol {
+        match self {
+            Self::Channel(_, protocol) => protocol,
+            Self::Stripe(_) => Protocol::Simple,
+        }
+    }
+}
+
+/// What `oxccl plans explain` assumes of ranks on GPUs that it cannot ask: an H100 each.
+pub fn nominal_target(ranks: u32, buffer_bytes: Option<usize>) -> Target {
+    Sizes::choose(ranks, 132, buffer_bytes).target()
+}
+
+/// The same on all ranks.
+#[derive(Clone, Copy, Debug)]
+pub struct Sizes {
+    /// That built-ins may use.
+    pub channels: u32,
+    pub stripes: u32,
+    /// For a collective. One more can be resident, so that transfers always have a block.
+    pub blocks: u32,
+    pub scratch_bytes: usize,
+    simple_message_bytes: usize,
+}
+
+impl Sizes {
+    pub fn choose(ranks: u32, resident_blocks: u32, buffer_bytes: Option<usize>) -> Self {
+        let peers = (ranks - 1).max(1);
+        let blocks = (resident_blocks - 1).min(MAX_BLOCKS);
+        let channels = (BUILTIN_LINKS / peers).min(blocks).clamp(2, MAX_BUILTIN_CHANNELS);
+        let stripes = (TRANSFER_LINKS / peers).min(blocks).clamp(1, MAX_STRIPES);
+        let fair_share = SIMPLE_BUDGET / (peers * (channels + stripes)) as usize;
+        let buffer_bytes =
+            buffer_bytes.unwrap_or((fair_share - fair_share % (32 * KIB)).clamp(64 * KIB, MIB));
+        Self {
+            channels,
+            stripes,
+            blocks,
+            scratch_bytes: (64 * buffer_bytes).min(MAX_SCRATCH),
+            simple_message_bytes: buffer_bytes / SLOTS / LINE_BYTES * LINE_BYTES,
+        }
+    }
+
+    pub fn target(&self) -> Target {
+        let capacity = |protocol| Capacity {
+            message_bytes: self.message_bytes(protocol),
+            scratch_bytes: self.scratch_bytes,
+            blocks: self.blocks,
+        };
+        Target::Cuda { capacities: Protocol::ALL.map(capacity), channels: self.channels }
+    }
+
+    pub fn message_bytes(&self, protocol: Protocol) -> usize {
+        self.simple_message_bytes.min(match protocol {
+            Protocol::Simple => usize::MAX,
+            Protocol::LL => MAX_LL_MESSAGE,
+            Protocol::LL128 => MAX_LL128_MESSAGE,
+        })
+    }
+
+    pub fn slot_bytes(&self, protocol: Protocol) -> usize {
+        let message_bytes = self.message_bytes(protocol);
+        match protocol {
+            Protocol::Simple => message_bytes,
+            // A tile is 4 bands under LL and 2 under LL128.
+            Protocol::LL => message_bytes.div_ceil(tile_bytes(protocol) / 4) * BAND_BYTES,
+            Protocol::LL128 => message_bytes.div_ceil(tile_bytes(protocol) / 2) * BAND_BYTES,
+        }
+    }
+
+    /// The lanes that every rank has to every other.
+    pub fn common_lanes(&self) -> impl Iterator<Item = Lane> + use<> {
+        let channels = (0..self.channels)
+            .flat_map(|channel| Protocol::ALL.map(|protocol| Lane::Channel(channel, protocol)));
+        channels.chain((0..self.stripes).map(Lane::Stripe))
+    }
+}
+
+/// Links that are set up together. The same on all ranks.
+#[derive(Debug, Default)]
+pub struct LinkSet {
+    /// From every rank to every other.
+    pub common: Vec<Lane>,
+    /// As (sender, receiver, lane).
+    pub particular: BTreeSet<(u32, u32, Lane)>,
+}
+
+impl LinkSet {
+    /// The links that `entries` use beyond the common ones.
+    pub fn of_plans<'a>(entries: impl IntoIterator<Item = &'a Entry>, sizes: &Sizes) -> Self {
+        let mut particular = BTreeSet::new();
+        // Selection passes over the others.
+        for entry in entries.into_iter().filter(|e| e.verified.footprint.blocks <= sizes.blocks) {
+            for (sender, program) in (0..).zip(&entry.verified.plan.programs) {
+                let links = program.steps().flat_map(|(_, step)| step.outgoing());
+                particular.extend(
+                    links.filter(|link| link.channel >= sizes.channels).map(|link| {
+                        (sender, link.peer, Lane::Channel(link.channel, entry.protocol))
+                    }),
+                );
+            }
+        }
+        Self { common: Vec::new(), particular }
+    }
+
+    fn lanes(&self, sender: u32, receiver: u32) -> Vec<Lane> {
+        let first = Lane::Channel(0, Protocol::Simple);
+        let range = (sender, receiver, first)..(sender, receiver + 1, first);
+        self.common.iter().copied().chain(self.particular.range(range).map(|link| link.2)).collect()
+    }
+}
+
+/// All of a rank's memory that one peer writes. Both work it out alike.
+///
+/// It starts with a word that proves the mapping. Offsets count from there.
+#[derive(Debug)]
+pub struct Inbox {
+    /// For each link from the peer: its lane, its count of messages sent, and its slots.
+    pub incoming: Vec<(Lane, u64, u64)>,
+    /// For each link to the peer, in the order of the peer's `incoming`: its count of messages read.
+    pub outgoing: Vec<u64>,
+    /// The part that must start as zeros: all but the slots of Simple links.
+    pub zeroed_bytes: usize,
+    pub bytes: usize,
+}
+
+impl Inbox {
+    pub fn new(links: &LinkSet, sizes: &Sizes, owner: u32, peer: u32) -> Self {
+        let mut lanes = links.lanes(peer, owner);
+        lanes.sort_by_key(|lane| lane.protocol() == Protocol::Simple);
+        let credits = links.lanes(owner, peer).len();
+        let line = |index: usize| ((1 + index) * LINE_BYTES) as u64;
+
+        let mut bytes = line(credits + lanes.len()) as usize;
+        let mut zeroed_bytes = bytes;
+        let mut incoming = Vec::new();
+        for (index, lane) in lanes.into_iter().enumerate() {
+            incoming.push((lane, line(credits + index), bytes as u64));
+            bytes += SLOTS * sizes.slot_bytes(lane.protocol());
+            if lane.protocol() != Protocol::Simple {
+                zeroed_bytes = bytes;
+            }
+        }
+        Self { incoming, outgoing: (0..credits).map(line).collect(), zeroed_bytes, bytes }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn common(sizes: &Sizes) -> LinkSet {
+        LinkSet { common: sizes.common_lanes().collect(), ..LinkSet::default() }
+    }
+
+    #[test]
+    fn links_of_built_ins_take_bounded_memory() {
+        for ranks in 2..=64 {
+            let sizes = Sizes::choose(ranks, 132, None);
+            let bytes = Inbox::new(&common(&sizes), &sizes, 0, 1).bytes * (ranks as usize - 1);
+            assert!(bytes <= 52 * MIB, "{ranks} ranks: {bytes} bytes");
+        }
+    }
+
+    #[test]
+    fn nothing_in_an_inbox_overlaps_and_all_that_is_polled_is_zeroed() {
+        let sizes = Sizes::choose(4, 132, Some(10_000));
+        let mut links = common(&sizes);
+        links.particular.extend([
+            (1, 0, Lane::Channel(40, Protocol::LL)),
+            (1, 0, Lane::Channel(41, Protocol::Simple)),
+            (0, 1, Lane::Channel(40, Protocol::LL128)),
+            (1, 2, Lane::Channel(42, Protocol::LL)),
+        ]);
+        let (inbox, theirs) = (Inbox::new(&links, &sizes, 0, 1), Inbox::new(&links, &sizes, 1, 0));
+        assert_eq!(inbox.incoming.len(), links.common.len() + 2);
+        assert_eq!(inbox.outgoing.len(), theirs.incoming.len());
+
+        // As (start, bytes, whether it is polled).
+        let mut parts = vec![(0, 8, true)];
+        parts.extend(inbox.outgoing.iter().map(|&count| (count as usize, 8, true)));
+        for &(lane, count, slots) in &inbox.incoming {
+            let (protocol, flagged) = (lane.protocol(), lane.protocol() != Protocol::Simple);
+            parts.push((count as usize, 8, true));
+            parts.push((slots as usize, SLOTS * sizes.slot_bytes(protocol), flagged));
+        }
+        parts.sort_unstable();
+        let mut end = 0;
+        for (start, bytes, polled) in parts {
+            assert!(start >= end && start % LINE_BYTES == 0);
+            end = start + bytes;
+            assert!(end <= if polled { inbox.zeroed_bytes } else { inbox.bytes });
+        }
+    }
+
+    #[test]
+    fn slots_hold_the_flags_as_well() {
+        let sizes = Sizes::choose(2, 132, Some(8 * KIB));
+        assert_eq!(Protocol::ALL.map(|protocol| sizes.message_bytes(protocol)), [4096; 3]);
+        assert_eq!(Protocol::ALL.map(|protocol| sizes.slot_bytes(protocol)), [4096, 8192, 5120]);
+    }
+}

@@ -1,0 +1,248 @@
+//! Sets up links: allocates this rank's inboxes, maps the peers' and proves each mapping.
+
+use std::collections::BTreeSet;
+use std::os::fd::{AsFd, OwnedFd};
+
+use oxccl_plan::Protocol;
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::abi::{Address, Port, WORD_BYTES};
+use super::device::Device;
+use super::host_memory::{HostMemory, PAGE_BYTES};
+use super::kernels::Kernels;
+use super::layout::{Inbox, Lane, LinkSet, Sizes};
+use super::memory::{DeviceMemory, Sharing, Ticket};
+use super::retire::Contents;
+use super::stream::{PrivateStream, Stream};
+use super::topology::{Route, Topology};
+use crate::control::Peers;
+use crate::error::{Result, fail};
+use crate::launch::Direction;
+
+const ALIGNMENT: usize = 256;
+
+/// This rank's ends of its links.
+#[derive(Default)]
+pub struct Ports {
+    by_link: FxHashMap<(Direction, u32, Lane), Address>,
+    /// The links of all ranks that plans have asked for, so that all agree on what is missing.
+    pub particular: BTreeSet<(u32, u32, Lane)>,
+}
+
+impl Ports {
+    pub fn find(&self, direction: Direction, peer: u32, lane: Lane) -> Result<Address> {
+        match self.by_link.get(&(direction, peer, lane)) {
+            Some(&port) => Ok(port),
+            None => fail!(Internal, "there is no {direction:?} link with rank {peer} on {lane:?}"),
+        }
+    }
+}
+
+/// What each rank tells the others about its memory.
+#[derive(Serialize, Deserialize)]
+struct Offer {
+    ticket: Ticket,
+    /// By peer: where its inbox starts, in device or in host memory as its route demands.
+    offsets: Vec<u64>,
+}
+
+/// This rank and one peer. Addresses are as this rank's GPU sees them.
+struct Pair {
+    peer: u32,
+    route: Route,
+    ours: Inbox,
+    theirs: Inbox,
+    our_address: Address,
+    their_address: Address,
+}
+
+/// What setting up links takes.
+pub struct Connector<'a> {
+    pub device: Device,
+    pub kernels: &'a Kernels,
+    pub topology: &'a Topology,
+    pub sizes: &'a Sizes,
+    pub held: &'a mut Contents,
+    pub ports: &'a mut Ports,
+}
+
+impl Connector<'_> {
+    /// Collective. Makes one device allocation, which starts with `private_bytes` for the caller,
+    /// and gives its address. The first `zeroed_bytes` of those are zeros.
+    pub fn connect(
+        &mut self,
+        peers: &mut Peers,
+        links: LinkSet,
+        private_bytes: usize,
+        zeroed_bytes: usize,
+    ) -> Result<Address> {
+        let (_entered, rank) = (self.device.enter()?, self.topology.rank);
+        let pair = |peer| Pair {
+            peer,
+            route: self.topology.route(peer),
+            ours: Inbox::new(&links, self.sizes, rank, peer),
+            theirs: Inbox::new(&links, self.sizes, peer, rank),
+            our_address: 0,
+            their_address: 0,
+        };
+        let mut pairs: Vec<_> = self.topology.peers().map(pair).collect();
+        let ports: usize =
+            pairs.iter().map(|p| p.ours.incoming.len() + p.ours.outgoing.len()).sum();
+        let ports_offset = private_bytes.next_multiple_of(ALIGNMENT);
+        let arena =
+            self.share_memory(peers, &mut pairs, ports_offset + ports * size_of::<Port>())?;
+
+        let private = PrivateStream::new(self.device)?;
+        let stream = private.stream;
+        let on_device = pairs.iter().filter(|pair| pair.route != Route::Host);
+        let zeroed = on_device.map(|pair| (pair.our_address, pair.ours.zeroed_bytes));
+        for (address, bytes) in zeroed.chain([(arena, zeroed_bytes)]).filter(|range| range.1 > 0) {
+            // SAFETY: the range is in the new allocation, which no peer writes before `prove`.
+            unsafe { stream.zero(address, bytes) }?;
+        }
+        self.write_ports(stream, arena + ports_offset as u64, &pairs)?;
+        self.prove(peers, stream, &pairs)?;
+        self.ports.particular.extend(links.particular);
+        Ok(arena)
+    }
+
+    /// Allocates our inboxes after `reserved` bytes, maps theirs, and fills in both addresses.
+    fn share_memory(
+        &mut self,
+        peers: &mut Peers,
+        pairs: &mut [Pair],
+        reserved: usize,
+    ) -> Result<Address> {
+        let (device, topology) = (self.device, self.topology);
+        let (mut device_bytes, mut host_bytes) = (reserved.next_multiple_of(ALIGNMENT), 0);
+        let mut offsets = vec![0; topology.routes.len()];
+        for pair in pairs.iter() {
+            let (end, alignment) = match pair.route {
+                Route::Host => (&mut host_bytes, PAGE_BYTES),
+                _ => (&mut device_bytes, ALIGNMENT),
+            };
+            offsets[pair.peer as usize] = *end as u64;
+            *end += pair.ours.bytes.next_multiple_of(alignment);
+        }
+        let (arena, ticket, file) =
+            DeviceMemory::create(device, device_bytes.max(ALIGNMENT), self.sharing(pairs))?;
+        let (device_base, rank) = (arena.address, topology.rank as usize);
+        self.held.owned.push(arena);
+        let host = (host_bytes > 0).then(|| HostMemory::create(device, host_bytes));
+        let (host, host_file) = host.transpose()?.unzip();
+        let host_base = host.as_ref().map_or(0, |host| host.address);
+        self.held.pinned.extend(host);
+        tracing::info!(
+            "rank {rank} takes {} KiB of GPU memory and {} KiB of pinned host memory",
+            device_bytes >> 10,
+            host_bytes >> 10
+        );
+
+        let offers = peers.all_gather(&Offer { ticket, offsets })?;
+        let mut files = peers.all_gather_fds(file.as_ref().map(OwnedFd::as_fd))?;
+        let host_files = peers.all_gather_fds(host_file.as_ref().map(OwnedFd::as_fd))?;
+        for pair in pairs {
+            let peer = pair.peer as usize;
+            let (ours, theirs) = (offers[rank].offsets[peer], offers[peer].offsets[rank]);
+            if pair.route == Route::Host {
+                let Some(file) = &host_files[peer] else {
+                    fail!(Internal, "rank {peer} sent no host memory");
+                };
+                let inbox = HostMemory::map(device, file.as_fd(), theirs, pair.theirs.bytes)?;
+                (pair.our_address, pair.their_address) = (host_base + ours, inbox.address);
+                self.held.pinned.push(inbox);
+            } else {
+                let (ticket, near) = (&offers[peer].ticket, topology.in_this_process[peer]);
+                let arena = DeviceMemory::map(device, ticket, files[peer].take(), near)?;
+                (pair.our_address, pair.their_address) =
+                    (device_base + ours, arena.address + theirs);
+                self.held.mapped.push(arena);
+            }
+        }
+        Ok(device_base)
+    }
+
+    fn sharing(&self, pairs: &[Pair]) -> Sharing {
+        let mut mappers = pairs.iter().filter(|pair| pair.route != Route::Host);
+        if mappers.all(|pair| self.topology.in_this_process[pair.peer as usize]) {
+            Sharing::ThisProcess
+        } else if self.topology.shares_by_file {
+            Sharing::File
+        } else {
+            Sharing::LegacyIpc
+        }
+    }
+
+    fn write_ports(&mut self, stream: Stream, first: Address, pairs: &[Pair]) -> Result<()> {
+        let mut records = Vec::new();
+        for pair in pairs {
+            let (ours, theirs) =
+                ((&pair.ours, pair.our_address), (&pair.theirs, pair.their_address));
+            for (direction, (receiver, receiver_address), (sender, sender_address)) in
+                [(Direction::Receive, ours, theirs), (Direction::Send, theirs, ours)]
+            {
+                for (&(lane, sent, slots), read) in receiver.incoming.iter().zip(&sender.outgoing) {
+                    let (sent, read) = (receiver_address + sent, sender_address + read);
+                    let (protocol, sends) = (lane.protocol(), direction == Direction::Send);
+                    let counted = match protocol {
+                        Protocol::Simple => true,
+                        Protocol::LL => false,
+                        Protocol::LL128 => !pair.route.keeps_lines_whole(),
+                    };
+                    let address = first + size_of_val(records.as_slice()) as u64;
+                    self.ports.by_link.insert((direction, pair.peer, lane), address);
+                    records.push(Port {
+                        slots: receiver_address + slots,
+                        watched: if sends { read } else { sent },
+                        told: if sends { sent } else { read },
+                        finished: 0,
+                        slot_bytes: self.sizes.slot_bytes(protocol) as u32,
+                        message_bytes: self.sizes.message_bytes(protocol) as u32,
+                        sends: sends.into(),
+                        counted: counted.into(),
+                        stripe: if let Lane::Stripe(stripe) = lane { stripe as u8 } else { 0 },
+                        stripes: self.sizes.stripes as u8,
+                        padding: 0,
+                    });
+                }
+            }
+        }
+        if records.is_empty() {
+            return stream.synchronize();
+        }
+        // SAFETY: `connect` reserved room for every port.
+        unsafe { stream.write(first, bytemuck::cast_slice(&records)) }
+    }
+
+    /// Has a kernel store a word in every peer's inbox, and checks the words that came.
+    ///
+    /// Some machines report peer access and then lose the stores.
+    fn prove(&self, peers: &mut Peers, stream: Stream, pairs: &[Pair]) -> Result<()> {
+        let rank = self.topology.rank;
+        let proof = |from: u32, to: u32| {
+            (self.topology.token | 1 << 63) ^ (u64::from(from) << 32 | u64::from(to))
+        };
+        // Every inbox has been cleared.
+        peers.all_gather(&())?;
+        for pair in pairs {
+            // SAFETY: an inbox's first word is for this alone.
+            unsafe { self.kernels.write(stream, pair.their_address, &[proof(rank, pair.peer)]) }?;
+        }
+        stream.synchronize()?;
+        peers.all_gather(&())?;
+        for &Pair { peer, route, our_address, .. } in pairs {
+            let mut word = [0; WORD_BYTES];
+            stream.read(our_address, &mut word)?;
+            if u64::from_ne_bytes(word) != proof(peer, rank) {
+                let advice = match route {
+                    Route::Host => "",
+                    _ => "; check the IOMMU and PCIe ACS, or set NCCL_P2P_DISABLE=1",
+                };
+                fail!(System, "what rank {peer}'s GPU stores never reaches rank {rank}{advice}");
+            }
+        }
+        // No rank starts a kernel that waits while another is still using the GPU to set up.
+        peers.all_gather(&()).map(drop)
+    }
+}

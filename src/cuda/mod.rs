@@ -1,0 +1,26 @@
+//! The CUDA executor: schedules and transfers as kernels on the caller's stream.
+//!
+//! `docs/cuda.md` gives the design. The kernels themselves are in `kernels/`.
+
+mod abi;
+mod code;
+mod device;
+mod driver;
+mod enqueue;
+mod executor;
+mod host_memory;
+mod kernels;
+mod layout;
+mod links;
+mod machine;
+mod memory;
+mod nvml;
+mod retire;
+mod stream;
+mod topology;
+mod work;
+
+pub use device::Device;
+pub(crate) use enqueue::{Share, enqueue};
+pub(crate) use executor::{AbortHandle, Executor};
+pub use layout::nominal_target;

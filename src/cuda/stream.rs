@@ -1,0 +1,145 @@
+//! Streams and events. Methods need the context that they belong to to be current.
+
+use std::ptr::null_mut;
+
+use cudarc::driver::sys::{
+    CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags, CUstreamCaptureStatus,
+};
+
+use super::abi::Address;
+use super::device::Device;
+use super::driver::api;
+use crate::error::Result;
+
+/// A stream that someone else owns.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Stream(pub usize);
+
+impl Stream {
+    pub const DEFAULT: Self = Self(0);
+
+    pub fn handle(self) -> CUstream {
+        self.0 as CUstream
+    }
+
+    #[inline]
+    pub fn is_capturing(self) -> Result<bool> {
+        let mut status = 0;
+        // SAFETY: the driver writes one integer.
+        unsafe { (api().cuStreamIsCapturing)(self.handle(), &mut status) }
+            .or_cannot("use the stream")?;
+        Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as u32)
+    }
+
+    #[inline]
+    pub fn wait_for(self, event: &Event) -> Result<()> {
+        // SAFETY: the event is live.
+        unsafe { (api().cuStreamWaitEvent)(self.handle(), event.handle(), 0) }
+            .or_cannot("make the stream wait for an event")
+    }
+
+    #[inline]
+    pub fn record(self, event: &Event) -> Result<()> {
+        // SAFETY: the event is live.
+        unsafe { (api().cuEventRecord)(event.handle(), self.handle()) }
+            .or_cannot("record an event on the stream")
+    }
+
+    pub fn synchronize(self) -> Result<()> {
+        // SAFETY: this touches no memory of ours.
+        unsafe { (api().cuStreamSynchronize)(self.handle()) }.or_cannot("wait for a stream")
+    }
+
+    /// # Safety
+    /// The caller may overwrite that much device memory.
+    pub unsafe fn zero(self, address: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the range.
+        unsafe { (api().cuMemsetD8Async)(address, 0, bytes, self.handle()) }
+            .or_cannot("clear GPU memory")
+    }
+
+    /// Returns once the copy is done.
+    ///
+    /// # Safety
+    /// The caller may overwrite that much device memory.
+    pub unsafe fn write(self, address: Address, bytes: &[u8]) -> Result<()> {
+        let (from, length) = (bytes.as_ptr().cast(), bytes.len());
+        // SAFETY: `bytes` outlives the wait below, and the caller vouches for the rest.
+        unsafe { (api().cuMemcpyHtoDAsync_v2)(address, from, length, self.handle()) }
+            .or_cannot("copy to the GPU")?;
+        self.synchronize()
+    }
+
+    /// Returns once the copy is done.
+    pub fn read(self, address: Address, bytes: &mut [u8]) -> Result<()> {
+        let (to, length) = (bytes.as_mut_ptr().cast(), bytes.len());
+        // SAFETY: `bytes` outlives the wait below, and the driver checks the source.
+        unsafe { (api().cuMemcpyDtoHAsync_v2)(to, address, length, self.handle()) }
+            .or_cannot("copy from the GPU")?;
+        self.synchronize()
+    }
+}
+
+/// A stream for setting up, which waits for no other, not even the default one.
+pub struct PrivateStream {
+    device: Device,
+    pub stream: Stream,
+}
+
+impl PrivateStream {
+    pub fn new(device: Device) -> Result<Self> {
+        let (_entered, mut handle) = (device.enter()?, null_mut());
+        // SAFETY: the driver writes one handle.
+        unsafe { (api().cuStreamCreate)(&mut handle, CUstream_flags::CU_STREAM_NON_BLOCKING as _) }
+            .or_cannot("create a stream")?;
+        Ok(Self { device, stream: Stream(handle as usize) })
+    }
+}
+
+impl Drop for PrivateStream {
+    fn drop(&mut self) {
+        if let Ok(_entered) = self.device.enter() {
+            // SAFETY: the stream is ours, and the driver lets its work finish.
+            let _ = unsafe { (api().cuStreamDestroy_v2)(self.stream.handle()) };
+        }
+    }
+}
+
+pub struct Event {
+    device: Device,
+    handle: usize,
+}
+
+impl Event {
+    pub fn new(device: Device) -> Result<Self> {
+        let (_entered, mut handle) = (device.enter()?, null_mut());
+        // SAFETY: the driver writes one handle.
+        unsafe { (api().cuEventCreate)(&mut handle, CUevent_flags::CU_EVENT_DISABLE_TIMING as _) }
+            .or_cannot("create an event")?;
+        Ok(Self { device, handle: handle as usize })
+    }
+
+    /// Whether the work before its last recording has run. Any context may be current.
+    pub fn is_done(&self) -> Result<bool> {
+        let _entered = self.device.enter()?;
+        // SAFETY: the event is live.
+        let status = unsafe { (api().cuEventQuery)(self.handle()) };
+        if status.is(CUresult::CUDA_ERROR_NOT_READY) {
+            return Ok(false);
+        }
+        status.or_cannot("finish the work on the GPU").map(|()| true)
+    }
+
+    fn handle(&self) -> CUevent {
+        self.handle as CUevent
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        if let Ok(_entered) = self.device.enter() {
+            // SAFETY: the event is ours, and the driver keeps it for streams that wait for it.
+            let _ = unsafe { (api().cuEventDestroy_v2)(self.handle()) };
+        }
+    }
+}

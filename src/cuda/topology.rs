@@ -1,0 +1,178 @@
+//! Where the ranks are, and how each pair can reach each other.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
+
+use cudarc::driver::sys::CUdevice_attribute::{
+    CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED as FILE_HANDLES,
+    CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED as VIRTUAL_MEMORY,
+};
+use serde::{Deserialize, Serialize};
+
+use super::device::{Device, Gpu};
+use super::machine::BusId;
+use super::{driver, nvml};
+use crate::config::Settings;
+use crate::control::Peers;
+use crate::error::Result;
+
+/// How the links between two ranks run. Ordered from worst to best.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Route {
+    /// Through host memory that both GPUs map.
+    Host,
+    /// Into the receiver's GPU, by a path that may split a line of 128 bytes.
+    Pcie,
+    NvLink,
+    SameGpu,
+}
+
+impl Route {
+    pub fn keeps_lines_whole(self) -> bool {
+        matches!(self, Self::NvLink | Self::SameGpu)
+    }
+
+    fn describe(self) -> &'static str {
+        match self {
+            Self::Host => "host memory (LL128 runs with Simple's counters)",
+            Self::Pcie => "peer memory over PCIe (LL128 runs with Simple's counters)",
+            Self::NvLink => "peer memory over NVLink",
+            Self::SameGpu => "memory of the same GPU",
+        }
+    }
+}
+
+/// What each rank tells the others about itself.
+#[derive(Serialize, Deserialize)]
+struct Seat {
+    /// Process ids alone repeat between containers.
+    process: (u32, u64),
+    gpu: [u8; 16],
+    bus_id: Option<BusId>,
+    resident_blocks: u32,
+    has_virtual_memory: bool,
+    machine: String,
+    random: u64,
+}
+
+pub struct Topology {
+    pub rank: u32,
+    /// By peer.
+    pub routes: Vec<Route>,
+    /// By peer.
+    pub in_this_process: Vec<bool>,
+    /// Whether device memory is shared through cuMem. The same on all ranks, as are those below.
+    pub shares_by_file: bool,
+    /// Blocks that every rank can have resident while all ranks on its GPU have as many.
+    pub blocks: u32,
+    pub machine: String,
+    /// Tells this communicator from others.
+    pub token: u64,
+}
+
+impl Topology {
+    /// Collective.
+    pub fn discover(
+        device: Device,
+        resident_blocks: u32,
+        peers: &mut Peers,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let rank = peers.rank();
+        let seats = peers.all_gather(&seat(device.gpu, resident_blocks, settings)?)?;
+        let own = &seats[rank as usize];
+
+        let seen = match settings.peer_access_disabled {
+            true => vec![Route::Host; seats.len()],
+            false => routes_seen(device.gpu, own, &seats)?,
+        };
+        let by_others = peers.all_gather(&seen)?;
+        let routes =
+            seen.iter().zip(&by_others).map(|(&ours, theirs)| ours.min(theirs[rank as usize]));
+
+        let in_this_process: Vec<_> = seats.iter().map(|s| s.process == own.process).collect();
+        let sharers = |seat: &Seat| seats.iter().filter(|other| other.gpu == seat.gpu).count();
+        let shares = seats.iter().map(|seat| seat.resident_blocks / sharers(seat) as u32);
+        let topology = Self {
+            rank,
+            routes: routes.collect(),
+            shares_by_file: in_this_process.contains(&false)
+                && seats.iter().all(|seat| seat.has_virtual_memory),
+            in_this_process,
+            blocks: shares.min().unwrap_or(0),
+            machine: seats[0].machine.clone(),
+            token: seats[0].random,
+        };
+        topology.log(device);
+        Ok(topology)
+    }
+
+    /// The other ranks.
+    pub fn peers(&self) -> impl Iterator<Item = u32> + use<> {
+        let rank = self.rank;
+        (0..self.routes.len() as u32).filter(move |&peer| peer != rank)
+    }
+
+    pub fn route(&self, peer: u32) -> Route {
+        self.routes[peer as usize]
+    }
+
+    fn log(&self, device: Device) {
+        for route in [Route::SameGpu, Route::NvLink, Route::Pcie, Route::Host] {
+            let peers: Vec<_> = self.peers().filter(|&peer| self.route(peer) == route).collect();
+            if peers.is_empty() {
+                continue;
+            }
+            let sharing = match route {
+                Route::Host => "",
+                _ if self.shares_by_file => ", mapped by cuMem",
+                _ if peers.iter().all(|&peer| self.in_this_process[peer as usize]) => "",
+                _ => ", mapped by legacy IPC",
+            };
+            let (rank, gpu, route) = (self.rank, device.ordinal(), route.describe());
+            tracing::info!("rank {rank} on GPU {gpu} reaches {peers:?} through {route}{sharing}");
+        }
+    }
+}
+
+fn random() -> u64 {
+    RandomState::new().hash_one(())
+}
+
+fn seat(gpu: Gpu, resident_blocks: u32, settings: &Settings) -> Result<Seat> {
+    static PROCESS: LazyLock<u64> = LazyLock::new(random);
+    let has = |attribute| gpu.attribute(attribute).is_ok_and(|value| value != 0);
+    Ok(Seat {
+        process: (std::process::id(), *PROCESS),
+        gpu: gpu.uuid()?,
+        bus_id: BusId::parse(&gpu.bus_id()?),
+        resident_blocks,
+        has_virtual_memory: !settings.virtual_memory_disabled
+            && driver::virtual_memory().is_some()
+            && has(VIRTUAL_MEMORY)
+            && has(FILE_HANDLES),
+        machine: nvml::machine().kind().into(),
+        random: random(),
+    })
+}
+
+/// The best route to each rank, as far as this rank can tell.
+fn routes_seen(gpu: Gpu, own: &Seat, seats: &[Seat]) -> Result<Vec<Route>> {
+    let visible = Gpu::all()?.into_iter().map(|gpu| Ok((gpu.uuid()?, gpu)));
+    let visible = visible.collect::<Result<Vec<_>>>()?;
+    let route = |seat: &Seat| {
+        let has_nvlink = |(a, b)| nvml::machine().has_nvlink(a, b);
+        Ok(match visible.iter().find(|(uuid, _)| *uuid == seat.gpu) {
+            _ if seat.gpu == own.gpu => Route::SameGpu,
+            Some(&(_, peer)) if gpu.can_access(peer)? => {
+                if own.bus_id.zip(seat.bus_id).is_some_and(has_nvlink) {
+                    Route::NvLink
+                } else {
+                    Route::Pcie
+                }
+            }
+            _ => Route::Host,
+        })
+    };
+    seats.iter().map(route).collect()
+}

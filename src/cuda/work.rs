@@ -1,0 +1,211 @@
+//! Describes one launch to the kernel: a track for each rank's jobs, and one for its transfers.
+//!
+//! The two run side by side, so a peer may take part in them in either order.
+
+use oxccl_plan::Protocol;
+
+use super::abi::{self, Address, Job, MAX_THREADS, Queue, ScaleKind, Track, TrackKind, Words};
+use super::abi::{WARP, WORD_BYTES};
+use super::code::{Code, Residence, threads_for};
+use super::enqueue::Share;
+use super::executor::Executor;
+use super::kernels::Grid;
+use super::layout::Lane;
+use super::stream::Stream;
+use crate::arithmetic::Scale;
+use crate::error::{Result, fail};
+use crate::launch::{Launch, Transfer};
+
+/// Leaves most of the GPU to the program, however many peers there are.
+const MAX_TRANSFER_BLOCKS: u32 = 32;
+
+/// What a share needs of the grid.
+pub struct Demand {
+    job_blocks: u32,
+    jobs: u32,
+    threads: u32,
+    /// Grouped by peer and direction, and in call order within a group.
+    transfers: Vec<Transfer>,
+    queues: u32,
+}
+
+impl Demand {
+    /// Also prepares the share's routines, on `stream`.
+    pub fn of(share: &mut Share<'_>, stream: Stream) -> Result<Self> {
+        let (mut job_blocks, mut jobs, mut threads) = (0, 0, WARP);
+        for launch in share.launches {
+            let code = share.executor.prepare(&launch.routine, stream)?;
+            if !code.is_empty() {
+                jobs += 1;
+                job_blocks = code.blocks.max(job_blocks);
+                threads = code.threads(&launch.geometry).max(threads);
+            }
+        }
+        let mut transfers = share.transfers.to_vec();
+        transfers.sort_by_key(|transfer| (transfer.peer, transfer.direction));
+        let queues = runs(&transfers).map(|run| stripes_used(share.executor, run)).sum();
+        let longest = transfers.iter().map(|transfer| transfer.bytes).max().unwrap_or(0);
+        let message_bytes = longest.min(share.executor.sizes.message_bytes(Protocol::Simple));
+        threads = threads_for(message_bytes, Protocol::Simple).max(threads);
+        Ok(Self { job_blocks, jobs, threads, transfers, queues })
+    }
+
+    pub fn least_blocks(&self) -> u32 {
+        self.job_blocks + self.queues.div_ceil(MAX_THREADS)
+    }
+
+    fn tracks(&self) -> usize {
+        usize::from(self.jobs > 0) + usize::from(self.queues > 0)
+    }
+}
+
+pub struct Description {
+    pub grid: Grid,
+    /// The words include routines, and are only right at the spill address.
+    pub holds_routines: bool,
+}
+
+/// Fills `words`. `spill` is where they will lie if they do not travel with the launch.
+pub fn describe(
+    shares: &[Share<'_>],
+    demands: &[Demand],
+    spill: Address,
+    words: &mut Words,
+) -> Result<Description> {
+    words.0.clear();
+    words.reserve::<Track>(demands.iter().map(Demand::tracks).sum());
+    let least: u32 = demands.iter().map(Demand::least_blocks).sum();
+    let spare = shares[0].executor.kernels.resident_blocks.saturating_sub(least);
+    let grid = Grid { blocks: 0, threads: WARP };
+    let mut writer = Writer { words, spill, tracks: 0, grid, holds_routines: false };
+    for (share, demand) in shares.iter().zip(demands) {
+        writer.grid.threads = writer.grid.threads.max(demand.threads);
+        if demand.jobs > 0 {
+            writer.jobs(share, demand)?;
+        }
+        if demand.queues > 0 {
+            // Ranks that share the GPU from other launches count on their blocks as well.
+            let own = share.executor.topology.blocks - demand.job_blocks;
+            let blocks = (1 + spare / shares.len() as u32).min(own).min(MAX_TRANSFER_BLOCKS);
+            writer.queues(share.executor, demand, blocks.min(demand.queues))?;
+        }
+    }
+    Ok(Description { grid: writer.grid, holds_routines: writer.holds_routines })
+}
+
+struct Writer<'a> {
+    words: &'a mut Words,
+    spill: Address,
+    tracks: usize,
+    grid: Grid,
+    holds_routines: bool,
+}
+
+impl Writer<'_> {
+    fn jobs(&mut self, share: &Share<'_>, demand: &Demand) -> Result<()> {
+        let executor = &*share.executor;
+        let offset = self.words.reserve::<Job>(demand.jobs as usize);
+        let launches = share.launches.iter().map(|launch| (launch, executor.code(&launch.routine)));
+        // Routines that travel along, with where each will be.
+        let mut carried: Vec<(usize, Address)> = Vec::new();
+        for (index, (launch, code)) in launches.filter(|(_, code)| !code.is_empty()).enumerate() {
+            let id = launch.routine.id;
+            let routine = match (&code.residence, carried.iter().find(|known| known.0 == id)) {
+                (&Residence::Device(address), _) | (_, Some(&(_, address))) => address,
+                (Residence::Host(routine), None) => {
+                    let address = self.spill + u64::from(self.words.end()) * WORD_BYTES as u64;
+                    self.words.0.extend(&routine.0);
+                    carried.push((id, address));
+                    address
+                }
+            };
+            self.words.set(offset, index, job(executor, launch, code, routine)?);
+        }
+        self.holds_routines |= !carried.is_empty();
+        self.track(executor, TrackKind::Jobs, demand.job_blocks, offset, demand.jobs);
+        Ok(())
+    }
+
+    fn queues(&mut self, executor: &Executor, demand: &Demand, blocks: u32) -> Result<()> {
+        let table = self.words.reserve::<Queue>(demand.queues as usize);
+        let mut index = 0;
+        for run in runs(&demand.transfers) {
+            let (offset, transfers) = (self.words.end(), run.len() as u32);
+            for &Transfer { address, bytes, .. } in run {
+                self.words.push(abi::Transfer { address: address as u64, bytes: bytes as u64 });
+            }
+            for stripe in 0..stripes_used(executor, run) {
+                let port =
+                    executor.ports.find(run[0].direction, run[0].peer, Lane::Stripe(stripe))?;
+                self.words.set(table, index, Queue { port, offset, transfers });
+                index += 1;
+            }
+        }
+        let threads = demand.queues.div_ceil(blocks).next_multiple_of(WARP);
+        self.grid.threads = self.grid.threads.max(threads);
+        self.track(executor, TrackKind::Queues, blocks, table, demand.queues);
+        Ok(())
+    }
+
+    fn track(
+        &mut self,
+        executor: &Executor,
+        kind: TrackKind,
+        blocks: u32,
+        offset: u32,
+        items: u32,
+    ) {
+        let (state, abort_word) = (executor.private.state, executor.abort_word);
+        let track = Track { state, abort_word, kind: kind as u32, blocks, offset, items };
+        self.words.set(0, self.tracks, track);
+        self.tracks += 1;
+        self.grid.blocks += blocks;
+    }
+}
+
+fn job(executor: &Executor, launch: &Launch, code: &Code, routine: Address) -> Result<Job> {
+    let Launch { geometry, arithmetic, input, output, .. } = *launch;
+    let (schedule, sizes) = (&launch.routine.schedule, &executor.sizes);
+    // Selection sees to all of this, but the kernel would hang or overwrite memory if it did not.
+    let spans = |chunks: u32| geometry.slice_bytes * chunks as usize;
+    if code.blocks > sizes.blocks
+        || spans(code.message_chunks) > sizes.message_bytes(code.protocol)
+        || spans(schedule.program.scratch_chunks) > sizes.scratch_bytes
+    {
+        fail!(Internal, "{} blocks with {geometry:?} exceed {sizes:?}", code.blocks);
+    }
+    let (scale, scalar) = match arithmetic.scale {
+        Scale::None => (ScaleKind::None, 0),
+        Scale::Multiply(element) => (ScaleKind::Multiply, element),
+        Scale::MultiplyAt(address) => (ScaleKind::MultiplyAt, address as u64),
+        Scale::Divide(divisor) => (ScaleKind::Divide, divisor.into()),
+    };
+    Ok(Job {
+        routine,
+        buffers: [input as u64, output as u64, executor.private.scratch],
+        segment_stride: geometry.segment_stride as u64,
+        chunk_bytes: geometry.chunk_bytes as u64,
+        scalar,
+        slice_bytes: geometry.slice_bytes as u32,
+        chunks_per_segment: schedule.chunks_per_segment,
+        blocks: code.blocks as u16,
+        has_waits: code.has_waits.into(),
+        protocol: code.protocol as u8,
+        data_type: arithmetic.data_type as u8,
+        operator: arithmetic.operator as u8,
+        scale: scale as u8,
+        padding: 0,
+    })
+}
+
+/// Sorted transfers, by peer and direction.
+fn runs(transfers: &[Transfer]) -> impl Iterator<Item = &[Transfer]> {
+    transfers.chunk_by(|a, b| (a.peer, a.direction) == (b.peer, b.direction))
+}
+
+/// Every transfer starts on the first stripe, so short ones never reach the others.
+fn stripes_used(executor: &Executor, run: &[Transfer]) -> u32 {
+    let longest = run.iter().map(|transfer| transfer.bytes).max().unwrap_or(0);
+    let messages = longest.div_ceil(executor.sizes.message_bytes(Protocol::Simple));
+    messages.min(executor.sizes.stripes as usize) as u32
+}
