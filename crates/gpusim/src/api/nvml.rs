@@ -126,6 +126,11 @@ nvml! {
         Ok(handle.set(handle_where(|gpu| gpu.has_pci_bus_id(id))?)?)
     }
 
+    fn nvmlDeviceGetName(handle: usize, name: TextBuffer, size: i32) {
+        gpu(handle)?;
+        Ok(name.set(size, &machine()?.name)?)
+    }
+
     fn nvmlDeviceGetUUID(handle: usize, uuid: TextBuffer, size: i32) {
         Ok(uuid.set(size, &gpu(handle)?.uuid_text())?)
     }
