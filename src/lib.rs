@@ -2,7 +2,8 @@
 //!
 //! The modules that are public serve the `oxccl` command, and may change in any release.
 
-mod arithmetic;
+#[doc(hidden)]
+pub mod arithmetic;
 #[doc(hidden)]
 pub mod comm;
 #[doc(hidden)]

@@ -202,6 +202,11 @@ impl Communicator {
         unsafe { group::end() }
     }
 
+    /// The protocol of the last collective, if there has been one.
+    pub fn last_protocol(&self) -> Option<oxccl_plan::Protocol> {
+        self.lock().ok()?.planner.last_protocol()
+    }
+
     pub fn create_operator(&self, data_type: DataType, scale: Scale) -> Result<u32> {
         Ok(self.lock()?.operators.create(data_type, scale))
     }

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 
 use oxccl_plan::lower::Usage;
 use oxccl_plan::select::{Call, Choice, Selector};
-use oxccl_plan::{Buffer, Collective, Placement};
+use oxccl_plan::{Buffer, Collective, Placement, Protocol};
 use rustc_hash::FxHashMap;
 
 use super::operators::{AVERAGE, FIRST_CREATED};
@@ -35,6 +35,7 @@ struct Key {
 pub struct Recipe {
     pub name: &'static CStr,
     pub launches: Vec<Launch>,
+    protocol: Protocol,
     /// For each launch, where it starts in a segment and which of the call's buffers it reads.
     bindings: Vec<(usize, Buffer)>,
     needs_input: bool,
@@ -120,6 +121,10 @@ impl Planner {
         Ok(number)
     }
 
+    pub fn last_protocol(&self) -> Option<Protocol> {
+        self.last.map(|(_, number)| self.recipes[number].protocol)
+    }
+
     /// The launches for a send of a rank to itself: an all-gather among one.
     pub fn copy(&mut self, input: usize, output: usize, bytes: usize) -> Vec<Launch> {
         let Maker { selector, routines, .. } = &mut self.maker;
@@ -184,7 +189,8 @@ impl Maker {
         let in_place = key.usage.placement == Placement::InPlace;
         let (needs_input, needs_output) =
             (in_place || uses(Buffer::Input), in_place || uses(Buffer::Output));
-        Ok(Recipe { name: names::intern(&name), launches, bindings, needs_input, needs_output })
+        let (name, protocol) = (names::intern(&name), choice[0].protocol);
+        Ok(Recipe { name, protocol, launches, bindings, needs_input, needs_output })
     }
 
     fn choose(&self, call: &Call, plan: PlanChoice) -> Result<Choice> {

@@ -1,5 +1,6 @@
 //! The `oxccl` command. Each subcommand is a module with its `Args` and a `run`.
 
+mod bench;
 mod plans;
 mod size;
 mod verify;
@@ -18,6 +19,7 @@ type Outcome = Result<ExitCode, Box<dyn Error>>;
 #[command(name = "oxccl", version)]
 enum Command {
     Verify(verify::Args),
+    Bench(bench::Args),
     #[command(subcommand)]
     Plans(plans::Command),
 }
@@ -25,6 +27,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Verify(args) => verify::run(&args),
+        Command::Bench(args) => bench::run(&args),
         Command::Plans(command) => plans::run(&command),
     };
     outcome.unwrap_or_else(|error| {

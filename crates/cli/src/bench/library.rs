@@ -1,0 +1,183 @@
+//! The library's C API, behind safe types.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::ptr::{null, null_mut};
+
+use oxccl::ffi::abi::{
+    mscclAlgoHandle_t, ncclComm_t, ncclResult_t, ncclSuccess, ncclSum, ncclUniqueId,
+};
+use oxccl::{comm, ffi};
+use oxccl_plan::{Collective, Protocol};
+
+use super::Result;
+use super::team::Team;
+use super::workload::{Operation, Workload};
+
+fn check(code: ncclResult_t) -> Result<()> {
+    if code == ncclSuccess {
+        return Ok(());
+    }
+    // SAFETY: the call accepts a null communicator, and returns a C string.
+    Err(unsafe { CStr::from_ptr(ffi::ncclGetLastError(null_mut())) }.to_string_lossy().into())
+}
+
+/// One rank. Its calls go on the default stream.
+pub struct Communicator {
+    handle: ncclComm_t,
+    rank: c_int,
+    plan: Option<mscclAlgoHandle_t>,
+}
+
+impl Communicator {
+    pub fn join(team: &mut Team) -> Result<Self> {
+        let mut id = ncclUniqueId { internal: [0; 128] };
+        if team.rank == 0 {
+            // SAFETY: the pointer is valid.
+            check(unsafe { ffi::ncclGetUniqueId(&mut id) })?;
+        }
+        let mut bytes = id.internal.map(|byte| byte.to_ne_bytes()[0]);
+        team.broadcast(&mut bytes)?;
+        id.internal = bytes.map(|byte| c_char::from_ne_bytes([byte]));
+
+        let (mut handle, rank) = (null_mut(), team.rank.cast_signed());
+        // SAFETY: the pointer is valid.
+        check(unsafe { ffi::ncclCommInitRank(&mut handle, team.ranks.cast_signed(), id, rank) })?;
+        Ok(Self { handle, rank, plan: None })
+    }
+
+    pub fn is_on_gpu(&self) -> bool {
+        false
+    }
+
+    pub fn load_plan(&mut self, path: &Path) -> Result<()> {
+        let path = CString::new(path.as_os_str().as_bytes())?;
+        // SAFETY: both pointers are valid.
+        check(unsafe { ffi::mscclLoadAlgo(path.as_ptr(), self.plan.insert(0), self.rank) })
+    }
+
+    /// With `by_plan`, runs the loaded plan.
+    ///
+    /// # Safety
+    /// The buffers have the workload's sizes, and stay valid until [`Self::synchronize`].
+    #[inline]
+    pub unsafe fn call(
+        &self,
+        workload: &Workload,
+        send: *mut c_void,
+        recv: *mut c_void,
+        by_plan: bool,
+    ) -> Result<()> {
+        use Collective::*;
+
+        let (comm, stream, count) = (self.handle, null_mut(), workload.count);
+        let (kind, root) = (workload.data_type as u32, workload.root.cast_signed());
+        // SAFETY: the communicator is live, and the caller vouches for the buffers.
+        unsafe {
+            let Operation::Collective(collective) = workload.operation else {
+                let ranks = workload.ranks.cast_signed();
+                let (next, previous) = ((self.rank + 1) % ranks, (self.rank + ranks - 1) % ranks);
+                check(ffi::ncclGroupStart())?;
+                check(ffi::ncclSend(send, count, kind, next, comm, stream))?;
+                check(ffi::ncclRecv(recv, count, kind, previous, comm, stream))?;
+                return check(ffi::ncclGroupEnd());
+            };
+            check(match (self.plan.filter(|_| by_plan), collective) {
+                (Some(plan), _) => ffi::mscclRunAlgo(
+                    send,
+                    null(),
+                    null(),
+                    recv,
+                    null(),
+                    null(),
+                    count,
+                    kind,
+                    root,
+                    0,
+                    ncclSum,
+                    plan,
+                    comm,
+                    stream,
+                ),
+                (_, AllReduce) => {
+                    ffi::ncclAllReduce(send, recv, count, kind, ncclSum, comm, stream)
+                }
+                (_, AllGather) => ffi::ncclAllGather(send, recv, count, kind, comm, stream),
+                (_, ReduceScatter) => {
+                    ffi::ncclReduceScatter(send, recv, count, kind, ncclSum, comm, stream)
+                }
+                (_, AllToAll) => ffi::ncclAlltoAll(send, recv, count, kind, comm, stream),
+                (_, Broadcast) => ffi::ncclBroadcast(send, recv, count, kind, root, comm, stream),
+                (_, Reduce) => {
+                    ffi::ncclReduce(send, recv, count, kind, ncclSum, root, comm, stream)
+                }
+                (_, Gather) => ffi::ncclGather(send, recv, count, kind, root, comm, stream),
+                (_, Scatter) => ffi::ncclScatter(send, recv, count, kind, root, comm, stream),
+                (_, Custom) => unreachable!("the command line refuses it"),
+            })
+        }
+    }
+
+    /// Waits for all calls so far.
+    pub fn synchronize(&self) -> Result<()> {
+        let mut error = ncclSuccess;
+        // SAFETY: the communicator is live and the pointer is valid.
+        check(unsafe { ffi::ncclCommGetAsyncError(self.handle, &mut error) })?;
+        check(error)
+    }
+
+    pub fn last_algorithm(&self) -> (String, Option<Protocol>) {
+        // SAFETY: the communicator is live, and so has a C string for a name.
+        let (name, state) = unsafe {
+            let name = CStr::from_ptr(ffi::oxcclLastAlgorithm(self.handle));
+            (name, comm::Communicator::from_handle(self.handle.cast()))
+        };
+        (name.to_string_lossy().into_owned(), state.ok().and_then(|state| state.last_protocol()))
+    }
+
+    pub fn destroy(self) -> Result<()> {
+        // SAFETY: the communicator is live until now.
+        check(unsafe { ffi::ncclCommDestroy(self.handle) })
+    }
+}
+
+/// Memory of the kind that a communicator works on.
+pub struct Buffer {
+    start: *mut c_void,
+    bytes: usize,
+}
+
+impl Buffer {
+    pub fn new(_: &Communicator, bytes: usize) -> Result<Self> {
+        let mut start = null_mut();
+        // SAFETY: the pointer is valid.
+        check(unsafe { ffi::ncclMemAlloc(&mut start, bytes) })?;
+        Ok(Self { start, bytes })
+    }
+
+    pub fn at(&self, offset: usize) -> *mut c_void {
+        self.start.wrapping_byte_add(offset)
+    }
+
+    pub fn write(&self, image: &[u8]) -> Result<()> {
+        assert_eq!(image.len(), self.bytes);
+        // SAFETY: the buffer is as long as the image.
+        unsafe { self.start.cast::<u8>().copy_from(image.as_ptr(), image.len()) }
+        Ok(())
+    }
+
+    pub fn read(&self, image: &mut [u8]) -> Result<()> {
+        assert_eq!(image.len(), self.bytes);
+        // SAFETY: the buffer is as long as the image.
+        unsafe { self.start.cast::<u8>().copy_to(image.as_mut_ptr(), image.len()) };
+        Ok(())
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // SAFETY: the memory is ours, and calls that used it have been waited for.
+        unsafe { ffi::ncclMemFree(self.start) };
+    }
+}
