@@ -198,5 +198,5 @@ CASE(blocks_wait_for_room) {
 
 CASE(stalls) {
   count_in<<<1, 32>>>(pinned<uint32_t>(1), pinned<uint32_t>(1));
-  usleep(1500000);
+  usleep(500000);
 }

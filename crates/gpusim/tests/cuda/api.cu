@@ -1,0 +1,197 @@
+// Streams, events, contexts, memory and the description of the machine.
+#include <dlfcn.h>
+
+#include <thread>
+
+#include "harness.cuh"
+
+__global__ void hold(volatile int* gate) {
+  while (!*gate) {}
+}
+
+__global__ void set(int* where, int value) { *where = value; }
+
+static cudaStream_t new_stream(unsigned flags) {
+  cudaStream_t stream;
+  OK(cudaStreamCreateWithFlags(&stream, flags));
+  return stream;
+}
+
+// Holds up `first`, and tells whether work on `second` waits for it.
+static bool waits_for(cudaStream_t first, cudaStream_t second) {
+  volatile int* words = pinned<int>(2);
+  hold<<<1, 1, 0, first>>>((int*)words);
+  set<<<1, 1, 0, second>>>((int*)words + 1, 1);
+  // The engine takes work in order, so `second` has had its chance once this has run.
+  cudaStream_t bystander = new_stream(cudaStreamNonBlocking);
+  set<<<1, 1, 0, bystander>>>(pinned<int>(1), 1);
+  OK(cudaStreamSynchronize(bystander));
+  bool waited = words[1] == 0;
+  words[0] = 1;
+  OK(cudaDeviceSynchronize());
+  CHECK_EQ(words[1], 1);
+  return waited;
+}
+
+CASE(stream_order) {
+  cudaStream_t blocking = new_stream(0), free_running = new_stream(cudaStreamNonBlocking);
+  CHECK(waits_for(free_running, free_running));
+  CHECK(waits_for(0, blocking));
+  CHECK(waits_for(blocking, 0));
+  CHECK(waits_for(cudaStreamPerThread, cudaStreamLegacy));
+  CHECK(!waits_for(blocking, new_stream(0)));
+  CHECK(!waits_for(0, free_running));
+  CHECK(!waits_for(free_running, 0));
+}
+
+CASE(events_join_devices) {
+  volatile int* words = pinned<int>(2);
+  cudaEvent_t start, end;
+  OK(cudaEventCreate(&start));
+  OK(cudaEventCreate(&end));
+  OK(cudaEventQuery(end));
+  OK(cudaEventRecord(start));
+  OK(cudaEventSynchronize(start));
+  hold<<<1, 1>>>((int*)words);
+  OK(cudaEventRecord(end));
+
+  OK(cudaSetDevice(1));
+  OK(cudaStreamWaitEvent(0, end));
+  set<<<1, 1>>>((int*)words + 1, 1);
+  usleep(20000);
+  float milliseconds;
+  CHECK_EQ(cudaEventQuery(end), cudaErrorNotReady);
+  CHECK_EQ(cudaEventElapsedTime(&milliseconds, start, end), cudaErrorNotReady);
+  CHECK_EQ(words[1], 0);
+  words[0] = 1;
+  OK(cudaDeviceSynchronize());
+  CHECK_EQ(words[1], 1);
+  OK(cudaEventElapsedTime(&milliseconds, start, end));
+  CHECK(milliseconds >= 20);
+}
+
+CASE(host_functions_run_in_stream_order) {
+  int* word = pinned<int>(1);
+  int* result = on_device<int>(1);
+  set<<<1, 1>>>(word, 6);
+  auto multiply = [](void* word) {
+    CHECK_EQ(cudaDeviceSynchronize(), cudaErrorNotPermitted);
+    usleep(10000);
+    *(int*)word *= 7;
+  };
+  OK(cudaLaunchHostFunc(0, multiply, word));
+  OK(cudaMemcpyAsync(result, word, 4, cudaMemcpyHostToDevice));
+  CHECK_EQ(fetch(result), 42);
+}
+
+CASE(copies_and_fills) {
+  volatile int* gate = pinned<int>(1);
+  uint32_t* memory = on_device<uint32_t>(3000);
+  CHECK_EQ(fetch(memory + 2999), 0x7b7b7b7b);
+
+  // Pageable memory is read during the call, and pinned memory when the stream gets there.
+  uint32_t pageable = 1, *page_locked = pinned<uint32_t>(1);
+  hold<<<1, 1>>>(gate);
+  OK(cuMemsetD16((CUdeviceptr)memory, 0x1234, 5999));
+  OK(cudaMemcpyAsync(memory, &pageable, 4, cudaMemcpyHostToDevice));
+  OK(cudaMemcpyAsync(memory + 1, page_locked, 4, cudaMemcpyHostToDevice));
+  pageable = *page_locked = 2;
+  *gate = 1;
+
+  OK(cudaDeviceSynchronize());
+  OK(cudaSetDevice(1));
+  uint32_t* peer = on_device<uint32_t>(3000);
+  OK(cudaMemcpy(peer, memory, 12000, cudaMemcpyDeviceToDevice));
+  CHECK_EQ(fetch(peer), 1);
+  CHECK_EQ(fetch(peer + 1), 2);
+  CHECK_EQ(fetch(peer + 2998), 0x12341234);
+  CHECK_EQ(fetch(peer + 2999), 0x7b7b1234);
+}
+
+CASE(large_allocations_are_sparse) {
+  const size_t count = size_t(10) << 30;
+  int* memory = on_device<int>(count);
+  set<<<1, 1>>>(memory + count - 1, 5);
+  CHECK_EQ(fetch(memory + count - 1), 5);
+  void* more;
+  CHECK_EQ(cudaMalloc(&more, 4 * count + 1), cudaErrorMemoryAllocation);
+  OK(cudaFree(memory));
+  OK(cudaMalloc(&more, 4 * count + 1));
+}
+
+CASE(pointer_attributes) {
+  OK(cudaSetDevice(1));
+  char* memory = on_device<char>(100);
+  cudaPointerAttributes attributes;
+  OK(cudaPointerGetAttributes(&attributes, memory + 99));
+  CHECK(attributes.type == cudaMemoryTypeDevice && attributes.device == 1 && !attributes.hostPointer);
+  OK(cudaPointerGetAttributes(&attributes, pinned<char>(1)));
+  CHECK(attributes.type == cudaMemoryTypeHost && attributes.devicePointer == attributes.hostPointer);
+  OK(cudaPointerGetAttributes(&attributes, &attributes));
+  CHECK_EQ(attributes.type, cudaMemoryTypeUnregistered);
+
+  CUdeviceptr start;
+  OK(cuPointerGetAttribute(&start, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, (CUdeviceptr)memory + 50));
+  CHECK_EQ(start, memory);
+  CHECK_EQ(cuPointerGetAttribute(&start, CU_POINTER_ATTRIBUTE_CONTEXT, (CUdeviceptr)&start), CUDA_ERROR_INVALID_VALUE);
+}
+
+CASE(context_stack) {
+  CUcontext first, second, found;
+  int device;
+  OK(cudaSetDevice(0));
+  OK(cuCtxGetCurrent(&first));
+  OK(cuDevicePrimaryCtxRetain(&second, 1));
+  OK(cuCtxPushCurrent(second));
+  OK(cudaGetDevice(&device));
+  CHECK_EQ(device, 1);
+  std::thread([&] { OK(cuCtxGetCurrent(&found)); }).join();
+  CHECK_EQ(found, nullptr);
+
+  CUdeviceptr memory;
+  OK(cuMemAlloc(&memory, 4));
+  OK(cuDevicePrimaryCtxRelease(1));
+  CHECK_EQ(cuMemAlloc(&memory, 4), CUDA_ERROR_CONTEXT_IS_DESTROYED);
+  CHECK_EQ(cuMemFree(memory), CUDA_ERROR_INVALID_VALUE);
+  OK(cuCtxPopCurrent(&found));
+  CHECK_EQ(found, second);
+  OK(cuCtxGetCurrent(&found));
+  CHECK_EQ(found, first);
+}
+
+template <class... Arguments>
+static int call(const char* library, const char* name, Arguments... arguments) {
+  void* handle = dlopen(library, RTLD_NOW);
+  CHECK(handle && dlsym(handle, name));
+  return ((int (*)(Arguments...))dlsym(handle, name))(arguments...);
+}
+
+// Prints a line for each visible device, and then how the first two are joined.
+CASE(describe) {
+  const char* nvml = "libnvidia-ml.so.1";
+  int count;
+  if (call("libcuda.so", "cuInit", 0) == CUDA_ERROR_NO_DEVICE) return;
+  OK(call("libcuda.so.1", "cuDeviceGetCount", &count));
+  OK(call(nvml, "nvmlInit_v2"));
+  void* handles[64];
+  for (int device = 0; device < count; device++) {
+    cudaDeviceProp p;
+    char bus_id[16], uuid[96];
+    OK(cudaGetDeviceProperties(&p, device));
+    OK(cudaDeviceGetPCIBusId(bus_id, sizeof bus_id, device));
+    OK(call(nvml, "nvmlDeviceGetHandleByPciBusId_v2", bus_id, &handles[device]));
+    OK(call(nvml, "nvmlDeviceGetUUID", handles[device], uuid, 96));
+    CHECK(p.warpSize == 32 && p.maxThreadsDim[2] == 64 && p.sharedMemPerBlock == 48 << 10);
+    CHECK_EQ(p.pciBusID, strtol(bus_id + 5, nullptr, 16));
+    printf("%s %d.%d %d %s %.12s\n", p.name, p.major, p.minor, p.multiProcessorCount, bus_id, uuid);
+  }
+  int access, atomics, status, active = 0;
+  OK(cudaDeviceCanAccessPeer(&access, 0, 1));
+  OK(cudaDeviceGetP2PAttribute(&atomics, cudaDevP2PAttrNativeAtomicSupported, 0, 1));
+  CHECK_EQ(cudaDeviceEnablePeerAccess(1, 0), access ? cudaSuccess : cudaErrorPeerAccessUnsupported);
+  OK(call(nvml, "nvmlDeviceGetP2PStatus", handles[0], handles[1], 2, &status));
+  call(nvml, "nvmlDeviceGetNvLinkState", handles[0], 0, &active);
+  CHECK_EQ(active, status == 0);
+  OK(call(nvml, "nvmlShutdown"));
+  printf("access %d atomics %d nvlink %d\n", access, atomics, active);
+}

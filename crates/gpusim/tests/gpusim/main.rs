@@ -1,0 +1,5 @@
+//! Runs the launcher, and under it the CUDA programs in `tests/cuda`.
+
+mod launcher;
+mod programs;
+mod setup;

@@ -1,0 +1,114 @@
+use crate::setup::{case, finish};
+
+/// Runs a case, which must exit with `status`, and print each of `messages` or else nothing.
+fn expect(program: &'static str, name: &str, options: &str, status: i32, messages: &[&str]) {
+    let Some(mut command) = case(program, name, options) else { return };
+    let (_, printed) = finish(&mut command, status);
+    assert_eq!(printed.is_empty(), messages.is_empty(), "{printed}");
+    for message in messages {
+        assert!(printed.contains(message), "`{message}` is not in:\n{printed}");
+    }
+}
+
+/// A test for each case of a program: its name, any other options than two GPUs, and any messages.
+macro_rules! cases {
+    ($program:ident { $($name:ident $(($options:literal))? $(: $($message:literal),+)?;)* }) => {
+        mod $program {$(
+            #[test]
+            fn $name() {
+                let options = [$($options,)? "--gpus 2"][0];
+                super::expect(stringify!($program), stringify!($name), options, 0, &[$($($message),+)?]);
+            }
+        )*}
+    };
+}
+
+cases!(api {
+    stream_order;
+    events_join_devices;
+    host_functions_run_in_stream_order: "a host function must not call CUDA";
+    copies_and_fills;
+    large_allocations_are_sparse;
+    pointer_attributes;
+    context_stack: "cuMemAlloc_v2: the context was destroyed";
+});
+
+cases!(concurrency {
+    ring_of_gpus("--gpus 8");
+    processes_over_ipc;
+    processes_over_registered_memory("--gpus 2 --links none");
+    processes_over_virtual_memory;
+    lines_are_indivisible;
+    a_rare_abort_check_is_reached;
+    lanes_of_one_warp_share_a_lock;
+    blocks_wait_for_room("--sms 2");
+    stalls("--stall-report 0"): "no progress", "count_in", "warp 0: lanes 0xffffffff poll 0x";
+});
+
+cases!(mistakes {
+    misaligned_vector_store: "GPU 0: kernel _Z10put_vectorPc, PTX line ", "thread [0, 0, 0]: 16-byte store at 0x", "misaligned";
+    one_past_the_end: "thread [100, 0, 0]", "out of bounds, 0 bytes after the 400 bytes";
+    one_before_the_start: "out of bounds, 4 bytes before the 400 bytes";
+    use_after_free: "not the start of a live device allocation", "were freed";
+    pageable_memory: "neither device memory nor pinned host memory";
+    missing_peer_access: "on GPU 1, and peer access is not enabled";
+    peer_atomic_over_pcie("--gpus 2 --links pcie"): "no atomic operations";
+    missing_set_access: "cuMemSetAccess has not given this GPU access";
+    ipc_after_the_owner_frees: "cannot open its own IPC handle", "has freed it";
+    copy_out_of_bounds: "cudaMemcpy: 17 bytes at", "a device pointer was given as a host pointer";
+    failed_assertion: "an assertion failed";
+    bad_launches: "launch bound", "out of range", "more shared memory";
+    wrong_context: "no current context", "the function belongs to another context", "the stream belongs to another context";
+    unknown_opcode: "kernel k, PTX line 5", "`wgmma.fence.sync.aligned`: unknown opcode";
+    stream_capture: "stream capture is not simulated";
+    call_after_fork: "before this process was forked";
+    no_code_for_the_device("--compute-capability 7.5"): "only has PTX for [80]";
+});
+
+#[test]
+fn the_host_cannot_read_a_device_pointer() {
+    expect("mistakes", "host_reads_a_device_pointer", "", 128 + libc::SIGSEGV, &[]);
+}
+
+#[test]
+fn an_unknown_call_ends_the_program() {
+    expect("mistakes", "unknown_call", "", 127, &["undefined symbol: cudaMallocManaged"]);
+}
+
+#[test]
+fn compiled_code_agrees_with_the_host_on_each_architecture() {
+    for capability in ["7.5", "9.0", "12.0"] {
+        for name in ["integers", "floats", "control_flow_and_large_arguments", "state_spaces"] {
+            expect("language", name, &format!("--compute-capability {capability}"), 0, &[]);
+        }
+    }
+}
+
+#[test]
+fn options_and_visible_devices_shape_the_machine() {
+    let check = |options: &str, visible: Option<&str>, expected: &str| {
+        let Some(mut command) = case("api", "describe", options) else { return };
+        assert_eq!(
+            finish(command.envs(visible.map(|list| ("CUDA_VISIBLE_DEVICES", list))), 0).0,
+            expected
+        );
+    };
+    let [first, second, third] =
+        ["0000:1A:00.0 GPU-00677075", "0000:1C:00.0 GPU-01677075", "0000:1E:00.0 GPU-02677075"];
+    let pair =
+        |kind: &str, a: &str, b: &str, links: &str| format!("{kind} {a}\n{kind} {b}\n{links}\n");
+    check("--gpus 2", None, &pair("gpusim 9.0 132", first, second, "access 1 atomics 1 nvlink 1"));
+    let options = "--gpus 4 --links pcie --name Pretend --compute-capability 8.6 --sms 10";
+    check(
+        options,
+        Some("2,0,9,1"),
+        &pair("Pretend 8.6 10", third, first, "access 1 atomics 0 nvlink 0"),
+    );
+    check(
+        "--gpus 3 --links none",
+        Some("GPU-01,2"),
+        &pair("gpusim 9.0 132", second, third, "access 0 atomics 0 nvlink 0"),
+    );
+    check("--gpus 2", Some(""), "");
+    check("--gpus 0", None, "");
+}
