@@ -74,7 +74,7 @@ pub fn case(program: &'static str, case: &str, options: &str) -> Option<Command>
     static BUILT: Mutex<BTreeMap<&str, Arc<OnceLock<PathBuf>>>> = Mutex::new(BTreeMap::new());
     let Some(nvcc) = nvcc() else {
         // Not `eprintln!`, which the test harness would hide.
-        writeln!(std::io::stderr(), "skipped {program} {case}: nvcc was not found").unwrap();
+        let _ = writeln!(std::io::stderr(), "skipped {program} {case}: nvcc was not found");
         return None;
     };
     let flags = match program {
