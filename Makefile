@@ -4,7 +4,7 @@
 # make install [PREFIX=DIR]  the library under NCCL's name, its headers, and the command
 #
 # Needs Rust, a C and C++ compiler, and Python with pip. Other tools are fetched from PyPI into
-# $(TOOLS), unless NVCC or LIBCLANG_PATH name your own. `NVCC=` builds for host memory only.
+# $(TOOLS), unless NVCC or LIBCLANG_PATH name your own.
 
 PREFIX ?= /usr/local
 CARGO ?= cargo

@@ -35,10 +35,9 @@ pub enum Executor {
 impl Executor {
     /// Whether its tests can run. If not, says that this one is skipped.
     pub fn is_available(self) -> bool {
-        let has_kernels = cuda_toolkit().is_some() && crate::repository().join("src/cuda").exists();
-        let available = self == Self::Host || has_kernels;
+        let available = self == Self::Host || cuda_toolkit().is_some();
         if !available {
-            skip("this build of the library has no kernels");
+            skip("without nvcc the library has no kernels");
         }
         available
     }

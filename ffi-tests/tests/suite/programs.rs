@@ -91,3 +91,19 @@ fn the_example_runs_on_gpusim() {
     let output = run_to_success(command.env_remove("OXCCL_DEVICE"), DEADLINE);
     assert!(output.contains("all sums are right"), "{output}");
 }
+
+#[test]
+fn the_bench_command_runs_a_plan_on_gpusim() {
+    if !Executor::Cuda.is_available() {
+        return;
+    }
+    let mut command = Executor::Cuda.command(&["--gpus".into(), "2".into()], &built("oxccl"));
+    command.args("bench reduce -n 4 -b 10K -e 10K -d bfloat16 --plan".split(' '));
+    let output = run_to_success(
+        command.arg(repository().join("examples/plans/reduce_tree_4.xml")),
+        DEADLINE,
+    );
+    for expected in ["on GPU memory", "reduce_tree_4.xml", "# Wrong elements: 0"] {
+        assert!(output.contains(expected), "{output}");
+    }
+}

@@ -5,6 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::ptr::{null, null_mut};
 
+use oxccl::config::Settings;
+use oxccl::cuda::Device;
 use oxccl::ffi::abi::{
     mscclAlgoHandle_t, ncclComm_t, ncclResult_t, ncclSuccess, ncclSum, ncclUniqueId,
 };
@@ -27,11 +29,20 @@ fn check(code: ncclResult_t) -> Result<()> {
 pub struct Communicator {
     handle: ncclComm_t,
     rank: c_int,
+    device: Option<Device>,
     plan: Option<mscclAlgoHandle_t>,
 }
 
 impl Communicator {
+    /// Ranks take the GPUs in turn.
     pub fn join(team: &mut Team) -> Result<Self> {
+        let kind = Settings::from_env()?.device;
+        let mut device = Device::find(kind, None)?;
+        if device.is_some() {
+            device = Device::find(kind, Some((team.rank as usize % Device::count()?) as c_int))?;
+        }
+        device.as_ref().map(Device::select).transpose()?;
+
         let mut id = ncclUniqueId { internal: [0; 128] };
         if team.rank == 0 {
             // SAFETY: the pointer is valid.
@@ -44,11 +55,11 @@ impl Communicator {
         let (mut handle, rank) = (null_mut(), team.rank.cast_signed());
         // SAFETY: the pointer is valid.
         check(unsafe { ffi::ncclCommInitRank(&mut handle, team.ranks.cast_signed(), id, rank) })?;
-        Ok(Self { handle, rank, plan: None })
+        Ok(Self { handle, rank, device, plan: None })
     }
 
     pub fn is_on_gpu(&self) -> bool {
-        false
+        self.device.is_some()
     }
 
     pub fn load_plan(&mut self, path: &Path) -> Result<()> {
@@ -121,6 +132,7 @@ impl Communicator {
 
     /// Waits for all calls so far.
     pub fn synchronize(&self) -> Result<()> {
+        self.device.as_ref().map(Device::synchronize).transpose()?;
         let mut error = ncclSuccess;
         // SAFETY: the communicator is live and the pointer is valid.
         check(unsafe { ffi::ncclCommGetAsyncError(self.handle, &mut error) })?;
@@ -146,14 +158,15 @@ impl Communicator {
 pub struct Buffer {
     start: *mut c_void,
     bytes: usize,
+    device: Option<Device>,
 }
 
 impl Buffer {
-    pub fn new(_: &Communicator, bytes: usize) -> Result<Self> {
+    pub fn new(communicator: &Communicator, bytes: usize) -> Result<Self> {
         let mut start = null_mut();
         // SAFETY: the pointer is valid.
         check(unsafe { ffi::ncclMemAlloc(&mut start, bytes) })?;
-        Ok(Self { start, bytes })
+        Ok(Self { start, bytes, device: communicator.device })
     }
 
     pub fn at(&self, offset: usize) -> *mut c_void {
@@ -163,14 +176,22 @@ impl Buffer {
     pub fn write(&self, image: &[u8]) -> Result<()> {
         assert_eq!(image.len(), self.bytes);
         // SAFETY: the buffer is as long as the image.
-        unsafe { self.start.cast::<u8>().copy_from(image.as_ptr(), image.len()) }
+        unsafe {
+            match &self.device {
+                Some(device) => device.write(self.start as usize, image)?,
+                None => self.start.cast::<u8>().copy_from(image.as_ptr(), image.len()),
+            }
+        }
         Ok(())
     }
 
     pub fn read(&self, image: &mut [u8]) -> Result<()> {
         assert_eq!(image.len(), self.bytes);
-        // SAFETY: the buffer is as long as the image.
-        unsafe { self.start.cast::<u8>().copy_to(image.as_mut_ptr(), image.len()) };
+        match &self.device {
+            Some(device) => device.read(self.start as usize, image)?,
+            // SAFETY: the buffer is as long as the image.
+            None => unsafe { self.start.cast::<u8>().copy_to(image.as_mut_ptr(), image.len()) },
+        }
         Ok(())
     }
 }
