@@ -18,6 +18,7 @@ static_assert(2 * kMaxOperands <= kWarp);
 struct Operand {
   Place place;
   u32 slot_bytes;
+  Address port;
   union {
     Slices slices;
     Slot slot;
@@ -111,14 +112,13 @@ OXCCL_INLINE bool run_step(const Track& track, const Job& job, Position at, u32 
   code = words + (end + step.waits) * sizeof(u64);
 
   bool ok = true;
-  Address port_address = 0;
   if (threadIdx.x < end) {
     const u64 word = global<u64>(words + threadIdx.x * sizeof(u64));
     Operand& operand = operands[threadIdx.x];
     operand.place = Place(word & kPlaceMask);
     if (operand.place == Place::Link) {
-      port_address = word & ~kPlaceMask;
-      const Port port = global<Port>(port_address);
+      operand.port = word & ~kPlaceMask;
+      const Port port = global<Port>(operand.port);
       operand.slot = {next_slot(port), next_message(port)};
       operand.slot_bytes = port.slot_bytes;
       ok = wait_until(track, [&] { return is_ready(port); });
@@ -144,7 +144,9 @@ OXCCL_INLINE bool run_step(const Track& track, const Job& job, Position at, u32 
     if (!all_threads(ok)) return false;
   }
 
-  if (port_address != 0) finish_message(global<Port>(port_address));
+  if (threadIdx.x < end && operands[threadIdx.x].place == Place::Link) {
+    finish_message(global<Port>(operands[threadIdx.x].port));
+  }
   if (step.awaited && threadIdx.x == blockDim.x - 1) {
     // Releases what the whole block did before the barrier.
     store_release_gpu(progress_of(track, at.block), progress_after(at.pass, at.step));
