@@ -39,7 +39,7 @@ impl AbortHandle {
     pub fn abort(&self) {
         if let Some(pages) = self.0.upgrade() {
             // Relaxed: the word is the whole message.
-            pages.first_word().store(1, Ordering::Relaxed);
+            pages.word(0).store(1, Ordering::Relaxed);
         }
     }
 }
@@ -188,7 +188,7 @@ impl Executor {
     /// Returns once all enqueued work has run, or the executor has been aborted.
     pub fn drain(&self) -> Result<()> {
         // Relaxed: the word is the whole message.
-        let aborted = || self.abort_pages.first_word().load(Ordering::Relaxed) != 0;
+        let aborted = || self.abort_pages.word(0).load(Ordering::Relaxed) != 0;
         self.wait_for_last_launch(aborted)?;
         if aborted() {
             fail!(InvalidUsage, "the communicator was aborted");

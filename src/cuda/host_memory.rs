@@ -24,9 +24,10 @@ pub struct Pages {
 }
 
 impl Pages {
-    pub fn first_word(&self) -> &AtomicU64 {
-        // SAFETY: a mapping is aligned and never empty, and any bits are a valid word.
-        unsafe { &*(self.start as *const AtomicU64) }
+    pub fn word(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset < self.bytes && offset.is_multiple_of(size_of::<AtomicU64>()));
+        // SAFETY: the word is aligned and within the mapping, and any bits are a valid one.
+        unsafe { &*((self.start + offset) as *const AtomicU64) }
     }
 }
 

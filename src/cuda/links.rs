@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use oxccl_plan::Protocol;
 use rustc_hash::FxHashMap;
@@ -9,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::abi::{Address, Port, WORD_BYTES};
 use super::device::Device;
-use super::host_memory::{HostMemory, PAGE_BYTES};
+use super::host_memory::{HostMemory, PAGE_BYTES, Pages};
 use super::kernels::Kernels;
 use super::layout::{Inbox, Lane, LinkSet, Sizes};
 use super::memory::{DeviceMemory, Sharing, Ticket};
@@ -55,6 +57,8 @@ struct Pair {
     theirs: Inbox,
     our_address: Address,
     their_address: Address,
+    /// Where the processor finds our inbox, if that is in host memory.
+    our_pages: Option<(Arc<Pages>, usize)>,
 }
 
 /// What setting up links takes.
@@ -85,6 +89,7 @@ impl Connector<'_> {
             theirs: Inbox::new(&links, self.sizes, peer, rank),
             our_address: 0,
             their_address: 0,
+            our_pages: None,
         };
         let mut pairs: Vec<_> = self.topology.peers().map(pair).collect();
         let ports: usize =
@@ -131,7 +136,7 @@ impl Connector<'_> {
         self.held.owned.push(arena);
         let host = (host_bytes > 0).then(|| HostMemory::create(device, host_bytes));
         let (host, host_file) = host.transpose()?.unzip();
-        let host_base = host.as_ref().map_or(0, |host| host.address);
+        let own_host = host.as_ref().map(|host| (host.address, host.pages.clone()));
         self.held.pinned.extend(host);
         tracing::info!(
             "rank {rank} takes {} KiB of GPU memory and {} KiB of pinned host memory",
@@ -146,11 +151,12 @@ impl Connector<'_> {
             let peer = pair.peer as usize;
             let (ours, theirs) = (offers[rank].offsets[peer], offers[peer].offsets[rank]);
             if pair.route == Route::Host {
-                let Some(file) = &host_files[peer] else {
+                let (Some(file), Some((host_base, pages))) = (&host_files[peer], &own_host) else {
                     fail!(Internal, "rank {peer} sent no host memory");
                 };
                 let inbox = HostMemory::map(device, file.as_fd(), theirs, pair.theirs.bytes)?;
                 (pair.our_address, pair.their_address) = (host_base + ours, inbox.address);
+                pair.our_pages = Some((pages.clone(), ours as usize));
                 self.held.pinned.push(inbox);
             } else {
                 let (ticket, near) = (&offers[peer].ticket, topology.in_this_process[peer]);
@@ -231,9 +237,13 @@ impl Connector<'_> {
         }
         stream.synchronize()?;
         peers.all_gather(&())?;
-        for &Pair { peer, route, our_address, .. } in pairs {
+        for &Pair { peer, route, our_address, ref our_pages, .. } in pairs {
             let mut word = [0; WORD_BYTES];
-            stream.read(our_address, &mut word)?;
+            match our_pages {
+                // Relaxed: the peer's kernel ended before the exchange above.
+                Some((pages, at)) => word = pages.word(*at).load(Ordering::Relaxed).to_ne_bytes(),
+                None => stream.read(our_address, &mut word)?,
+            }
             if u64::from_ne_bytes(word) != proof(peer, rank) {
                 let advice = match route {
                     Route::Host => "",
