@@ -4,6 +4,7 @@ mod arguments;
 mod builtins;
 mod corpus;
 mod exports;
+mod gpu;
 mod groups;
 mod lifecycle;
 mod logging;

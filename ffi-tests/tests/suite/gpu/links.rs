@@ -1,0 +1,161 @@
+//! Every kind of link, under every protocol.
+
+use super::*;
+use crate::properties::seeded;
+use crate::transfers::Message;
+
+/// Runs random calls and a ring of messages, and looks in the log for how the ranks were linked.
+fn exercise(job: Job, expected: &[&str]) {
+    if !is_simulated() {
+        return;
+    }
+    for protocol in PROTOCOLS {
+        let job = job.clone().env("NCCL_PROTO", protocol).env("NCCL_BUFFSIZE", "8192");
+        let outcome = job.env("NCCL_DEBUG", "INFO").run(|rank| {
+            let mut rng = seeded(20);
+            for _ in 0..8 {
+                Case::random(&mut rng, rank.ranks, 128 << 10).run(rank);
+            }
+            floats(50_001).run(rank);
+            let ring = |from| Message::new(rank, from, (from + 1) % rank.ranks, 200_000, 0);
+            let messages: Vec<_> = (0..rank.ranks).map(ring).collect();
+            group(|| messages.iter().for_each(Message::issue));
+            messages.iter().for_each(Message::check);
+        });
+        let Some(Outcome { output, .. }) = outcome else { continue };
+        for ending in expected {
+            assert!(output.lines().any(|line| line.ends_with(ending)), "{ending:?}:\n{output}");
+        }
+    }
+}
+
+const HOST_MEMORY: &str = "host memory (LL128 runs with Simple's counters)";
+
+#[test]
+fn nvlink_between_processes_by_cumem() {
+    exercise(on_gpus(3), &["[1, 2] through peer memory over NVLink, mapped by cuMem"]);
+}
+
+#[test]
+fn nvlink_between_processes_by_legacy_ipc() {
+    exercise(on_gpus(3).env("NCCL_CUMEM_ENABLE", "0"), &["NVLink, mapped by legacy IPC"]);
+}
+
+#[test]
+fn nvlink_between_threads() {
+    exercise(on_gpus(3).threads(true), &["[1, 2] through peer memory over NVLink"]);
+}
+
+#[test]
+fn pcie_never_trusts_a_line_to_arrive_whole() {
+    let job = on_gpus(3).simulator(&["--links", "pcie"]);
+    exercise(job, &["PCIe (LL128 runs with Simple's counters), mapped by cuMem"]);
+}
+
+#[test]
+fn host_memory_on_request() {
+    exercise(on_gpus(3).threads(true).env("NCCL_P2P_DISABLE", "1"), &[HOST_MEMORY]);
+}
+
+#[test]
+fn one_gpu_shared_by_threads() {
+    exercise(on_gpus(3).gpus(1).threads(true), &["[1, 2] through memory of the same GPU"]);
+}
+
+#[test]
+fn pairs_share_gpus_that_have_no_peer_access() {
+    let job = on_gpus(4).gpus(2).simulator(&["--links", "none"]);
+    let across = format!("[1, 3] through {HOST_MEMORY}");
+    exercise(job, &["[2] through memory of the same GPU, mapped by cuMem", &across]);
+}
+
+/// A link's 16th LL message has the flag 0, as has memory that no message has reached yet.
+#[test]
+fn ll_flags_wrap_without_passing_off_stale_lines() {
+    on_gpus(2).env("NCCL_PROTO", "LL").launch(|seat| {
+        let rank = Rank::join(seat);
+        for message in 1..=20 {
+            // Each is longer than all before it, and rank 0 is polling before it is sent.
+            let call = floats(16 * message).prepare(&rank);
+            if seat.index == 1 {
+                seat.barrier();
+                thread::sleep(Duration::from_millis(20));
+            }
+            call.issue();
+            if seat.index == 0 {
+                seat.barrier();
+            }
+            call.check();
+        }
+        rank.destroy();
+    });
+}
+
+#[test]
+fn eight_h100s_are_recognised_and_take_under_64_mib_each() {
+    if !is_simulated() {
+        return;
+    }
+    let job = on_gpus(8).simulator(&["--name", "NVIDIA H100 80GB HBM3"]).env("NCCL_DEBUG", "INFO");
+    let Some(Outcome { output, .. }) = job.run(|rank| floats(100).run(rank)) else { return };
+    assert_eq!(output.matches("ndv5 machine").count(), 8, "{output}");
+    let taken = output.lines().filter_map(|line| line.split_once(" KiB of GPU memory"));
+    let kib: Vec<usize> =
+        taken.map(|(text, _)| text.rsplit(' ').next().unwrap().parse().unwrap()).collect();
+    assert!(kib.len() == 8 && kib.iter().all(|&kib| kib <= 62 << 10), "{output}");
+}
+
+#[test]
+fn a_plan_gets_channels_that_built_ins_lack() {
+    for protocol in PROTOCOLS {
+        let job = on_gpus(2).file("wide.xml", all_to_all_plan(protocol, 40, 1));
+        job.clone().env("MSCCL_XML_FILES", "wide.xml").run(|rank| {
+            all_to_all(4000).run(rank);
+            assert_eq!(rank.last_algorithm(), "wide.xml");
+        });
+        job.file("wider.xml", all_to_all_plan(protocol, 50, 1)).run(|rank| {
+            for handle in ["wide.xml", "wider.xml", "wide.xml"].map(load_plan) {
+                // Still running, or yet to, when the new links are set up.
+                let earlier = floats(1000).prepare(rank);
+                let call = all_to_all(4000).prepare(rank);
+                earlier.issue();
+                assert_success(run_plan(handle, &call, 4000, rank), protocol);
+                call.check();
+                earlier.check();
+            }
+        });
+    }
+}
+
+#[test]
+fn one_thread_runs_a_loaded_plan_on_all_its_ranks() {
+    on_gpus(1).gpus(2).file("wide.xml", all_to_all_plan("LL", 40, 1)).launch(|_| {
+        let (ranks, handle) = (init_all(2), load_plan("wide.xml"));
+        let calls: Vec<_> = ranks.iter().map(|rank| all_to_all(4000).prepare(rank)).collect();
+        group(|| {
+            for (call, rank) in calls.iter().zip(&ranks) {
+                assert_success(run_plan(handle, call, 4000, rank), "wide.xml");
+            }
+        });
+        calls.into_iter().for_each(Call::check);
+        ranks.into_iter().for_each(Rank::destroy);
+    });
+}
+
+#[test]
+fn init_refuses_a_missing_gpu_and_ranks_of_both_kinds() {
+    on_gpus(1).launch(|_| {
+        let (mut comms, ordinals) = ([std::ptr::null_mut(); 2], [0, 99]);
+        let code = call!(ncclCommInitAll(comms.as_mut_ptr(), 2, ordinals.as_ptr()));
+        assert_failure(code, INVALID_ARGUMENT, &["GPU 99"]);
+    });
+    on_gpus(2).launch(|seat| {
+        if seat.index == 1 {
+            // SAFETY: no other thread of this process reads the environment now.
+            unsafe { std::env::set_var("OXCCL_DEVICE", "host") };
+        }
+        let (id, mut comm) = (seat.unique_id(), std::ptr::null_mut());
+        let code = call!(ncclCommInitRank(&mut comm, 2, id, seat.index as i32));
+        assert_failure(code, INVALID_USAGE, &["OXCCL_DEVICE", "cuda on rank 0", "host on rank 1"]);
+    });
+}

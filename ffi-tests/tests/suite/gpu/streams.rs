@@ -1,0 +1,181 @@
+//! Calls as a CUDA program sees them: asynchronous, ordered by streams, with contexts left alone.
+
+use std::ptr::null_mut;
+
+use super::*;
+
+fn current_context() -> cuda::Context {
+    let mut context = null_mut();
+    cuda!(cuCtxGetCurrent(&mut context));
+    context
+}
+
+fn new_stream() -> Stream {
+    let mut stream = null_mut();
+    cuda!(cuStreamCreate(&mut stream, cuda::STREAM_NON_BLOCKING));
+    stream
+}
+
+/// Doubles the 256 integers in `buffer`, which are the same on both ranks.
+fn double(buffer: &Buffer, comm: Comm, stream: Stream) {
+    ok!(ncclAllReduce(buffer.at(0), buffer.at(0), 256, Type::U32 as i32, 0, comm, stream));
+}
+
+fn integers(value: u64) -> Vec<u8> {
+    Type::U32.pack([value; 256])
+}
+
+#[test]
+fn a_call_returns_before_its_peer_has_made_it() {
+    on_gpus(2).launch(|seat| {
+        let rank = Rank::join(seat);
+        let calls = [100, 300_000, 7].map(|count| floats(count).prepare(&rank));
+        if seat.index == 1 {
+            seat.barrier();
+        }
+        calls.iter().for_each(Call::issue);
+        if seat.index == 0 {
+            assert_waits(rank.device.stream);
+            seat.barrier();
+        }
+        // Finalize alone waits for the work.
+        ok!(ncclCommFinalize(rank.comm));
+        cuda!(cuStreamQuery(rank.device.stream));
+        calls.into_iter().for_each(Call::check);
+        rank.destroy();
+    });
+}
+
+#[test]
+fn the_callers_context_is_left_as_it_was() {
+    on_gpus(1).gpus(3).launch(|_| {
+        let devices = [0, 1, 2].map(|index| Device::open(Executor::Cuda, index, 3));
+        for context in [devices[2].context, null_mut()] {
+            let leaves_it = |action: &mut dyn FnMut()| {
+                cuda!(cuCtxSetCurrent(context));
+                action();
+                assert_eq!(current_context(), context);
+            };
+            let (mut comms, mut memory) = ([null_mut(); 2], null_mut());
+            leaves_it(&mut || ok!(ncclCommInitAll(comms.as_mut_ptr(), 2, null())));
+            let rank =
+                |index: usize| Rank { index, ranks: 2, comm: comms[index], device: devices[index] };
+            let ranks = [0, 1].map(rank);
+            let calls = ranks.each_ref().map(|rank| floats(1000).prepare(rank));
+            leaves_it(&mut || group(|| calls.iter().for_each(Call::issue)));
+            calls.into_iter().for_each(Call::check);
+            leaves_it(&mut || ok!(ncclMemAlloc(&mut memory, 100)));
+            leaves_it(&mut || ok!(ncclMemFree(memory)));
+            leaves_it(&mut || ok!(ncclCommDestroy(comms[0])));
+            leaves_it(&mut || ok!(ncclCommAbort(comms[1])));
+        }
+    });
+}
+
+#[test]
+fn with_no_context_a_rank_takes_the_first_gpu() {
+    on_gpus(1).gpus(2).launch(|seat| {
+        cuda!(cuCtxSetCurrent(null_mut()));
+        let (rank, mut ordinal) = (Rank::join(seat), -1);
+        ok!(ncclCommCuDevice(rank.comm, &mut ordinal));
+        assert_eq!((ordinal, current_context()), (0, null_mut()));
+        floats(100).run(&rank);
+        rank.destroy();
+    });
+}
+
+#[test]
+fn calls_on_one_communicator_keep_their_order_across_streams() {
+    on_gpus(2).launch(|seat| {
+        let rank = Rank::join(seat);
+        let buffer = Buffer::new(&rank.device, &integers(1));
+        let streams = [new_stream(), null_mut(), new_stream(), rank.device.stream];
+        // All of rank 0's kernels are enqueued while the first cannot finish.
+        if seat.index == 1 {
+            seat.barrier();
+        }
+        streams.iter().for_each(|&stream| double(&buffer, rank.comm, stream));
+        if seat.index == 0 {
+            assert_waits(rank.device.stream);
+            seat.barrier();
+        }
+        assert!(buffer.read() == integers(16));
+        rank.destroy();
+    });
+}
+
+#[test]
+fn a_group_waits_for_all_its_streams_and_they_for_it() {
+    on_gpus(2).launch(|seat| {
+        let (rank, gate) = (Rank::join(seat), Rank::join(seat));
+        let [first, second] = [1, 1].map(|value| Buffer::new(&rank.device, &integers(value)));
+        let (leading, other) = (new_stream(), rank.device.stream);
+        let both = || {
+            group(|| {
+                double(&first, rank.comm, leading);
+                double(&second, rank.comm, other);
+            })
+        };
+        // Rank 0's group may not start until an earlier call on its second stream has run.
+        if seat.index == 0 {
+            double(&second, gate.comm, other);
+            both();
+            assert_waits(leading);
+            seat.barrier();
+        } else {
+            second.write(&integers(2));
+            let twin = Buffer::new(&rank.device, &integers(1));
+            both();
+            seat.barrier();
+            double(&twin, gate.comm, new_stream());
+        }
+        assert!(second.read() == integers(4) && first.read() == integers(2));
+
+        // Nor may the second stream run ahead of the group.
+        if seat.index == 1 {
+            seat.barrier();
+        }
+        both();
+        if seat.index == 0 {
+            assert_waits(other);
+            seat.barrier();
+        }
+        assert!(second.read() == integers(8));
+        [rank, gate].into_iter().for_each(Rank::destroy);
+    });
+}
+
+#[test]
+fn ranks_of_one_gpu_may_all_name_the_default_stream() {
+    on_gpus(1).launch(|_| {
+        let mut ranks = init_all(4);
+        ranks.iter_mut().for_each(|rank| rank.device.stream = null_mut());
+        for count in [3, 100_000] {
+            let calls: Vec<_> = ranks.iter().map(|rank| floats(count).prepare(rank)).collect();
+            group(|| calls.iter().for_each(Call::issue));
+            calls.into_iter().for_each(Call::check);
+        }
+        ranks.into_iter().for_each(Rank::destroy);
+    });
+}
+
+#[test]
+fn communicators_come_and_go_while_another_waits() {
+    on_gpus(2).launch(|seat| {
+        let rank = Rank::join(seat);
+        let call = floats(100).prepare(&rank);
+        if seat.index == 0 {
+            call.issue();
+        }
+        // Loading or freeing anything here would wait for rank 0's kernel.
+        for _ in 0..2 {
+            Rank::join(seat).destroy();
+        }
+        seat.barrier();
+        if seat.index == 1 {
+            call.issue();
+        }
+        call.check();
+        rank.destroy();
+    });
+}
