@@ -53,31 +53,66 @@ unsafe impl Pod for Row {}
 
 /// What a register stores per lane: `u32` or `u64`.
 pub(crate) trait Word:
-    Pod
-    + From<u32>
-    + Not<Output = Self>
-    + BitAnd<Output = Self>
-    + BitOr<Output = Self>
-    + BitXor<Output = Self>
+    Pod + Not<Output = Self> + BitAnd<Output = Self> + BitOr<Output = Self> + BitXor<Output = Self>
 {
     const ROWS: usize = size_of::<Self>() / 4;
 
-    /// All ones if `lane` is in `mask`, else zero.
-    fn spread(mask: u32, lane: usize) -> Self;
-}
+    /// All ones in the lanes of `mask`, and zero in the others.
+    fn spread(mask: u32) -> [Self; LANES];
 
-impl Word for u32 {
+    /// `chosen` in the lanes of `mask`, and `others` elsewhere.
     #[inline(always)]
-    fn spread(mask: u32, lane: usize) -> Self {
-        u32::from(mask & 1 << lane != 0).wrapping_neg()
+    fn blend(mask: u32, chosen: &[Self; LANES], others: &[Self; LANES]) -> [Self; LANES] {
+        let mut words = Self::spread(mask);
+        for lane in 0..LANES {
+            words[lane] = (chosen[lane] & words[lane]) | (others[lane] & !words[lane]);
+        }
+        words
     }
 }
 
-impl Word for u64 {
-    #[inline(always)]
-    fn spread(mask: u32, lane: usize) -> Self {
-        u64::from(u64::from(mask) & 1 << lane != 0).wrapping_neg()
+/// Masks come from a table. Were they computed, the compiler would see through a blend and turn it into
+/// masked stores, which are several times slower on some CPUs.
+macro_rules! word {
+    ($word:ty, $per_vector:literal) => {
+        impl Word for $word {
+            #[inline(always)]
+            fn spread(mask: u32) -> [Self; LANES] {
+                static VECTORS: [[$word; $per_vector]; 1 << $per_vector] = {
+                    let mut vectors = [[0; _]; _];
+                    let mut at = 0;
+                    while at < $per_vector << $per_vector {
+                        let (bits, lane) = (at / $per_vector, at % $per_vector);
+                        vectors[bits][lane] = if bits >> lane & 1 != 0 { !0 } else { 0 };
+                        at += 1;
+                    }
+                    vectors
+                };
+                let mut words = [0; LANES];
+                for (index, vector) in words.as_chunks_mut().0.iter_mut().enumerate() {
+                    *vector = VECTORS[(mask as usize >> (index * $per_vector)) % VECTORS.len()];
+                }
+                words
+            }
+        }
+    };
+}
+
+word!(u32, 8);
+word!(u64, 4);
+
+/// The mask of the lanes whose flag is all ones, where the others are zero.
+#[inline(always)]
+pub(crate) fn gather(flags: [u8; LANES]) -> u32 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a vector is 16 plain bytes, and every x86-64 CPU has SSE2.
+    unsafe {
+        use std::arch::x86_64::{__m128i, _mm_movemask_epi8};
+        let [low, high] = std::mem::transmute::<[u8; LANES], [__m128i; 2]>(flags);
+        (_mm_movemask_epi8(low) | _mm_movemask_epi8(high) << 16) as u32
     }
+    #[cfg(not(target_arch = "x86_64"))]
+    flags.iter().rev().fold(0, |mask, &flag| mask << 1 | u32::from(flag & 1))
 }
 
 /// A value as an instruction sees it. Narrow integers are truncated when read, extended when written.
@@ -140,9 +175,7 @@ impl Registers<'_> {
         if mask == !0 {
             *words = *values;
         } else {
-            for lane in 0..LANES {
-                words[lane] = words[lane] ^ ((words[lane] ^ values[lane]) & W::spread(mask, lane));
-            }
+            *words = W::blend(mask, values, words);
         }
     }
 
@@ -168,12 +201,7 @@ impl Registers<'_> {
                     *value = word.into();
                 }
             }
-            Class::Predicate => {
-                let bits = self.predicate(operand);
-                for (lane, value) in values.iter_mut().enumerate() {
-                    *value = (bits >> lane & 1).into();
-                }
-            }
+            Class::Predicate => values = u64::blend(self.predicate(operand), &[1; LANES], &values),
         }
         values
     }
@@ -203,12 +231,11 @@ impl Registers<'_> {
 /// The lanes for which a condition holds, as a mask.
 macro_rules! lanes_where {
     (|$lane:ident| $condition:expr) => {{
-        let mut bits = 0_u32;
-        #[allow(clippy::needless_range_loop)]
-        for $lane in 0..$crate::lanes::LANES {
-            bits |= u32::from($condition) << $lane;
+        let mut flags = [0; $crate::lanes::LANES];
+        for ($lane, flag) in flags.iter_mut().enumerate() {
+            *flag = u8::from($condition).wrapping_neg();
         }
-        bits
+        $crate::lanes::gather(flags)
     }};
 }
 

@@ -6,7 +6,7 @@ use super::bits::predicate_logic;
 use super::float::Codec;
 use super::{Builder, UNSUPPORTED_TYPE, moves};
 use crate::code::{Class, Handler, Op, Operand};
-use crate::lanes::{LANES, Word};
+use crate::lanes::Word;
 use crate::parse::{Arg, Instruction, Parsed};
 use crate::types::Type;
 
@@ -127,10 +127,7 @@ pub(super) fn select<'t>(b: &mut Builder<'t>, i: &mut Instruction<'t>) -> Parsed
         let [result, x, y, condition, ..] = insn.operands;
         let registers = &mut exec.registers;
         let (x, y, condition) = (registers.read::<T>(x), registers.read::<T>(y), registers.predicate(condition));
-        let mut chosen = [0; LANES];
-        for (lane, value) in chosen.iter_mut().enumerate() {
-            *value = y[lane] ^ ((x[lane] ^ y[lane]) & T::spread(condition, lane));
-        }
+        let chosen = T::blend(condition, x, y);
         registers.write(result, &chosen, mask);
         Ok(())
     }));

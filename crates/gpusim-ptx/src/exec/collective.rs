@@ -20,17 +20,15 @@ impl Exchange {
     pub fn deposit(&mut self, registers: &Registers, insn: &Insn, mask: u32) -> Checked<()> {
         let (values, members) =
             (registers.widened(insn.operands[2]), registers.read::<u32>(insn.operands[5]));
-        let outsiders = mask & lanes_where!(|lane| members[lane] & 1 << lane == 0);
+        let outsiders = mask & lanes_where!(|lane| members[lane] >> lane & 1 == 0);
         if outsiders != 0 {
             let lane = first_lane(outsiders);
             let cause =
                 format!("lane {lane} is not in its own member mask {:#010x}", members[lane]);
             return Err(LaneFault::new(FaultKind::IllegalInstruction, lane, cause));
         }
-        for lane in 0..LANES {
-            self.values[lane] ^= (self.values[lane] ^ values[lane]) & u64::spread(mask, lane);
-            self.members[lane] ^= (self.members[lane] ^ members[lane]) & u32::spread(mask, lane);
-        }
+        self.values = u64::blend(mask, &values, &self.values);
+        self.members = u32::blend(mask, members, &self.members);
         Ok(())
     }
 
