@@ -120,19 +120,22 @@ impl PageLock {
 
     #[cold]
     fn wait_for_writer(&self) -> u32 {
-        let start = Instant::now();
-        for attempt in 0_u64.. {
-            if self.version().is_multiple_of(2) {
-                break;
-            } else if attempt < 100 {
+        let (mut held, mut since, mut attempts) = (0, Instant::now(), 0_u64);
+        loop {
+            let version = self.version();
+            attempts += 1;
+            if version.is_multiple_of(2) {
+                return version;
+            } else if version != held {
+                (held, since) = (version, Instant::now());
+            } else if attempts < 100 {
                 std::hint::spin_loop();
-            } else if start.elapsed() < Self::PATIENCE {
+            } else if since.elapsed() < Self::PATIENCE {
                 std::thread::yield_now();
             } else {
                 self.unlock();
             }
         }
-        self.version() & !1
     }
 
     /// Whether nothing was written since [`Self::settled`] returned `version`.
@@ -167,5 +170,21 @@ impl PageLock {
     #[inline(always)]
     pub fn unlock(&self) {
         self.0.store((self.0.load(Ordering::Relaxed) | 1).wrapping_add(1), Ordering::Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lock_whose_holder_stopped_is_taken_over() {
+        let lock = PageLock(AtomicU32::new(0));
+        lock.lock();
+        let version = lock.settled();
+        assert!(lock.still_at(version));
+        // The holder comes back.
+        lock.unlock();
+        assert!(!lock.still_at(version) && lock.version().is_multiple_of(2));
     }
 }

@@ -121,27 +121,30 @@ __global__ void write_lines(uint64_t* lines, uint64_t last) {
   }
 }
 
-__global__ void count_torn_lines(uint64_t* lines, uint64_t last, uint32_t* torn) {
+__global__ void count_torn_lines(uint64_t* lines, uint64_t last, volatile uint32_t* torn) {
   uint64_t low, high;
+  uint32_t count = 0;
   do {
     asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];" : "=l"(low), "=l"(high) : "l"(slot_of(lines)));
     int first_lane_of_line = (threadIdx.x * 5 % 32 & ~7) * 13 % 32;
     uint64_t first = __shfl_sync(~0u, low, first_lane_of_line);
-    if (low != first || high != first) ++*torn;
+    // Storing on every turn keeps the warp from being parked, so it reads while the writer writes.
+    if (low != first || high != first) count++;
+    torn[threadIdx.x] = count;
   } while (__any_sync(~0u, low != last));
 }
 
 CASE(lines_are_indivisible) {
-  const uint64_t last = 1000000;
+  const uint64_t last = 3000000;
   Pair pair;
   OK(cudaSetDevice(pair.rank));
   uint64_t* ours = on_device<uint64_t>(64);
   uint64_t* theirs = pair.share(ours);
-  uint32_t* torn = pinned<uint32_t>(1);
+  uint32_t* torn = pinned<uint32_t>(32);
   if (pair.rank == 0) count_torn_lines<<<1, 32>>>(ours, last, torn);
   if (pair.rank == 1) write_lines<<<1, 32>>>(theirs, last);
   OK(cudaDeviceSynchronize());
-  CHECK_EQ(*torn, 0);
+  for (int lane = 0; lane < 32; lane++) CHECK_EQ(torn[lane], 0);
   pair.meet();
 }
 
