@@ -3,9 +3,9 @@
 mod supervisor;
 
 use std::ffi::{OsStr, OsString};
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
-use std::process::{Command, ExitCode};
+use std::process::{Child, Command, ExitCode, Stdio};
 use std::{env, io};
 
 use clap::Parser;
@@ -46,6 +46,7 @@ fn run(options: &Options) -> io::Result<u8> {
     }
     let supervisor = Supervisor::new();
     let folder = tempfile::Builder::new().prefix("gpusim-").tempdir()?;
+    let _janitor = janitor(folder.path());
     if folder.path().to_string_lossy().contains([' ', ':']) {
         return Err(io::Error::other("the loader cannot use a TMPDIR with a space or a colon"));
     }
@@ -72,6 +73,19 @@ fn run(options: &Options) -> io::Result<u8> {
             Ok(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
         }
     }
+}
+
+/// Removes the folder should this process be killed, which closes the pipe. Otherwise it is ended with
+/// the other children.
+fn janitor(folder: &Path) -> io::Result<Child> {
+    let mut command = Command::new("/bin/sh");
+    command.args(["-c", r#"read -r _; rm -rf -- "$0""#]).arg(folder).env_remove("LD_PRELOAD");
+    command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .process_group(0)
+        .spawn()
 }
 
 fn joined(first: Option<&OsStr>, second: Option<&OsStr>) -> OsString {

@@ -1,6 +1,7 @@
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::Stdio;
+use std::time::{Duration, Instant};
 
 use crate::setup::{finish, gpusim};
 
@@ -45,4 +46,21 @@ fn leaves_no_file_and_no_process_when_it_is_terminated() {
     unsafe { libc::kill(launcher.id() as i32, libc::SIGTERM) };
     assert_eq!(launcher.wait().unwrap().code(), Some(128 + libc::SIGTERM));
     assert!(!leftovers.iter().any(|path| path.exists()));
+}
+
+#[test]
+fn leaves_no_file_when_it_is_killed() {
+    let script = "echo $GPUSIM_SESSION; exec sleep 100";
+    let mut launcher =
+        gpusim("").args(["sh", "-c", script]).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(launcher.stdout.take().unwrap()).lines();
+    let session = lines.next().unwrap().unwrap();
+    launcher.kill().unwrap();
+    launcher.wait().unwrap();
+    assert!(lines.next().is_none());
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while Path::new(&session).exists() {
+        assert!(Instant::now() < deadline, "{session} is still there");
+        std::thread::sleep(Duration::from_millis(5));
+    }
 }
