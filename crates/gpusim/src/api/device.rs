@@ -4,7 +4,7 @@ use std::ffi::c_char;
 
 use super::{CUDA_VERSION, Out, Text, TextBuffer, unsupported};
 use crate::driver::{self, device, driver};
-use crate::error::{Code, Result, describe, require};
+use crate::error::{Code, Result, describe, report, require};
 use crate::{Links, Machine};
 
 fn error_text(code: u32, which: usize, text: Out<*const c_char>) -> Result<()> {
@@ -31,8 +31,12 @@ exports! {
         error_text(code, 2, text)
     }
 
-    fn cuGetExportTable(_: usize, _: usize) {
-        unsupported("the private interface of NVIDIA's own runtime (link with `-cudart shared`)")
+    // NVIDIA's own runtime starts with hundreds of these calls, and then needs undocumented ones.
+    fn cuGetProcAddress_v2(_: Text, address: Out<usize>) {
+        static EXPLAINED: std::sync::Once = std::sync::Once::new();
+        EXPLAINED.call_once(|| report("cuGetProcAddress is not simulated: use dlsym, and link with `-cudart shared`"));
+        address.set(0)?;
+        Err(Code::NotSupported.into())
     }
 
     fn cuDeviceGetCount(count: Out<i32>) {

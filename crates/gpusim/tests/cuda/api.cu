@@ -101,7 +101,7 @@ CASE(copies_and_fills) {
   OK(cudaDeviceSynchronize());
   OK(cudaSetDevice(1));
   uint32_t* peer = on_device<uint32_t>(3000);
-  OK(cudaMemcpy(peer, memory, 12000, cudaMemcpyDeviceToDevice));
+  OK(cudaMemcpyPeer(peer, 1, memory, 0, 12000));
   CHECK_EQ(fetch(peer), 1);
   CHECK_EQ(fetch(peer + 1), 2);
   CHECK_EQ(fetch(peer + 2998), 0x12341234);

@@ -49,6 +49,16 @@ runtime! {
         copy(target, source, len, direction(kind as usize)?, Some(stream))
     }
 
+    fn cudaMemcpyPeer(target: u64, _: i32, source: u64, _: i32, len: usize) {
+        bind()?;
+        copy(target, source, len, ON_DEVICE, None)
+    }
+
+    fn cudaMemcpyPeerAsync(target: u64, _: i32, source: u64, _: i32, len: usize, stream: Handle) {
+        bind()?;
+        copy(target, source, len, ON_DEVICE, Some(stream))
+    }
+
     fn cudaMemset(target: u64, value: i32, len: usize) {
         bind()?;
         fill(target, &[value as u8], len, None)

@@ -42,10 +42,8 @@ enum Origin {
         offset: u64,
     },
     /// From `cuMemCreate`: a file of its own, which lives while any process refers to it.
-    Created {
-        file: File,
-        exportable: bool,
-    },
+    /// It is only kept open if it may be exported.
+    Created(Option<File>),
     Imported,
 }
 
@@ -117,7 +115,8 @@ impl DeviceMemory {
 
     pub fn create(gpu: Gpu, len: u64, exportable: bool) -> Result<Self> {
         let file = anonymous_file()?;
-        HEAP.lock().carve(&file.try_clone()?, 0, gpu, len, Origin::Created { file, exportable })
+        let origin = Origin::Created(exportable.then(|| file.try_clone()).transpose()?);
+        HEAP.lock().carve(&file, 0, gpu, len, origin)
     }
 
     fn map(file: &File, offset: u64, origin: Origin) -> Result<Self> {
@@ -163,7 +162,7 @@ impl DeviceMemory {
 
     pub fn export_descriptor(&self) -> Result<OwnedFd> {
         match &self.origin {
-            Origin::Created { file, exportable: true } => Ok(file.try_clone()?.into()),
+            Origin::Created(Some(file)) => Ok(file.try_clone()?.into()),
             _ => {
                 Err(Code::InvalidValue.because("the memory was not created with this handle type"))
             }
