@@ -11,8 +11,9 @@ use oxccl_plan::builtin::Algorithm;
 use crate::error::{Code, Error, Result};
 use crate::plans::Sources;
 
+const TIMEOUT: &str = "OXCCL_TIMEOUT";
 const DEFAULT_INIT_TIMEOUT: Duration = Duration::from_secs(1800);
-const BUFFER_BYTES: std::ops::RangeInclusive<usize> = (8 << 10)..=(1 << 30);
+const BUFFER_BYTES: std::ops::RangeInclusive<i64> = (8 << 10)..=(1 << 30);
 
 /// Where a communicator's buffers live.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,9 +54,9 @@ impl Settings {
             machine: text("OXCCL_MACHINE").map(|name| name.to_ascii_lowercase()),
             algorithm: parsed("OXCCL_ALGO", str::parse)?,
             strict_plans: parsed("OXCCL_STRICT_PLANS", parse_switch)?.unwrap_or(false),
-            timeout: parsed("OXCCL_TIMEOUT", parse_seconds)?,
+            timeout: parsed(TIMEOUT, parse_seconds)?,
             protocols: parsed("NCCL_PROTO", parse_protocols)?,
-            buffer_bytes: parsed("NCCL_BUFFSIZE", parse_buffer_bytes)?,
+            buffer_bytes: parsed("NCCL_BUFFSIZE", parse_buffer_bytes)?.flatten(),
             peer_access_disabled: parsed("NCCL_P2P_DISABLE", parse_switch)?.unwrap_or(false),
             virtual_memory_disabled: parsed("NCCL_CUMEM_ENABLE", parse_switch)? == Some(false),
             plan_sources: Sources {
@@ -66,8 +67,9 @@ impl Settings {
         })
     }
 
-    pub fn init_timeout(&self) -> Duration {
-        self.timeout.unwrap_or(DEFAULT_INIT_TIMEOUT)
+    /// Holds even where another setting is bad, since that is reported only after joining.
+    pub fn init_timeout() -> Duration {
+        parsed(TIMEOUT, parse_seconds).ok().flatten().unwrap_or(DEFAULT_INIT_TIMEOUT)
     }
 }
 
@@ -116,7 +118,7 @@ fn parse_switch(text: &str) -> Result<bool, &'static str> {
     match text.to_ascii_lowercase().as_str() {
         "true" | "yes" | "on" => Ok(true),
         "false" | "no" | "off" => Ok(false),
-        number => number.parse().map(|value: i64| value != 0).map_err(|_| "expected 0 or 1"),
+        number => parse_integer(number).map(|value| value != 0).ok_or("expected 0 or 1"),
     }
 }
 
@@ -126,15 +128,19 @@ fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("expected seconds, above 0 and at most 1e9")
 }
 
-/// Decimal or `0x` hexadecimal, as NCCL reads numbers.
-fn parse_buffer_bytes(text: &str) -> Result<usize, String> {
-    let bytes = match text.strip_prefix("0x") {
-        Some(digits) => usize::from_str_radix(digits, 16),
-        None => text.parse(),
-    };
-    bytes.ok().filter(|bytes| BUFFER_BYTES.contains(bytes)).ok_or_else(|| {
-        format!("expected a byte count from {} to {}", BUFFER_BYTES.start(), BUFFER_BYTES.end())
-    })
+/// Decimal, or hexadecimal after `0x`.
+fn parse_integer(text: &str) -> Option<i64> {
+    match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
+        Some(digits) => i64::from_str_radix(digits, 16).ok(),
+        None => text.parse().ok(),
+    }
+}
+
+/// Any number that NCCL takes must do, since clusters set it for every job: a negative one is its
+/// way of saying "unset", and the rest only tune.
+fn parse_buffer_bytes(text: &str) -> Result<Option<usize>, &'static str> {
+    let bytes = parse_integer(text).ok_or("expected a number of bytes")?;
+    Ok((bytes >= 0).then(|| bytes.clamp(*BUFFER_BYTES.start(), *BUFFER_BYTES.end()) as usize))
 }
 
 /// A comma-separated list, or after `^` the protocols to leave out.
@@ -167,8 +173,12 @@ mod tests {
 
     #[test]
     fn numbers_are_range_checked() {
-        assert_eq!(parse_buffer_bytes("0x10000"), Ok(65536));
-        assert!(parse_buffer_bytes("100").is_err());
+        assert_eq!(parse_buffer_bytes("0x10000"), Ok(Some(65536)));
+        assert_eq!(parse_buffer_bytes("100"), Ok(Some(8192)));
+        assert_eq!(parse_buffer_bytes("2147483648"), Ok(Some(1 << 30)));
+        assert_eq!(parse_buffer_bytes("-2"), Ok(None));
+        assert!(parse_buffer_bytes("4M").is_err());
+        assert_eq!(parse_switch("0x1"), Ok(true));
         assert_eq!(parse_seconds("0.5"), Ok(Duration::from_millis(500)));
         for bad in ["0", "-1", "nan", "inf", "soon"] {
             assert!(parse_seconds(bad).is_err(), "{bad}");

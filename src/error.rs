@@ -1,6 +1,7 @@
 //! Errors: NCCL's result code, and a sentence that names the cause.
 
 use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// The failing values of `ncclResult_t`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -31,6 +32,16 @@ impl Error {
     pub fn code(&self) -> Code {
         self.0.0
     }
+}
+
+/// Runs `work`, and turns a panic into an error.
+#[inline]
+pub fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        Err(Error::new(Code::Internal, format!("a bug in oxccl: {text}")))
+    })
 }
 
 /// Returns early with a [`Code`] and a formatted sentence.

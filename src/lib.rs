@@ -11,6 +11,7 @@ pub mod config;
 mod control;
 #[doc(hidden)]
 pub mod cuda;
+mod descriptor;
 #[doc(hidden)]
 pub mod error;
 #[doc(hidden)]

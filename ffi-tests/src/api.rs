@@ -44,6 +44,7 @@ crate::c_functions!(Nccl {
     fn ncclCommGetAsyncError(Comm, *mut Code) -> Code;
     fn ncclGroupStart() -> Code;
     fn ncclGroupEnd() -> Code;
+    fn ncclGroupSimulateEnd(*mut c_void) -> Code;
     fn ncclRedOpCreatePreMulSum(*mut c_int, *const u8, c_int, c_int, Comm) -> Code;
     fn ncclRedOpDestroy(c_int, Comm) -> Code;
     fn ncclAllReduce(Address, Address, usize, c_int, c_int, Comm, Stream) -> Code;

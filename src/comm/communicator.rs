@@ -230,11 +230,16 @@ impl Communicator {
         state.filter(|_| self.failure().is_none()).map_or(Ok(()), |mut state| state.engine.drain())
     }
 
+    /// Ends this rank's waits for others, during init or in a host call.
+    pub(super) fn interrupt(&self) {
+        // Relaxed: the flag is the whole message.
+        self.aborted.store(true, Ordering::Relaxed);
+    }
+
     /// Ends outstanding work, whichever thread waits for it, and frees the state.
     pub fn abort(&self) -> Result<()> {
         self.fail(Error::new(Code::InvalidUsage, "the communicator was aborted"));
-        // Relaxed: the flag is the whole message.
-        self.aborted.store(true, Ordering::Relaxed);
+        self.interrupt();
         if let Some(kernels) = self.kernel_abort.get() {
             kernels.abort();
         }

@@ -5,11 +5,12 @@ use std::sync::atomic::AtomicBool;
 
 use oxccl_plan::catalog::Entry;
 use oxccl_plan::select::Target;
+use parking_lot::MappedMutexGuard;
 
 use crate::config::Settings;
 use crate::control::Peers;
 use crate::cuda::{self, AbortHandle, Device, Share};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::launch::{Batch, Launch};
 use crate::{host, log};
 
@@ -87,7 +88,7 @@ impl Engine {
         match self {
             Self::Host(executor) => {
                 // SAFETY: the caller vouches for the addresses.
-                unsafe { executor.run(launches) }.inspect_err(|_| executor.abandon())
+                unsafe { executor.run(launches) }
             }
             Self::Cuda(executor, _) => {
                 let share = Share { executor, launches, transfers: &[], streams: &[stream] };
@@ -97,35 +98,45 @@ impl Engine {
         }
     }
 
-    /// Runs or enqueues the batches of a group, and gives the outcome of each.
+    /// Runs or enqueues the batches of a group. `on_failure` gets the tag of each that fails, while
+    /// its engine is still locked.
     ///
     /// # Safety
     /// The batches' addresses are valid until they have run.
-    pub unsafe fn submit_group(group: Vec<(&mut Self, &Batch)>) -> Vec<Result<()>> {
-        let (mut on_host, mut on_gpus, mut host_places) = (Vec::new(), Vec::new(), Vec::new());
-        for (place, (engine, batch)) in group.into_iter().enumerate() {
-            let Batch { launches, transfers, streams, .. } = batch;
-            match engine {
-                Self::Host(executor) => {
-                    on_host.push((executor, batch));
-                    host_places.push(place);
-                }
-                Self::Cuda(executor, _) => {
-                    on_gpus.push(Share { executor, launches, transfers, streams });
-                }
+    pub unsafe fn submit_group<Tag: Copy>(
+        group: Vec<(Tag, MappedMutexGuard<'_, Self>, &Batch)>,
+        mut on_failure: impl FnMut(Tag, Error),
+    ) {
+        let (mut on_host, mut on_gpus) = (Vec::new(), Vec::new());
+        for (tag, engine, batch) in group {
+            match MappedMutexGuard::try_map(engine, Self::as_host) {
+                Ok(executor) => on_host.push((tag, executor, batch)),
+                Err(engine) => on_gpus.push((tag, engine, batch)),
             }
         }
         // The GPUs go first, as that does not wait.
+        let shares = on_gpus.iter_mut().filter_map(|(_, engine, batch)| {
+            let (Self::Cuda(executor, _), Batch { launches, transfers, streams, .. }) =
+                (&mut **engine, *batch)
+            else {
+                return None;
+            };
+            Some(Share { executor, launches, transfers, streams })
+        });
         // SAFETY: the caller vouches for the addresses.
-        let mut outcomes = vec![unsafe { cuda::enqueue(&mut on_gpus) }; on_gpus.len()];
-        if !on_host.is_empty() {
-            // SAFETY: as above.
-            for (place, outcome) in host_places.into_iter().zip(unsafe { host::run_group(on_host) })
-            {
-                outcomes.insert(place, outcome);
-            }
+        if let Err(error) = unsafe { cuda::enqueue(&mut shares.collect::<Vec<_>>()) } {
+            on_gpus.iter().for_each(|(tag, ..)| on_failure(*tag, error.clone()));
         }
-        outcomes
+        drop(on_gpus);
+        // SAFETY: as above.
+        unsafe { host::run_group(on_host, on_failure) }
+    }
+
+    fn as_host(&mut self) -> Option<&mut host::Executor> {
+        match self {
+            Self::Host(executor) => Some(executor),
+            Self::Cuda(..) => None,
+        }
     }
 
     /// Returns once all submitted work has run.

@@ -2,11 +2,15 @@
 //! together, so that no call in it waits for a later one.
 
 use std::cell::{Cell, RefCell};
+use std::mem::ManuallyDrop;
+use std::sync::OnceLock;
+
+use parking_lot::MappedMutexGuard;
 
 use super::communicator::State;
 use super::engine::Engine;
 use super::{Communicator, Init};
-use crate::error::{Code, Error, OrSystem, Result, fail};
+use crate::error::{Code, Error, OrSystem, Result, catch, fail};
 use crate::launch::{Batch, Direction};
 
 /// The end of a communicator's life, which waits for the work before it.
@@ -28,7 +32,12 @@ struct Group {
 thread_local! {
     /// Apart from the group, so that a lone call reads only this.
     static DEPTH: Cell<u32> = const { Cell::new(0) };
-    static GROUP: RefCell<Group> = RefCell::default();
+    /// With no destructor, it still works in exit handlers. It owns nothing between groups.
+    static GROUP: ManuallyDrop<RefCell<Group>> = ManuallyDrop::default();
+}
+
+fn with_group<T>(edit: impl FnOnce(&mut Group) -> T) -> T {
+    GROUP.with(|group| edit(&mut group.borrow_mut()))
 }
 
 #[inline]
@@ -50,7 +59,7 @@ pub unsafe fn end() -> Result<()> {
     if depth > 0 {
         return Ok(());
     }
-    let Group { inits, batches, closings, failure } = GROUP.take();
+    let Group { inits, batches, closings, failure } = with_group(std::mem::take);
     let outcome = match failure {
         Some(cause) => {
             let error = Error::new(cause.code(), format!("no call of the group ran: {cause}"));
@@ -66,7 +75,7 @@ pub unsafe fn end() -> Result<()> {
 /// Makes the open group, if any, fail when it ends.
 pub fn spoil(error: &Error) {
     if is_open() {
-        GROUP.with_borrow_mut(|group| {
+        with_group(|group| {
             group.failure.get_or_insert_with(|| error.clone());
         });
     }
@@ -77,7 +86,7 @@ pub fn init(inits: Vec<Init>) -> Result<()> {
     if !is_open() {
         return run_inits(inits);
     }
-    GROUP.with_borrow_mut(|group| group.inits.extend(inits));
+    with_group(|group| group.inits.extend(inits));
     Ok(())
 }
 
@@ -86,7 +95,7 @@ pub fn close(communicator: &'static Communicator, closing: Closing) -> Result<()
     if !is_open() {
         return close_now((communicator, closing));
     }
-    GROUP.with_borrow_mut(|group| group.closings.push((communicator, closing)));
+    with_group(|group| group.closings.push((communicator, closing)));
     Ok(())
 }
 
@@ -96,7 +105,7 @@ pub(super) fn add(
     stream: usize,
     add: impl FnOnce(&mut Batch),
 ) {
-    GROUP.with_borrow_mut(|Group { batches, .. }| {
+    with_group(|Group { batches, .. }| {
         // Sorted by address, so that all threads lock communicators in one order.
         let address = std::ptr::from_ref(communicator);
         let found = batches.binary_search_by_key(&address, |(known, _)| std::ptr::from_ref(*known));
@@ -120,50 +129,69 @@ fn close_now((communicator, closing): (&Communicator, Closing)) -> Result<()> {
 }
 
 fn run_inits(inits: Vec<Init>) -> Result<()> {
-    side_by_side(inits, Init::run)
+    side_by_side(inits.into_iter().map(|init| (init.communicator, init)).collect(), Init::run)
 }
 
-/// Each on a thread of its own, since they may be ranks that wait for each other.
-fn side_by_side<T: Send>(mut ranks: Vec<T>, run: impl Fn(T) -> Result<()> + Sync) -> Result<()> {
-    let Some(last) = ranks.pop() else { return Ok(()) };
+/// Each on a thread of its own, since they may be ranks that wait for each other. For the same
+/// reason, one that fails by itself interrupts the rest.
+fn side_by_side<T: Send>(
+    mut ranks: Vec<(&'static Communicator, T)>,
+    run: impl Fn(T) -> Result<()> + Sync,
+) -> Result<()> {
+    let communicators: Vec<_> = ranks.iter().map(|(communicator, _)| *communicator).collect();
+    let Some((_, last)) = ranks.pop() else { return Ok(()) };
+    // A rank that failed by itself knows the cause better than one that only heard of it.
+    let (cause, hearsay) = (OnceLock::new(), OnceLock::new());
+    let record = |outcome: Result<()>| match outcome {
+        Ok(()) => {}
+        Err(error) if error.code() == Code::Remote => drop(hearsay.set(error)),
+        Err(error) => {
+            let error = cause.get_or_init(|| error);
+            for communicator in &communicators {
+                communicator.fail(error.clone());
+                communicator.interrupt();
+            }
+        }
+    };
+    let attempt = |rank| record(catch(|| run(rank)));
     std::thread::scope(|scope| {
-        let spawn = |rank: T| {
+        for (_, rank) in ranks {
             let builder = std::thread::Builder::new().name("oxccl-init".into());
-            builder.spawn_scoped(scope, || run(rank)).or_cannot("start a thread for init")
-        };
-        let threads: Vec<_> = ranks.into_iter().map(spawn).collect::<Result<_>>()?;
-        let own = run(last);
-        let outcomes = threads
-            .into_iter()
-            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-        // The rank that failed first knows the cause; the others only heard of it.
-        let errors = outcomes.chain([own]).filter_map(Result::err);
-        errors.min_by_key(|error| error.code() == Code::Remote).map_or(Ok(()), Err)
-    })
+            record(
+                builder
+                    .spawn_scoped(scope, || attempt(rank))
+                    .map(drop)
+                    .or_cannot("start a thread for init"),
+            );
+        }
+        attempt(last);
+    });
+    cause.into_inner().or(hearsay.into_inner()).map_or(Ok(()), Err)
 }
 
 unsafe fn submit(mut batches: Vec<(&'static Communicator, Batch)>) -> Result<()> {
-    let mut states = Vec::new();
+    let mut group = Vec::new();
     for (communicator, batch) in &mut batches {
         let mut state = communicator.lock()?;
         pair_own_transfers(communicator.rank, &mut state, batch)?;
-        states.push(state);
+        group.push((
+            *communicator,
+            MappedMutexGuard::map(state, |state| &mut state.engine),
+            &*batch,
+        ));
     }
-    let admitting = states.iter_mut().zip(&batches).filter(|(_, own)| !own.1.new_plans.is_empty());
+    let admitting = group.iter_mut().filter(|(.., batch)| !batch.new_plans.is_empty());
     side_by_side(
-        admitting.map(|(state, own)| (&mut state.engine, own)).collect(),
-        |(engine, (communicator, batch))| {
-            engine.admit(&batch.new_plans).map_err(|error| communicator.fail(error))
-        },
+        admitting.map(|(own, engine, batch)| (*own, (*own, &mut **engine, *batch))).collect(),
+        |(own, engine, batch)| engine.admit(&batch.new_plans).map_err(|error| own.fail(error)),
     )?;
-    let group =
-        states.iter_mut().zip(&batches).map(|(state, (_, batch))| (&mut state.engine, batch));
+    let mut failure = None;
+    let on_failure = |communicator: &Communicator, error| {
+        failure.get_or_insert(communicator.fail(error));
+    };
     // SAFETY: `end` was promised valid buffers.
-    let outcomes = unsafe { Engine::submit_group(group.collect()) };
-    let outcomes = outcomes.into_iter().zip(&batches);
-    outcomes
-        .map(|(outcome, (communicator, _))| outcome.map_err(|error| communicator.fail(error)))
-        .fold(Ok(()), Result::and)
+    unsafe { Engine::submit_group(group, on_failure) };
+    failure.map_or(Ok(()), Err)
 }
 
 /// Turns a rank's sends to itself, and its receives from itself, into copies.

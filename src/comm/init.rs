@@ -13,6 +13,7 @@ use crate::config::Settings;
 use crate::control::{Peers, UniqueId};
 use crate::cuda::Device;
 use crate::error::{Result, fail};
+use crate::host::reduce::instruction_set;
 use crate::{log, plans};
 
 /// The setting up of one rank, which blocks until all ranks take part.
@@ -37,8 +38,9 @@ impl Init {
     pub fn run(self) -> Result<()> {
         let communicator = self.communicator;
         let state = log::scoped(|| {
-            let timeout = self.settings.clone().unwrap_or_default().init_timeout();
-            let mut peers = Peers::join(&self.id, communicator.rank, communicator.ranks, timeout)?;
+            let Communicator { rank, ranks, .. } = *communicator;
+            let (timeout, aborted) = (Settings::init_timeout(), communicator.abort_flag());
+            let mut peers = Peers::join(&self.id, rank, ranks, timeout, aborted)?;
             let state = (self.settings)
                 .and_then(|settings| set_up(communicator, self.device?, &mut peers, &settings));
             let mut state = state.inspect_err(|error| peers.report(error))?;
@@ -69,8 +71,11 @@ fn set_up(
 
     let (machine, plans) = (&selector.machine, selector.entries.len());
     let memory = match selector.target {
-        Target::Host { .. } => "host memory, with one link layout for every protocol",
-        Target::Cuda { .. } => "a GPU",
+        Target::Host { .. } => format!(
+            "host memory ({} reductions, one link layout for all protocols)",
+            instruction_set()
+        ),
+        Target::Cuda { .. } => "a GPU".into(),
     };
     tracing::info!("rank {rank} of {ranks} is ready on {memory}; {machine} machine, {plans} plans");
     Ok(State {

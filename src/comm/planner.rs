@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use oxccl_plan::lower::Usage;
-use oxccl_plan::select::{Call, Choice, Selector};
+use oxccl_plan::select::{Call, Choice, Origin, Selector};
 use oxccl_plan::{Buffer, Collective, Placement, Protocol};
 use rustc_hash::FxHashMap;
 
@@ -165,11 +165,17 @@ impl Maker {
         });
 
         // Without a reduction, only the bytes have to agree between ranks.
-        let (arithmetic, fingerprint) = if collective.reduces() {
-            (arithmetic, fingerprint((collective, count, data_type, operator, root)))
+        let (arithmetic, operation) = if collective.reduces() {
+            (arithmetic, Some((data_type, operator)))
         } else {
-            (Arithmetic::COPY, fingerprint((collective, call.bytes(ranks), root)))
+            (Arithmetic::COPY, None)
         };
+        // Ranks do not compare the plans that they load themselves, except through this.
+        let plan = match &choice[0].origin {
+            Origin::Plan(entry) => Some(entry.verified.digest),
+            Origin::Builtin(_) => None,
+        };
+        let fingerprint = fingerprint((collective, call.bytes(ranks), root, operation, plan));
         let (mut launches, mut bindings) = (Vec::new(), Vec::new());
         for part in &choice {
             let (routine, geometry) =

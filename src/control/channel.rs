@@ -5,9 +5,8 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Instant;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -16,25 +15,15 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::deadline::Deadline;
+use crate::descriptor::above_stdio;
+
 const MAX_MESSAGE_BYTES: usize = 128 << 10;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 fn new_socket(name: &str) -> io::Result<(OwnedFd, SocketAddrUnix)> {
     let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
-    Ok((socket, SocketAddrUnix::new_abstract_name(name.as_bytes())?))
-}
-
-/// Blocks until one of `sockets` is ready, a signal arrives or it is `deadline`.
-pub fn wait_for(sockets: &mut [PollFd<'_>], deadline: Instant) -> io::Result<()> {
-    let left = deadline.saturating_duration_since(Instant::now());
-    if left.is_zero() {
-        return Err(io::ErrorKind::TimedOut.into());
-    }
-    let left = Timespec::try_from(left).map_err(io::Error::other)?;
-    match poll(sockets, Some(&left)) {
-        Ok(_) | Err(Errno::INTR) => Ok(()),
-        Err(cause) => Err(cause.into()),
-    }
+    Ok((above_stdio(socket)?, SocketAddrUnix::new_abstract_name(name.as_bytes())?))
 }
 
 pub struct Listener(OwnedFd);
@@ -50,7 +39,7 @@ impl Listener {
     /// The next waiting connection. Those of other users are dropped.
     pub fn try_accept(&self) -> io::Result<Option<Channel>> {
         loop {
-            match net::accept_with(&self.0, FLAGS).map(Channel) {
+            match net::accept_with(&self.0, FLAGS).and_then(above_stdio).map(Channel) {
                 Ok(channel) if channel.is_same_user()? => return Ok(Some(channel)),
                 Ok(_) | Err(Errno::INTR | Errno::CONNABORTED) => {}
                 Err(Errno::AGAIN) => return Ok(None),
@@ -90,7 +79,7 @@ impl Channel {
         &self,
         message: &impl Serialize,
         file: Option<BorrowedFd<'_>>,
-        deadline: Instant,
+        deadline: Deadline<'_>,
     ) -> io::Result<()> {
         let bytes = postcard::to_stdvec(message).map_err(io::Error::other)?;
         if bytes.len() > MAX_MESSAGE_BYTES {
@@ -110,7 +99,7 @@ impl Channel {
             ) {
                 Ok(_) => return Ok(()),
                 Err(Errno::AGAIN | Errno::INTR) => {
-                    wait_for(&mut [PollFd::new(&self.0, PollFlags::OUT)], deadline)?;
+                    deadline.wait_for(&mut [PollFd::new(&self.0, PollFlags::OUT)])?;
                 }
                 Err(cause) => return Err(cause.into()),
             }
@@ -119,13 +108,13 @@ impl Channel {
 
     pub fn receive<T: DeserializeOwned>(
         &self,
-        deadline: Instant,
+        deadline: Deadline<'_>,
     ) -> io::Result<(T, Option<OwnedFd>)> {
         loop {
             if let Some(received) = self.try_receive()? {
                 return Ok(received);
             }
-            wait_for(&mut [self.readable()], deadline)?;
+            deadline.wait_for(&mut [self.readable()])?;
         }
     }
 
@@ -155,6 +144,7 @@ impl Channel {
             RecvAncillaryMessage::ScmRights(mut files) => files.next(),
             _ => None,
         });
+        let file = file.map(above_stdio).transpose()?;
         Ok(Some((postcard::from_bytes(&bytes).map_err(io::Error::other)?, file)))
     }
 }

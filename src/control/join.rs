@@ -1,12 +1,14 @@
 //! Connects every rank to rank 0.
 
 use std::io;
-use std::time::{Duration, Instant};
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::UniqueId;
-use super::channel::{Channel, Listener, wait_for};
+use super::channel::{Channel, Listener};
+use super::deadline::Deadline;
 use crate::error::{Code, Error, OrSystem, Result, fail};
 
 /// How long a failed init still admits ranks, only to tell them why it failed.
@@ -23,8 +25,14 @@ struct Hello {
 }
 
 /// The connection of a rank other than 0.
-pub fn call_on_leader(id: &UniqueId, rank: u32, ranks: u32, timeout: Duration) -> Result<Channel> {
-    let (name, deadline) = (id.socket_name(), Instant::now() + timeout);
+pub fn call_on_leader(
+    id: &UniqueId,
+    rank: u32,
+    ranks: u32,
+    timeout: Duration,
+    aborted: &AtomicBool,
+) -> Result<Channel> {
+    let (name, deadline) = (id.socket_name(), Deadline::after(timeout, aborted));
     let mut pause = Duration::from_micros(100);
     loop {
         if let Some(channel) = Channel::try_connect(&name).or_cannot("connect to rank 0")? {
@@ -32,10 +40,12 @@ pub fn call_on_leader(id: &UniqueId, rank: u32, ranks: u32, timeout: Duration) -
             channel.send(&hello, None, deadline).or_cannot("greet rank 0")?;
             return Ok(channel);
         }
-        if Instant::now() >= deadline {
-            fail!(Timeout, "rank 0 did not join within {timeout:?} (OXCCL_TIMEOUT)");
+        match deadline.sleep(pause) {
+            Err(cause) if cause.kind() == io::ErrorKind::TimedOut => {
+                fail!(Timeout, "rank 0 did not join within {timeout:?} (OXCCL_TIMEOUT)")
+            }
+            slept => slept.or_cannot("wait for rank 0")?,
         }
-        std::thread::sleep(pause);
         pause = MAX_RETRY_PAUSE.min(pause * 2);
     }
 }
@@ -45,6 +55,7 @@ pub fn admit_members(
     id: &UniqueId,
     ranks: u32,
     timeout: Duration,
+    aborted: &AtomicBool,
     members: &mut Vec<(u32, Channel)>,
 ) -> Result<()> {
     let listener = match Listener::bind(&id.socket_name()) {
@@ -53,7 +64,7 @@ pub fn admit_members(
         }
         bound => bound.or_cannot("listen for the other ranks")?,
     };
-    let mut deadline = Instant::now() + timeout;
+    let mut deadline = Deadline::after(timeout, aborted);
     let mut joined = vec![false; ranks as usize];
     joined[0] = true;
     let mut conflict = None;
@@ -69,7 +80,7 @@ pub fn admit_members(
                 Ok(None) => silent.push(channel),
                 Ok(Some((hello, _))) if hello.ticket == id.ticket(hello.rank) => {
                     if let Err(error) = register(&hello, &mut joined) {
-                        deadline = deadline.min(Instant::now() + STRAGGLER_GRACE);
+                        deadline.shorten_to(STRAGGLER_GRACE);
                         conflict.get_or_insert(error);
                     }
                     members.push((hello.rank, channel));
@@ -86,7 +97,7 @@ pub fn admit_members(
         }
         let mut sockets: Vec<_> =
             silent.iter().map(Channel::readable).chain([listener.readable()]).collect();
-        match wait_for(&mut sockets, deadline) {
+        match deadline.wait_for(&mut sockets) {
             Err(cause) if cause.kind() == io::ErrorKind::TimedOut => {
                 return Err(conflict.unwrap_or_else(|| absence(&joined, timeout)));
             }

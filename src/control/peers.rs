@@ -2,12 +2,15 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::channel::Channel;
+use super::deadline::Deadline;
 use super::{UniqueId, join};
 use crate::error::{Code, Error, OrSystem, Result};
 
@@ -27,6 +30,7 @@ pub struct Peers {
     rank: u32,
     ranks: u32,
     timeout: Duration,
+    aborted: Arc<AtomicBool>,
     /// On rank 0, to every other rank in order; elsewhere, to rank 0.
     channels: Vec<(u32, Channel)>,
     /// Whether the failure at hand already names the rank that it came from.
@@ -34,16 +38,22 @@ pub struct Peers {
 }
 
 impl Peers {
-    /// `timeout` bounds the join and each later exchange.
-    pub fn join(id: &UniqueId, rank: u32, ranks: u32, timeout: Duration) -> Result<Self> {
-        let mut peers =
-            Self { rank, ranks, timeout, channels: Vec::new(), failure_is_remote: false };
-        if rank != 0 {
-            peers.channels.push((0, join::call_on_leader(id, rank, ranks, timeout)?));
-        } else if let Err(error) = join::admit_members(id, ranks, timeout, &mut peers.channels) {
-            peers.announce(error.code(), error.to_string());
-            return Err(error);
-        }
+    /// `timeout` bounds the join and each later exchange, and setting `aborted` ends them.
+    pub fn join(
+        id: &UniqueId,
+        rank: u32,
+        ranks: u32,
+        timeout: Duration,
+        aborted: Arc<AtomicBool>,
+    ) -> Result<Self> {
+        let mut channels = Vec::new();
+        let joined = match rank {
+            0 => join::admit_members(id, ranks, timeout, &aborted, &mut channels),
+            _ => join::call_on_leader(id, rank, ranks, timeout, &aborted)
+                .map(|leader| channels.push((0, leader))),
+        };
+        let mut peers = Self { rank, ranks, timeout, aborted, channels, failure_is_remote: false };
+        joined.inspect_err(|error| peers.announce(error.code(), error.to_string()))?;
         Ok(peers)
     }
 
@@ -81,20 +91,23 @@ impl Peers {
         let frame = Frame::Failed(code, message);
         for (_, channel) in &self.channels {
             // A rank that cannot be told learns of the failure when the socket closes.
-            let _ = channel.send(&frame, None, Instant::now());
+            let _ = channel.send(&frame, None, self.deadline(Duration::ZERO));
         }
     }
 
     fn exchange(&mut self, own: Parcel) -> Result<Vec<Parcel>> {
-        let deadline = Instant::now() + self.timeout;
         let parcels = match self.rank {
-            0 => self.relay(own, deadline),
-            _ => self.submit(own, deadline + LEADER_GRACE),
+            0 => self.relay(own, self.deadline(self.timeout)),
+            _ => self.submit(own, self.deadline(self.timeout + LEADER_GRACE)),
         };
         parcels.inspect_err(|error| self.announce(error.code(), error.to_string()))
     }
 
-    fn relay(&self, own: Parcel, deadline: Instant) -> Result<Vec<Parcel>> {
+    fn deadline(&self, timeout: Duration) -> Deadline<'_> {
+        Deadline::after(timeout, &self.aborted)
+    }
+
+    fn relay(&self, own: Parcel, deadline: Deadline<'_>) -> Result<Vec<Parcel>> {
         let mut parcels = vec![own];
         for member in &self.channels {
             parcels.push(self.receive(member, deadline)?);
@@ -108,7 +121,7 @@ impl Peers {
         Ok(parcels)
     }
 
-    fn submit(&self, (bytes, file): Parcel, deadline: Instant) -> Result<Vec<Parcel>> {
+    fn submit(&self, (bytes, file): Parcel, deadline: Deadline<'_>) -> Result<Vec<Parcel>> {
         let leader = &self.channels[0];
         match leader.1.send(&Frame::Data(bytes), file.as_ref().map(AsFd::as_fd), deadline) {
             // Rank 0 may have said why it left, which is the better message.
@@ -117,7 +130,7 @@ impl Peers {
         }
     }
 
-    fn receive(&self, (rank, channel): &(u32, Channel), deadline: Instant) -> Result<Parcel> {
+    fn receive(&self, (rank, channel): &(u32, Channel), deadline: Deadline<'_>) -> Result<Parcel> {
         match channel.receive(deadline).map_err(|cause| self.lost(*rank, cause))? {
             (Frame::Data(bytes), file) => Ok((bytes, file)),
             (Frame::Failed(code, message), _) => Err(Error::new(code, message)),
@@ -158,7 +171,7 @@ mod tests {
         timeout: Duration,
         body: impl Fn(&mut Peers) -> Result<T> + Sync,
     ) -> Vec<Result<T, (Code, String)>> {
-        let run = |rank, ranks| body(&mut Peers::join(id, rank, ranks, timeout)?);
+        let run = |rank, ranks| body(&mut Peers::join(id, rank, ranks, timeout, Arc::default())?);
         std::thread::scope(|scope| {
             let threads: Vec<_> =
                 seats.iter().map(|&(rank, ranks)| scope.spawn(move || run(rank, ranks))).collect();
@@ -180,7 +193,7 @@ mod tests {
             let leader = scope.spawn(|| on_ranks(&id, &[(0, 3)], PATIENT, gather_ranks));
             let connect = || std::iter::repeat_with(|| Channel::try_connect(&id.socket_name()));
             let strangers: Vec<_> = connect().filter_map(Result::unwrap).take(100).collect();
-            let _ = strangers[99].send(&[7u8; 20], None, Instant::now());
+            let _ = strangers[99].send(&[7u8; 20], None, Deadline::after(PATIENT, &false.into()));
             let mut results = on_ranks(&id, &[(2, 3), (1, 3)], PATIENT, gather_ranks);
             results.extend(leader.join().unwrap());
             assert_eq!(results, vec![Ok(vec![0, 1, 2]); 3]);

@@ -59,8 +59,8 @@ pub unsafe fn store<T>(name: &str, pointer: *mut T, value: T) -> Result<()> {
     Ok(())
 }
 
-/// Reads only the fields that every layout has. A non-blocking communicator may finish at once, as
-/// ours do; the later fields only tune.
+/// Reads only the fields that every layout has. A non-blocking communicator is free to finish each
+/// call before it returns, as ours do; the later fields only tune.
 pub unsafe fn check_config(config: *const ncclConfig_t) -> Result<()> {
     if config.is_null() {
         return Ok(());

@@ -2,12 +2,12 @@
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::catch_unwind;
 
 use parking_lot::Mutex;
 
 use super::abi::{ncclResult_t, ncclSuccess};
-use crate::error::{Code, Error, Result};
+use crate::error::{Error, Result, catch};
 use crate::log;
 
 /// For threads that have had no error of their own, such as a watchdog.
@@ -22,25 +22,22 @@ thread_local! {
 /// Runs the body of the export called `name`.
 #[inline]
 pub fn guard(name: &str, body: impl FnOnce() -> Result<()>) -> ncclResult_t {
-    match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(())) => ncclSuccess,
-        Ok(Err(error)) => report(name, &error),
-        Err(panic) => {
-            let text = panic.downcast_ref::<String>().map(String::as_str);
-            let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-            report(name, &Error::new(Code::Internal, format!("a bug in oxccl: {text}")))
-        }
-    }
+    catch(body).map_or_else(|error| report(name, &error), |()| ncclSuccess)
 }
 
 #[cold]
-pub fn report(name: &str, error: &Error) -> ncclResult_t {
+fn report(name: &str, error: &Error) -> ncclResult_t {
     let sentence = format!("{name}: {error}");
-    LAST_IN_PROCESS.lock().clone_from(&sentence);
     // Thread-local storage is gone if the call comes from a destructor at exit.
     let _ = catch_unwind(|| log::failure(&sentence));
-    let _ = LAST_IN_THREAD.try_with(|last| last.replace(Some(sentence)));
+    remember(sentence);
     error.code() as ncclResult_t
+}
+
+/// Makes `sentence` the last error.
+pub fn remember(sentence: String) {
+    LAST_IN_PROCESS.lock().clone_from(&sentence);
+    let _ = LAST_IN_THREAD.try_with(|last| last.replace(Some(sentence)));
 }
 
 /// The sentence of `failure`, or else of the last error, valid until this thread asks again.
@@ -100,6 +97,7 @@ pub(super) use {exports, with_twin};
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::error::Code;
 
     #[test]
     fn a_panic_becomes_an_internal_error() {

@@ -7,7 +7,7 @@ use super::abi::{
     ncclScalarResidence_t, ncclUniqueId,
 };
 use super::arguments::{self, check_config, communicator, handle, non_null, rank_count, store};
-use super::boundary::{exports, report};
+use super::boundary::{exports, remember};
 use crate::arithmetic::Scale;
 use crate::comm::Init;
 use crate::comm::group::{self, Closing};
@@ -120,8 +120,8 @@ exports! {
     fn ncclCommGetAsyncError(comm: ncclComm_t, state: *mut ncclResult_t) {
         // SAFETY: both are null or valid.
         unsafe {
-            let failure = communicator(comm)?.failure();
-            let code = failure.map_or(abi::ncclSuccess, |error| report("an earlier call", error));
+            let failure = communicator(comm)?.failure().inspect(|error| remember(error.to_string()));
+            let code = failure.map_or(abi::ncclSuccess, |error| error.code() as ncclResult_t);
             store("asyncError", state, code)
         }
     }

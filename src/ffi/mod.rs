@@ -18,9 +18,19 @@ pub use communicators::*;
 pub use library::*;
 pub use msccl::*;
 
-use crate::error::fail;
+use crate::comm::group;
+use crate::error::{Code, Error};
 
 fn unsupported(name: &str) -> std::ffi::c_int {
-    boundary::guard(name, || fail!(InvalidUsage, "oxccl does not implement this call"))
-        .cast_signed()
+    let refuse = || {
+        let error = Error::new(Code::InvalidUsage, "oxccl does not implement this call");
+        group::spoil(&error);
+        if name == "ncclGroupSimulateEnd" {
+            // It stands for `ncclGroupEnd`, and a group left open would swallow all later calls.
+            // SAFETY: a spoiled group runs nothing.
+            let _ = unsafe { group::end() };
+        }
+        Err(error)
+    };
+    boundary::guard(name, refuse).cast_signed()
 }

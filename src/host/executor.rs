@@ -1,5 +1,6 @@
 //! Drives launches and transfers to their end on the calling thread.
 
+use std::ops::DerefMut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -17,7 +18,7 @@ use super::transfer::Transfers;
 use super::wait::Backoff;
 use crate::config::Settings;
 use crate::control::Peers;
-use crate::error::{Result, fail};
+use crate::error::{Error, Result, catch, fail};
 use crate::launch::{Batch, Launch};
 
 const SCRATCH_BYTES: usize = 16 << 20;
@@ -46,12 +47,17 @@ struct Watch {
 }
 
 impl Watch {
-    #[cold]
-    fn check(&self, region: &Region, stalled: Duration) -> Result<()> {
+    fn check_abort(&self) -> Result<()> {
         // Relaxed: the flag is the whole message.
         if self.aborted.load(Ordering::Relaxed) {
             fail!(InvalidUsage, "the communicator was aborted during the call");
         }
+        Ok(())
+    }
+
+    #[cold]
+    fn check(&self, region: &Region, stalled: Duration) -> Result<()> {
+        self.check_abort()?;
         if let Some(rank) = region.failed_rank() {
             fail!(Remote, "a call failed on rank {rank}, so this one cannot finish");
         }
@@ -83,12 +89,18 @@ impl Executor {
         capacity(self.layout)
     }
 
-    /// Runs a lone call.
+    /// Runs a lone collective, which is spared the bookkeeping of a group.
     ///
     /// # Safety
     /// Each launch's addresses are valid for the chunks that its schedule names.
     #[inline]
     pub unsafe fn run(&mut self, launches: &[Launch]) -> Result<()> {
+        // SAFETY: the caller vouches for the addresses.
+        self.or_abandon(|executor| unsafe { executor.run_in_turn(launches) })
+    }
+
+    #[inline]
+    unsafe fn run_in_turn(&mut self, launches: &[Launch]) -> Result<()> {
         for launch in launches {
             self.prepare(launch)?;
             let Self { links, codes, scratch, cursors, watch, .. } = self;
@@ -109,9 +121,10 @@ impl Executor {
         Ok(())
     }
 
-    /// Ends the other ranks' waits after a call has failed here, leaving the links out of step.
-    pub fn abandon(&self) {
-        self.links.region().record_failure();
+    /// If `work` fails in any way, the links are out of step, and the other ranks must stop waiting.
+    #[inline]
+    fn or_abandon<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        catch(|| work(self)).inspect_err(|_| self.links.region().record_failure())
     }
 
     /// Compiles the launch if it is new, makes room for its scratch and puts it at its start.
@@ -169,7 +182,6 @@ unsafe fn resume<'a>(
 
 /// One communicator's unfinished share of a group.
 struct Task<'a> {
-    executor: &'a mut Executor,
     /// The first is prepared.
     launches: &'a [Launch],
     transfers: Transfers,
@@ -177,75 +189,77 @@ struct Task<'a> {
 
 impl<'a> Task<'a> {
     /// # Safety
-    /// While the task lives, the addresses in the batch are valid.
-    unsafe fn new(executor: &'a mut Executor, batch: &'a Batch) -> Result<Self> {
+    /// While the task lives, the addresses in the batch are valid and the executor runs nothing else.
+    unsafe fn new(executor: &mut Executor, batch: &'a Batch) -> Result<Self> {
         let message_bytes = executor.layout.message_bytes;
         // SAFETY: the caller vouches for the addresses.
         let transfers =
             unsafe { Transfers::new(&batch.transfers, &mut executor.links, message_bytes)? };
         batch.launches.first().map_or(Ok(()), |launch| executor.prepare(launch))?;
-        Ok(Self { executor, launches: &batch.launches, transfers })
+        Ok(Self { launches: &batch.launches, transfers })
     }
 
-    fn advance(&mut self) -> Result<Progress> {
-        let mut progress = self.transfers.advance(&mut self.executor.links)?;
+    /// `stalled` is for how long the whole group has made no progress.
+    fn advance(&mut self, executor: &mut Executor, stalled: Option<Duration>) -> Result<Progress> {
+        executor.watch.check_abort()?;
+        let mut progress = self.transfers.advance(&mut executor.links)?;
         while let [launch, later @ ..] = self.launches {
-            let Executor { links, codes, scratch, cursors, .. } = self.executor;
+            let Executor { links, codes, scratch, cursors, .. } = executor;
             // SAFETY: the first launch is prepared, and `new` was promised valid addresses.
             let own = unsafe { resume(codes, scratch, launch) }.advance(cursors, links)?;
             progress = progress.and(own);
             if !own.finished {
                 break;
             }
-            later.first().map_or(Ok(()), |launch| self.executor.prepare(launch))?;
+            later.first().map_or(Ok(()), |launch| executor.prepare(launch))?;
             self.launches = later;
+        }
+        if let Some(stalled) = stalled.filter(|_| !progress.moved && !progress.finished) {
+            executor.watch.check(executor.links.region(), stalled)?;
         }
         Ok(progress)
     }
 }
 
-/// Runs the batches of a group side by side, and gives the outcome of each.
+/// Runs the batches of a group side by side.
+///
+/// Each executor is let go as soon as its batch is over, so that aborting it need not wait for the
+/// others. Before that, `on_failure` hears of a failure, with the tag that came with the batch.
 ///
 /// # Safety
 /// The addresses in the batches are valid.
-pub unsafe fn run_group(group: Vec<(&mut Executor, &Batch)>) -> Vec<Result<()>> {
-    let mut outcomes = vec![Ok(()); group.len()];
-    let crowded = group.iter().any(|(executor, _)| executor.watch.crowded);
+pub unsafe fn run_group<Tag: Copy>(
+    group: Vec<(Tag, impl DerefMut<Target = Executor>, &Batch)>,
+    mut on_failure: impl FnMut(Tag, Error),
+) {
+    let crowded = group.iter().any(|(_, executor, _)| executor.watch.crowded);
     let mut tasks = Vec::new();
-    for (number, (executor, batch)) in group.into_iter().enumerate() {
+    for (tag, mut executor, batch) in group {
         // SAFETY: the caller vouches for the addresses.
-        match unsafe { Task::new(executor, batch) } {
-            Ok(task) => tasks.push((number, task)),
-            Err(error) => outcomes[number] = Err(error),
+        match executor.or_abandon(|executor| unsafe { Task::new(executor, batch) }) {
+            Ok(task) => tasks.push((tag, executor, task)),
+            Err(error) => on_failure(tag, error),
         }
     }
     let mut backoff = Backoff::new(crowded, tasks.len());
     let mut stalled = None;
     while !tasks.is_empty() {
         let mut moved = false;
-        tasks.retain_mut(|(number, task)| {
-            let progress = task.advance().and_then(|progress| {
-                let Executor { watch, links, .. } = &task.executor;
-                match stalled.filter(|_| !progress.moved && !progress.finished) {
-                    Some(stalled) => watch.check(links.region(), stalled).map(|()| progress),
-                    None => Ok(progress),
-                }
-            });
+        tasks.retain_mut(|(tag, executor, task)| {
+            let progress = executor.or_abandon(|executor| task.advance(executor, stalled));
             let progress = progress.unwrap_or_else(|error| {
-                task.executor.abandon();
-                outcomes[*number] = Err(error);
+                on_failure(*tag, error);
                 Progress::FINISHED
             });
             moved |= progress.moved;
             !progress.finished
         });
         stalled = match tasks.first() {
-            Some((_, task)) if !moved => backoff.pause(task.executor.links.region().doorbell()),
+            Some((_, executor, _)) if !moved => backoff.pause(executor.links.region().doorbell()),
             _ => {
                 backoff = Backoff::new(crowded, tasks.len());
                 None
             }
         };
     }
-    outcomes
 }

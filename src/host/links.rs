@@ -69,7 +69,7 @@ fn find_or_open<T>(
 #[cold]
 fn mismatch(peer: u32) -> Error {
     let message = format!(
-        "rank {peer} made a different call: its collective, count, type, operator or root \
+        "rank {peer} made a different call: its collective, count, type, operator, root or plan \
          is not this rank's"
     );
     Error::new(Code::InvalidUsage, message)

@@ -9,8 +9,11 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use oxccl_plan::MAX_CHANNELS;
-use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
+use rustix::io::retry_on_intr;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
+
+use rustix::process::{Resource, getrlimit};
 
 use super::link::{Layout, Receiver, Sender};
 use super::wait::Doorbell;
@@ -31,7 +34,19 @@ struct Mapping {
 unsafe impl Send for Mapping {}
 
 impl Mapping {
+    /// Grows the file to cover the range, if no other rank has.
     fn new(file: &OwnedFd, offset: usize, bytes: usize) -> Result<Self> {
+        let end = (offset + bytes) as u64;
+        // Growing past the limit would raise SIGXFSZ.
+        if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < end) {
+            fail!(
+                System,
+                "shared memory needs a sparse file of {end} bytes, but `ulimit -f` allows {limit}"
+            );
+        }
+        // Unlike truncating, this cannot undo what another rank grew meanwhile.
+        retry_on_intr(|| fallocate(file, FallocateFlags::empty(), end - 1, 1))
+            .or_cannot("grow shared memory")?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping at an address of the kernel's choice disturbs no other memory.
         let start = unsafe {
@@ -57,12 +72,22 @@ impl Drop for Mapping {
     }
 }
 
+#[repr(C)]
+struct Roll {
+    /// One more than the first rank to fail, or zero.
+    failed: AtomicU32,
+    /// How many ranks have left.
+    departed: AtomicU32,
+}
+
 pub struct Region {
     file: OwnedFd,
     rank: u32,
     ranks: u32,
     layout: Layout,
-    /// A doorbell for each rank, then the word that names the first rank to fail.
+    /// The process that joined, as opposed to a child that it has forked since.
+    owner: u32,
+    /// A doorbell for each rank, then the [`Roll`].
     header: Mapping,
     plane_bytes: usize,
     planes: Vec<Option<Mapping>>,
@@ -75,12 +100,7 @@ impl Region {
         let seats = ranks as usize;
         let header_bytes = ((seats + 1) * size_of::<Doorbell>()).next_multiple_of(MAP_ALIGNMENT);
         let plane_bytes = (seats * seats * layout.bytes()).next_multiple_of(MAP_ALIGNMENT);
-        let create = || {
-            let file = memfd_create("oxccl", MemfdFlags::CLOEXEC)?;
-            let planes = u64::from(TRANSFER_CHANNEL) + 1;
-            ftruncate(&file, planes.saturating_mul(plane_bytes as u64) + header_bytes as u64)?;
-            rustix::io::Result::Ok(file)
-        };
+        let create = || memfd_create("oxccl", MemfdFlags::CLOEXEC);
         let created = (rank == 0).then(create).transpose().or_cannot("create shared memory")?;
         let Some(file) = peers.all_gather_fds(created.as_ref().map(AsFd::as_fd))?.swap_remove(0)
         else {
@@ -88,7 +108,16 @@ impl Region {
         };
         let header = Mapping::new(&file, 0, header_bytes)?;
         let planes = (0..=TRANSFER_CHANNEL).map(|_| None).collect();
-        Ok(Self { file, rank, ranks, layout, header, plane_bytes, planes })
+        Ok(Self {
+            file,
+            owner: std::process::id(),
+            rank,
+            ranks,
+            layout,
+            header,
+            plane_bytes,
+            planes,
+        })
     }
 
     pub fn doorbell(&self) -> &Doorbell {
@@ -99,13 +128,13 @@ impl Region {
     /// Tells the ranks that wait for this one that it will never come.
     pub fn record_failure(&self) {
         // Relaxed: the word is the whole message.
-        let word = self.failure_word();
+        let word = &self.roll().failed;
         let _ = word.compare_exchange(0, self.rank + 1, Ordering::Relaxed, Ordering::Relaxed);
     }
 
     pub fn failed_rank(&self) -> Option<u32> {
         // Relaxed: as above.
-        self.failure_word().load(Ordering::Relaxed).checked_sub(1)
+        self.roll().failed.load(Ordering::Relaxed).checked_sub(1)
     }
 
     /// # Safety
@@ -129,7 +158,9 @@ impl Region {
         let plane = match &mut self.planes[channel as usize] {
             Some(plane) => plane,
             unmapped => {
-                let offset = self.header.bytes + channel as usize * self.plane_bytes;
+                // Transfers come first, so that the file is only as long as plans make it.
+                let plane = (channel + 1) % (TRANSFER_CHANNEL + 1);
+                let offset = self.header.bytes + plane as usize * self.plane_bytes;
                 unmapped.insert(Mapping::new(&self.file, offset, self.plane_bytes)?)
             }
         };
@@ -140,8 +171,21 @@ impl Region {
         self.header.at(rank as usize * size_of::<Doorbell>()).cast()
     }
 
-    fn failure_word(&self) -> &AtomicU32 {
+    fn roll(&self) -> &Roll {
         // SAFETY: the header has one more aligned place than it has doorbells.
         unsafe { self.doorbell_of(self.ranks).cast().as_ref() }
+    }
+}
+
+impl Drop for Region {
+    /// The last rank to leave frees the pages, which forked children would otherwise keep alive.
+    fn drop(&mut self) {
+        // AcqRel: every rank's last use of its links precedes the freeing.
+        if self.owner == std::process::id()
+            && self.roll().departed.fetch_add(1, Ordering::AcqRel) + 1 == self.ranks
+        {
+            let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let _ = fallocate(&self.file, hole, 0, i64::MAX.cast_unsigned());
+        }
     }
 }

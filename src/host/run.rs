@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::launch::Launch;
 
 /// Results this large would only push the links out of the caches.
-const STREAM_FROM_BYTES: usize = 4 << 20;
+const UNCACHEABLE_RESULT_BYTES: usize = 4 << 20;
 
 /// The next step of a block.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,7 +38,7 @@ impl<'a> Run<'a> {
     #[inline]
     pub unsafe fn new(code: &'a Code, launch: &'a Launch, scratch: *mut u8) -> Self {
         // In place, the lines that a result overwrites have just been read into the cache.
-        let streams = launch.geometry.segment_stride >= STREAM_FROM_BYTES
+        let streams = launch.geometry.segment_stride >= UNCACHEABLE_RESULT_BYTES
             && !code.reads_output
             && (launch.input != launch.output || !code.reads_input);
         Self {

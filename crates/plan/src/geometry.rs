@@ -3,7 +3,7 @@
 use crate::{Buffer, Chunk, Plan};
 
 /// Slices are a multiple of this, so that passes keep the alignment of their chunks.
-const MIN_SLICE_BYTES: usize = 16;
+pub(crate) const MIN_SLICE_BYTES: usize = 16;
 /// Slices long enough for it are whole lines of the widest protocol.
 const LINE_BYTES: usize = 128;
 

@@ -61,7 +61,7 @@ fn each_reason_passes_a_plan_over() {
     );
     assert_eq!(
         reason(&ring, &floats(Collective::AllReduce, 3)),
-        Some(PassedOver::TooFewElements { chunks: 4, count: 3 })
+        Some(PassedOver::TooFewElements { chunks: 4 })
     );
     assert_eq!(
         reason(&entry("wide", Collective::AllReduce, 0, 9), &call),
@@ -77,7 +77,19 @@ fn the_first_fitting_plan_wins_and_a_builtin_does_the_rest() {
     let choice = selector.choose(&floats(Collective::AllGather, 11)).unwrap();
     let parts: Vec<_> =
         choice.iter().map(|part| (part.name(), part.offset, part.bytes())).collect();
-    assert_eq!(parts, [("first".into(), 0, 36), ("builtin:oneshot".into(), 36, 8)]);
+    assert_eq!(parts, [("first".into(), 0, 42), ("builtin:oneshot".into(), 42, 2)]);
+}
+
+#[test]
+fn the_same_bytes_are_cut_alike_whatever_their_type() {
+    for target in [HOST, GPU] {
+        let selector = selector(RANKS, target, vec![entry("ring", Collective::AllGather, 0, 6)]);
+        let [as_floats, as_bytes] = [(1001, 4), (4004, 1)].map(|(count, element_bytes)| {
+            let call = Call { collective: Collective::AllGather, count, element_bytes, root: 0 };
+            selector.choose(&call).unwrap().iter().map(|part| part.geometry).collect::<Vec<_>>()
+        });
+        assert_eq!(as_floats, as_bytes);
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod corpus;
 mod exports;
 mod gpu;
 mod groups;
+mod guest;
 mod lifecycle;
 mod logging;
 mod plans;

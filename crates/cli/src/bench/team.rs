@@ -28,7 +28,7 @@ impl Team {
     pub fn gather(seat: &Seat) -> Result<Self> {
         let name = format!("oxccl-bench-{}-{}", geteuid().as_raw(), seat.job);
         let address = SocketAddr::from_abstract_name(&name)?;
-        let deadline = Instant::now() + Settings::from_env()?.init_timeout();
+        let deadline = Instant::now() + Settings::init_timeout();
         let streams: io::Result<_> = if seat.rank == 0 {
             let listener = UnixListener::bind_addr(&address)
                 .map_err(|cause| format!("cannot listen on the socket {name}: {cause}"))?;

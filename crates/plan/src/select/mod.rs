@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 
 use crate::builtin::{Algorithm, Builtin};
 use crate::catalog::Entry;
+use crate::geometry::MIN_SLICE_BYTES;
 use crate::{Capacity, Collective, Footprint, Geometry, Protocol, Shape};
 
 /// Chunks shorter than this are left unaligned: a second launch would cost more than it saves.
@@ -31,6 +32,15 @@ pub struct Call {
 impl Call {
     fn segment_bytes(&self) -> usize {
         self.count * self.element_bytes
+    }
+
+    /// Ranks that only move data may name different types for the same bytes, as NCCL allows, and
+    /// must still cut them alike.
+    fn as_all_ranks_see_it(&self) -> Self {
+        if self.collective.reduces() {
+            return *self;
+        }
+        Self { count: self.segment_bytes(), element_bytes: 1, ..*self }
     }
 
     /// The size of the largest buffer, which is what plans' ranges speak of.
@@ -117,8 +127,8 @@ pub enum PassedOver {
     Machine { wanted: String, actual: String },
     #[error("it serves {} and the call has {bytes}", describe(.range))]
     Size { range: RangeInclusive<u64>, bytes: u64 },
-    #[error("it cuts the count into {chunks} chunks, and {count} is too few elements")]
-    TooFewElements { chunks: u32, count: usize },
+    #[error("it cuts the count into {chunks} chunks, which is more than the call can fill")]
+    TooFewElements { chunks: u32 },
     #[error("a custom plan needs a count that its {chunks} chunks divide, and {count} is not one")]
     Undivided { chunks: u32, count: usize },
     #[error("it has {wanted} thread blocks, and only {resident} can be resident")]
@@ -178,7 +188,7 @@ impl Selector {
         {
             return Ok(choice);
         }
-        let misses = self.misses(call);
+        let (misses, call) = (self.misses(call), &call.as_all_ranks_see_it());
         match (call.collective, misses.0.is_empty()) {
             (Collective::Custom, true) => Err(Unserved::NoCustomPlan),
             (Collective::Custom, false) => Err(Unserved::Custom(misses)),
@@ -203,7 +213,7 @@ impl Selector {
 
     /// How `entry` would serve the call, whatever its priority.
     pub fn consider(&self, entry: &Entry, call: &Call) -> Result<Choice, PassedOver> {
-        let shape = entry.verified.plan.shape;
+        let (shape, call) = (entry.verified.plan.shape, &call.as_all_ranks_see_it());
         let (chunks, count, bytes) = (shape.chunks_per_segment, call.count, call.bytes(self.ranks));
         if shape.collective != call.collective {
             return Err(PassedOver::Collective(shape.collective));
@@ -242,7 +252,7 @@ impl Selector {
         let capacity = self.target.capacity(protocol);
         let mut chunk_bytes = call.count / chunks as usize * call.element_bytes;
         if chunk_bytes == 0 {
-            return Err(PassedOver::TooFewElements { chunks, count: call.count });
+            return Err(PassedOver::TooFewElements { chunks });
         }
         if footprint.blocks > capacity.blocks {
             return Err(PassedOver::Blocks { wanted: footprint.blocks, resident: capacity.blocks });
@@ -256,7 +266,7 @@ impl Selector {
         }
         // No longer than a chunk needs, so that a small call's scratch stays in few cache lines.
         let slice_bytes = (footprint.slice_bytes(capacity).ok_or(PassedOver::Memory)?)
-            .min(chunk_bytes.next_multiple_of(GPU_ALIGNMENT));
+            .min(chunk_bytes.next_multiple_of(MIN_SLICE_BYTES));
         Ok(Geometry { segment_stride: call.segment_bytes(), chunk_bytes, slice_bytes })
     }
 
