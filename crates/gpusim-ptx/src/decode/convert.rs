@@ -1,9 +1,11 @@
 //! `cvt`.
 
+use std::sync::OnceLock;
+
 use super::float::{Codec, narrow_bf16, narrow_f16, widen_bf16, widen_f16};
 use super::{Builder, UNSUPPORTED_TYPE};
 use crate::code::Handler;
-use crate::minifloat::{BF16, F16, Rounding, sticky_integer};
+use crate::minifloat::{BF16, E4M3, E5M2, F16, Rounding, sticky_integer};
 use crate::parse::{Instruction, Parsed};
 use crate::types::Type;
 
@@ -18,6 +20,12 @@ pub(super) fn convert<'t>(b: &mut Builder<'t>, i: &mut Instruction<'t>) -> Parse
     {
         i.take("rn");
         return b.vector(i, types, handler);
+    }
+    if let Some(table) = eight_bit_table(to, from, &i.modifiers) {
+        i.modifiers.clear();
+        let (to_bits, from_bits) = (to.bits() / 2, from.bits() / 2);
+        let element = move |raw: u64| u64::from(table[raw as usize & (table.len() - 1)]);
+        return b.scalar(i, types, move |[x, ..]| element(x) | element(x >> from_bits) << to_bits);
     }
     let integral = i.take_rounding("i");
     let stays_finite = i.take("satfinite");
@@ -65,6 +73,25 @@ pub(super) fn convert<'t>(b: &mut Builder<'t>, i: &mut Instruction<'t>) -> Parse
         }
         _ => Err(UNSUPPORTED_TYPE.into()),
     }
+}
+
+/// Every result of a conversion between halves and eight-bit floats, which is most of the work of
+/// reducing the latter.
+fn eight_bit_table(to: Type, from: Type, modifiers: &[&str]) -> Option<&'static [u16]> {
+    static TABLES: [OnceLock<Vec<u16>>; 4] = [const { OnceLock::new() }; 4];
+    let (Type::Pair(to), Type::Pair(from)) = (to, from) else { return None };
+    let index = match (to, from, modifiers) {
+        (F16, E4M3, ["rn"]) => 0,
+        (F16, E5M2, ["rn"]) => 1,
+        (E4M3, F16, ["rn", "satfinite"]) => 2,
+        (E5M2, F16, ["rn", "satfinite"]) => 3,
+        _ => return None,
+    };
+    let convert = |raw| {
+        let rounded = to.encode(from.decode(raw), Rounding::NearestEven);
+        (if to == F16 { rounded } else { to.clamp_finite(rounded) }) as u16
+    };
+    Some(TABLES[index].get_or_init(|| (0..1 << from.bits()).map(convert).collect()))
 }
 
 fn vectorised(to: Type, from: Type) -> Option<Handler> {

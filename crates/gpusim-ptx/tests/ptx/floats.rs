@@ -200,6 +200,13 @@ fn eight_bit_floats() {
             &values,
             |a, _, _| nearest(1.0) << 8 | nearest(single(a)),
         );
+        let halves: Vec<_> =
+            values.iter().map(|&raw| f16::from_f32(single(raw)).to_bits().into()).collect();
+        check(
+            &format!("or.b32 a32, a32, 0xbc000000; cvt.rn.satfinite.{name}x2.f16x2 d16, a32"),
+            &halves,
+            |a, _, _| nearest(-1.0) << 8 | nearest(f16::from_bits(a as u16).to_f32()),
+        );
         let codes: Vec<_> = (0..=largest).collect();
         check(
             &format!("or.b16 a16, a16, 0x8000; cvt.rn.f16x2.{name}x2 d32, a16"),
