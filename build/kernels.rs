@@ -14,6 +14,8 @@ const FATBIN: &str = "kernels.fatbin";
 const LOG: &str = "ptxas.log";
 const RELEASE_ARCHITECTURES: &[u32] = &[75, 80, 90, 100, 120];
 const DEVELOPMENT_ARCHITECTURES: &[u32] = &[90];
+/// Lanes of a warp wait for each other, which takes Volta's scheduling.
+const OLDEST: u32 = 70;
 /// The kernels use nothing newer, so later architectures share its PTX.
 const NEWEST_PTX: u32 = 90;
 
@@ -72,10 +74,13 @@ fn architectures(nvcc: &Path) -> Result<Vec<u32>> {
     };
     let list = list.to_string_lossy();
     let names = list.split([',', ';', ' ']).filter(|name| !name.is_empty());
-    let usable = |name| number_of(name).filter(|number| *number >= 75 && known.contains(number));
+    let usable =
+        |name| number_of(name).filter(|number| *number >= OLDEST && known.contains(number));
     match names.map(usable).collect::<Option<Vec<_>>>() {
         Some(numbers) if !numbers.is_empty() => Ok(numbers),
-        _ => Err(format!("OXCCL_CUDA_ARCHS={list:?} is not a list from {known:?}, 75 or above"))?,
+        _ => Err(format!(
+            "OXCCL_CUDA_ARCHS={list:?} is not a list from {known:?}, {OLDEST} or above"
+        ))?,
     }
 }
 

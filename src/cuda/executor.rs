@@ -15,6 +15,7 @@ use super::host_memory::{HostMemory, Pages};
 use super::kernels::Kernels;
 use super::layout::{Lane, LinkSet, Sizes};
 use super::links::{Connector, Ports};
+use super::nvml;
 use super::retire::Holdings;
 use super::stream::{Event, Stream};
 use super::topology::Topology;
@@ -31,6 +32,22 @@ pub const SPILL_BYTES: usize = 2 << 20;
 const STORE_BYTES: usize = 1 << 20;
 /// How long an aborted executor waits for its kernel, which may be queued behind one that is stuck.
 const ABORT_PATIENCE: Duration = Duration::from_millis(500);
+
+/// The target and the machine type that `ranks` ranks would find, each on a GPU like `device`.
+pub fn preview(device: Device, ranks: u32, settings: &Settings) -> Result<(Target, String)> {
+    let sizes = sizes(ranks, Kernels::of(device)?.resident_blocks, settings)?;
+    Ok((sizes.target(), nvml::machine().kind().into()))
+}
+
+fn sizes(ranks: u32, resident_blocks: u32, settings: &Settings) -> Result<Sizes> {
+    if ranks > MAX_RANKS {
+        fail!(InvalidUsage, "{ranks} ranks on one host's GPUs are more than {MAX_RANKS}");
+    }
+    if resident_blocks < 2 {
+        fail!(InvalidUsage, "too many ranks share a GPU: each needs two resident blocks");
+    }
+    Ok(Sizes::choose(ranks, resident_blocks, settings.buffer_bytes))
+}
 
 /// Lets any thread end an executor's waiting kernels, without the executor.
 pub struct AbortHandle(Weak<Pages>);
@@ -95,10 +112,6 @@ impl Executor {
         settings: &Settings,
         entries: &[Entry],
     ) -> Result<Self> {
-        let ranks = peers.ranks();
-        if ranks > MAX_RANKS {
-            fail!(InvalidUsage, "{ranks} ranks on one host's GPUs are more than {MAX_RANKS}");
-        }
         let (kernels, last_launch) = (Kernels::of(device)?, Arc::new(Event::new(device)?));
         let junction = Event::new(device)?;
         let mut holdings = Holdings::new(kernels.clone(), last_launch.clone());
@@ -107,10 +120,7 @@ impl Executor {
         holdings.0.pinned.push(abort);
 
         let topology = Topology::discover(device, kernels.resident_blocks, peers, settings)?;
-        if topology.blocks < 2 {
-            fail!(InvalidUsage, "too many ranks share a GPU: each needs two resident blocks");
-        }
-        let sizes = Sizes::choose(ranks, topology.blocks, settings.buffer_bytes);
+        let sizes = sizes(peers.ranks(), topology.blocks, settings)?;
         let links = LinkSet {
             common: sizes.common_lanes().collect(),
             ..LinkSet::of_plans(entries, &sizes)

@@ -50,11 +50,6 @@ impl Lane {
     }
 }
 
-/// What `oxccl plans explain` assumes of ranks on GPUs that it cannot ask: an H100 each.
-pub fn nominal_target(ranks: u32, buffer_bytes: Option<usize>) -> Target {
-    Sizes::choose(ranks, 132, buffer_bytes).target()
-}
-
 /// The same on all ranks.
 #[derive(Clone, Copy, Debug)]
 pub struct Sizes {

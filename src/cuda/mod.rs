@@ -22,5 +22,5 @@ mod work;
 
 pub use device::Device;
 pub(crate) use enqueue::{Share, enqueue};
+pub use executor::preview;
 pub(crate) use executor::{AbortHandle, Executor};
-pub use layout::nominal_target;

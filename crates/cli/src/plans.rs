@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use oxccl::config::Settings;
 use oxccl::plans::{self, Loaded};
-use oxccl::{comm, host};
+use oxccl::{comm, cuda, host};
 use oxccl_plan::select::{Call, Part, PassedOver, Selector, Target};
 use oxccl_plan::{Collective, Shape};
 
@@ -48,9 +48,14 @@ pub fn run(Command::Explain(args): &Command) -> Outcome {
     let call = args.call()?;
     let settings = Settings::from_env()?;
     let loaded = plans::load(&settings.plan_sources, args.ranks);
-    let target = Target::Host { capacity: host::capacity_for(settings.buffer_bytes) };
+    let (target, machine) = match cuda::Device::find(settings.device, None)? {
+        Some(device) => cuda::preview(device, args.ranks, &settings)?,
+        None => {
+            (Target::Host { capacity: host::capacity_for(settings.buffer_bytes) }, "generic".into())
+        }
+    };
     let entries = loaded.entries.clone();
-    let selector = comm::selector(&settings, args.ranks, target, "generic".into(), entries);
+    let selector = comm::selector(&settings, args.ranks, target, machine, entries);
 
     let mut out = io::stdout().lock();
     writeln!(out, "call: {}", describe_call(&call, &selector))?;
