@@ -1,5 +1,7 @@
 //! Each built-in algorithm, asked for by name, under each protocol.
 
+use std::collections::BTreeSet;
+
 use oxccl_ffi_tests::*;
 
 use crate::properties::seeded;
@@ -16,39 +18,54 @@ const ALGORITHMS: [(&str, Collective); 8] = [
     ("pairwise", Collective::AllToAll),
 ];
 
+/// Asserts from a job's `TRACE` log that all its calls ran under `protocol`. Host links have only
+/// one protocol.
+pub fn assert_protocol(executor: Executor, outcome: Option<Outcome>, protocol: &str) {
+    let Some(Outcome { output, .. }) = outcome else { return };
+    let calls = output.lines().filter(|line| line.contains(" bytes runs "));
+    let protocols: BTreeSet<_> = calls.filter_map(|line| line.rsplit(' ').next()).collect();
+    assert!(executor == Executor::Host || protocols == [protocol].into(), "{output}");
+}
+
 fn run_every_algorithm(executor: Executor, protocol: &str, rank_counts: &[usize]) {
     for (index, (algorithm, served)) in ALGORITHMS.into_iter().enumerate() {
         for &ranks in rank_counts {
             let job =
                 Job::new(executor, ranks).env("OXCCL_ALGO", algorithm).env("NCCL_PROTO", protocol);
-            job.env("NCCL_BUFFSIZE", executor.choose("65536", "16384")).run(|rank| {
-                let mut rng = seeded(index << 8 | ranks);
-                let max_bytes = executor.choose(1 << 20, 64 << 10);
-                let name = format!("builtin:{}", algorithm.split(':').next().unwrap());
-                // A count too small to share out among the ranks may go to another algorithm.
-                for count in [2 * ranks, 3 * ranks + 1, max_bytes / 4 / ranks - 1] {
-                    let case = Case::random_of(served, &mut rng, ranks, max_bytes);
-                    Case { count, data_type: Type::I32, ..case }.run(rank);
-                    assert!(rank.last_algorithm().starts_with(&name), "{}", rank.last_algorithm());
-                }
-                for collective in Collective::STANDARD.repeat(executor.choose(6, 1)) {
-                    Case::random_of(collective, &mut rng, ranks, max_bytes).run(rank);
-                }
-            });
+            let outcome =
+                job.env("NCCL_BUFFSIZE", "65536").env("NCCL_DEBUG", "TRACE").run(|rank| {
+                    let mut rng = seeded(index << 8 | ranks);
+                    let max_bytes = 1 << 20;
+                    let name = format!("builtin:{}", algorithm.split(':').next().unwrap());
+                    // A count too small to share out among the ranks may go to another algorithm.
+                    for count in [2 * ranks, 3 * ranks + 1, max_bytes / 4 / ranks - 1] {
+                        let case = Case::random_of(served, &mut rng, ranks, max_bytes);
+                        Case { count, data_type: Type::I32, ..case }.run(rank);
+                        assert!(
+                            rank.last_algorithm().starts_with(&name),
+                            "{}",
+                            rank.last_algorithm()
+                        );
+                    }
+                    for collective in Collective::STANDARD.repeat(executor.choose(6, 2)) {
+                        Case::random_of(collective, &mut rng, ranks, max_bytes).run(rank);
+                    }
+                });
+            assert_protocol(executor, outcome, protocol);
         }
     }
 }
 
 on_both_executors! {
     fn under_simple(executor) {
-        run_every_algorithm(executor, "Simple", executor.choose(&[2, 3, 4, 7, 8, 11], &[2, 5]));
+        run_every_algorithm(executor, "Simple", executor.choose(&[2, 3, 4, 7, 8, 11], &[2, 4, 7]));
     }
 
     fn under_ll(executor) {
-        run_every_algorithm(executor, "LL", executor.choose(&[2, 5], &[3]));
+        run_every_algorithm(executor, "LL", &[2, 5]);
     }
 
     fn under_ll128(executor) {
-        run_every_algorithm(executor, "LL128", executor.choose(&[2, 6], &[4]));
+        run_every_algorithm(executor, "LL128", &[3, 6]);
     }
 }

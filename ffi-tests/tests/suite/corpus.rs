@@ -5,6 +5,7 @@ use std::{env, fs};
 
 use oxccl_ffi_tests::*;
 
+use crate::builtins::assert_protocol;
 use crate::properties::seeded;
 
 /// A row of `INDEX.tsv`.
@@ -87,16 +88,16 @@ impl Plan {
     }
 
     fn test(&self, executor: Executor) {
-        let buffer_bytes = executor.choose(65536, 16384);
+        let buffer_bytes = executor.choose(65536, 32768);
         let config = format!(
-            r#"<msccl_algos><load path="{}" minbytes="0" maxbytes="{}" proto="{}"/></msccl_algos>"#,
+            r#"<msccl_algos><load path="{}" minbytes="0" maxbytes="{}"/></msccl_algos>"#,
             self.path.display(),
-            1u64 << 40,
-            self.protocol
+            1u64 << 40
         );
         let job = Job::new(executor, self.ranks).file("config.xml", config);
         let job = job.env("MSCCL_CONFIG", "config.xml").env("OXCCL_STRICT_PLANS", "1");
-        job.env("NCCL_BUFFSIZE", buffer_bytes.to_string()).run(|rank| {
+        let job = job.env("NCCL_BUFFSIZE", buffer_bytes.to_string()).env("NCCL_DEBUG", "TRACE");
+        let outcome = job.run(|rank| {
             let (collective, chunks) = (self.collective(), self.chunks_per_count());
             let is_custom = collective == Collective::Custom;
             let mut rng = seeded(chunks << 8 | self.ranks);
@@ -114,9 +115,7 @@ impl Plan {
                 let scaling =
                     [(Type::F32, Op::Avg), (Type::I32, Op::Avg), (Type::Bf16, Op::HostPreMulSum)];
                 for (data_type, op) in scaling {
-                    for placement in
-                        executor.choose(&Placement::ALL[..], &[Placement::Mixed]).iter().copied()
-                    {
+                    for placement in Placement::ALL {
                         self.assert_runs(Case { data_type, op, placement, ..case(9, 1) }, rank);
                     }
                 }
@@ -127,6 +126,7 @@ impl Plan {
             let (data_type, placement) = (Type::I32, Placement::Mixed);
             self.assert_runs(Case { data_type, placement, aligned: true, ..many_passes }, rank);
         });
+        assert_protocol(executor, outcome, &self.protocol);
     }
 }
 

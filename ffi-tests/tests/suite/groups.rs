@@ -27,9 +27,8 @@ fn drive_from_one_thread(executor: Executor, gpus: usize, create: fn(&[Device], 
         }
 
         let mut rng = seeded(8);
-        for _ in 0..executor.choose(100, 10) {
-            let cases =
-                [(); 2].map(|()| Case::random(&mut rng, RANKS, executor.choose(4 << 20, 64 << 10)));
+        for _ in 0..executor.choose(100, 30) {
+            let cases = [(); 2].map(|()| Case::random(&mut rng, RANKS, 4 << 20));
             // All of one rank's calls come before any of the next rank's.
             let calls: Vec<_> =
                 ranks.iter().flat_map(|rank| cases.map(|case| case.prepare(rank))).collect();
@@ -77,8 +76,8 @@ on_both_executors! {
     fn ranks_may_group_the_same_calls_differently(executor) {
         Job::new(executor, RANKS).run(|rank| {
             let mut rng = seeded(10);
-            for _ in 0..executor.choose(20, 2) {
-                let max_bytes = executor.choose(1 << 20, 32 << 10);
+            for _ in 0..executor.choose(20, 6) {
+                let max_bytes = 1 << 20;
                 let calls = [(); 12].map(|()| Case::random(&mut rng, RANKS, max_bytes).prepare(rank));
                 match rank.index {
                     0 => calls.iter().for_each(Call::issue),
@@ -116,8 +115,8 @@ on_both_executors! {
             // As in NCCL, communicators that run at once each need a stream of their own.
             let ranks = comms.map(|comm| Rank { device: Device::open(executor, seat.index, RANKS), ..Rank::at(seat, comm) });
             let mut rng = seeded(11);
-            for _ in 0..executor.choose(50, 5) {
-                let max_bytes = executor.choose(4 << 20, 64 << 10);
+            for _ in 0..30 {
+                let max_bytes = 4 << 20;
                 let calls = ranks.each_ref().map(|rank| Case::random(&mut rng, RANKS, max_bytes).prepare(rank));
                 group(|| order.map(|which| calls[which].issue()));
                 calls.into_iter().for_each(Call::check);

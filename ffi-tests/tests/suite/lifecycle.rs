@@ -47,7 +47,7 @@ on_both_executors! {
 
     fn library_memory_serves_as_buffers(executor) {
         Job::new(executor, 2).run(|rank| {
-            for count in [1, executor.choose(1 << 20, 1 << 14)] {
+            for count in [1, 1 << 20] {
                 let mut buffers = [null_mut(); 2];
                 for buffer in &mut buffers {
                     ok!(ncclMemAlloc(buffer, 4 * count));
@@ -64,6 +64,18 @@ on_both_executors! {
                     ok!(ncclMemFree(buffer));
                 }
             }
+        });
+    }
+
+    fn a_communicator_takes_no_call_after_its_end(executor) {
+        Job::new(executor, 1).launch(|seat| {
+            let rank = Rank::join(seat);
+            let call = Case::new(Collective::AllReduce).prepare(&rank);
+            ok!(ncclCommFinalize(rank.comm));
+            assert_failure(call.try_issue(), INVALID_USAGE, &["finalized"]);
+            ok!(ncclCommDestroy(rank.comm));
+            assert_failure(call.try_issue(), INVALID_ARGUMENT, &["destroyed"]);
+            assert_failure(call!(ncclCommDestroy(rank.comm)), INVALID_ARGUMENT, &["destroyed"]);
         });
     }
 

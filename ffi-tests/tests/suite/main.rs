@@ -7,6 +7,7 @@ mod exports;
 mod gpu;
 mod groups;
 mod guest;
+mod harness;
 mod lifecycle;
 mod logging;
 mod plans;

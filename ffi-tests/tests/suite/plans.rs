@@ -110,7 +110,7 @@ on_both_executors! {
         let path = repository().join("examples/plans/allreduce_ring_4.xml");
         Job::new(executor, 4).env("MSCCL_XML_FILES", path).run(|rank| {
             let mut rng = crate::properties::seeded(7);
-            for _ in 0..executor.choose(200, 20) {
+            for _ in 0..100 {
                 let case = Case::random_of(Collective::AllReduce, &mut rng, 4, 64 << 10);
                 assert_eq!(served_by(Case { count: case.count + 64, ..case }, rank), "allreduce_ring_4.xml");
             }

@@ -20,23 +20,21 @@ fn random_calls(job: Job, stream: usize, calls: usize, max_bytes: usize) {
 
 on_both_executors! {
     fn ranks_as_processes(executor) {
-        for &ranks in executor.choose(&[1, 2, 3, 4, 5, 7, 8, 13][..], &[1, 2, 3, 4, 7]) {
-            let (calls, max_bytes) = executor.choose((400, 2 << 20), (60, 128 << 10));
-            random_calls(Job::new(executor, ranks), 1, calls, max_bytes);
+        for ranks in [1, 2, 3, 4, 5, 7, 8, 13] {
+            random_calls(Job::new(executor, ranks), 1, executor.choose(400, 120), 2 << 20);
         }
     }
 
     fn ranks_as_threads(executor) {
-        for &ranks in executor.choose(&[2, 3, 6, 17][..], &[2, 5]) {
-            let (calls, max_bytes) = executor.choose((300, 2 << 20), (60, 128 << 10));
-            random_calls(Job::new(executor, ranks).threads(true), 2, calls, max_bytes);
+        for ranks in [2, 3, 6, executor.choose(17, 9)] {
+            random_calls(Job::new(executor, ranks).threads(true), 2, executor.choose(300, 100), 2 << 20);
         }
     }
 
-    fn with_the_smallest_link_buffers(executor) {
-        for ranks in [2, 5] {
-            let (calls, max_bytes) = executor.choose((300, 256 << 10), (50, 64 << 10));
-            random_calls(Job::new(executor, ranks).env("NCCL_BUFFSIZE", "8192"), 3, calls, max_bytes);
+    fn with_small_or_odd_link_buffers(executor) {
+        for (ranks, bytes) in [(2, "8192"), (5, "8192"), (3, "12345")] {
+            let job = Job::new(executor, ranks).env("NCCL_BUFFSIZE", bytes);
+            random_calls(job, 3, executor.choose(300, 100), 256 << 10);
         }
     }
 
@@ -60,7 +58,7 @@ on_both_executors! {
         for ranks in [2, 4] {
             Job::new(executor, ranks).run(|rank| {
                 let mut rng = seeded(5);
-                for _ in 0..executor.choose(20, 2) {
+                for _ in 0..executor.choose(20, 6) {
                     let cases = (0..40).map(|_| Case::random(&mut rng, rank.ranks, 4 << 10));
                     let calls: Vec<_> = cases.map(|case| case.prepare(rank)).collect();
                     calls.iter().for_each(Call::issue);
@@ -70,12 +68,27 @@ on_both_executors! {
         }
     }
 
+    /// The others wait long enough to fall asleep, and must be woken.
+    fn ranks_that_come_late(executor) {
+        Job::new(executor, 3).env("NCCL_BUFFSIZE", "16384").run(|rank| {
+            let mut rng = seeded(16);
+            for _ in 0..100 {
+                let call = Case::random(&mut rng, rank.ranks, 256 << 10).prepare(rank);
+                let (late, micros) = (rng.usize(..rank.ranks), 200 << rng.u32(..8));
+                if rank.index == late {
+                    std::thread::sleep(std::time::Duration::from_micros(micros));
+                }
+                call.run();
+            }
+        });
+    }
+
     /// Calls that differ in one argument, which a cache of prepared calls must tell apart.
     fn calls_that_nearly_repeat(executor) {
         Job::new(executor, 3).run(|rank| {
             let mut rng = seeded(6);
             let mut case = Case::new(Collective::AllReduce);
-            for _ in 0..executor.choose(1500, 100) {
+            for _ in 0..executor.choose(1500, 500) {
                 let other = Case::random(&mut rng, rank.ranks, 4 << 10);
                 case.seed = other.seed;
                 match rng.u8(..7) {
@@ -98,7 +111,7 @@ on_both_executors! {
             Job::new(executor, ranks).launch(|seat| {
                 let rank = Rank::join(seat);
                 let mut rng = seeded(seat.index);
-                for count in [7, 1000, executor.choose(300_000, 20_000)] {
+                for count in [7, 1000, 300_000] {
                     let values = (0..count).map(|_| Type::F32.encode(rng.f64() - 0.5));
                     let input = Buffer::new(&rank.device, &Type::F32.pack(values));
                     let results = [(); 2].map(|()| {
@@ -126,4 +139,24 @@ on_both_executors! {
             }
         });
     }
+}
+
+/// More ranks than one step can have peers, so that the algorithms for large jobs are chosen.
+#[test]
+fn many_ranks() {
+    random_calls(Job::new(Executor::Host, 70).threads(true), 17, 40, 1 << 20);
+}
+
+/// More calls than 16 bits can count. Each result depends on the one before.
+#[test]
+fn a_long_run_of_small_calls() {
+    Job::new(Executor::Host, 2).run(|rank| {
+        let (mut value, kind, op) = (0u64, Type::U64 as i32, Op::Max as i32);
+        for round in 0..70_000 {
+            value += u64::from(round % 2 == rank.index);
+            let at = (&raw mut value).cast();
+            ok!(ncclAllReduce(at, at, 1, kind, op, rank.comm, rank.device.stream));
+            assert_eq!(value, round as u64 + 1);
+        }
+    });
 }

@@ -9,7 +9,7 @@ on_both_executors! {
         for ranks in [2, 3] {
             Job::new(executor, ranks).run(|rank| {
                 let mut rng = crate::properties::seeded(14);
-                for count in 0..=executor.choose(300, 18) {
+                for count in 0..=executor.choose(300, 70) {
                     for collective in Collective::STANDARD {
                         Case { count, ..Case::random_of(collective, &mut rng, ranks, 1) }.run(rank);
                     }
@@ -17,20 +17,21 @@ on_both_executors! {
             });
         }
     }
-}
 
-#[test]
-fn buffers_larger_than_any_cache() {
-    for ranks in [2, 3] {
-        Job::new(Executor::Host, ranks).run(|rank| {
-            let mut rng = crate::properties::seeded(15);
-            for collective in Collective::STANDARD {
-                let case = Case::random_of(collective, &mut rng, ranks, 1);
-                let segments = if collective.wide_buffers() == (false, false) { 1 } else { ranks };
-                Case { count: (70 << 20) / segments / case.data_type.bytes() + 3, ..case }
-                    .run(rank);
-            }
-        });
+    /// Past every threshold at which the library changes its algorithm, protocol or way to copy.
+    fn large_buffers(executor) {
+        for ranks in [2, 3] {
+            Job::new(executor, ranks).run(|rank| {
+                let mut rng = crate::properties::seeded(15);
+                for bytes in [3 << 20, executor.choose(70 << 20, 9 << 20)] {
+                    for collective in Collective::STANDARD {
+                        let case = Case::random_of(collective, &mut rng, ranks, 1);
+                        let segments = if collective.wide_buffers() == (false, false) { 1 } else { ranks };
+                        Case { count: bytes / segments / case.data_type.bytes() + 3, ..case }.run(rank);
+                    }
+                }
+            });
+        }
     }
 }
 

@@ -101,11 +101,11 @@ fn random_exchange(rank: &Rank, rng: &mut Rng, max_bytes: usize) {
 
 on_both_executors! {
     fn a_group_takes_its_messages_in_any_order(executor) {
-        for (ranks, as_threads) in [(1, false), (2, false), (3, true), (executor.choose(9, 5), false)] {
+        for (ranks, as_threads) in [(1, false), (2, false), (3, true), (9, false)] {
             Job::new(executor, ranks).threads(as_threads).env("NCCL_BUFFSIZE", "16384").run(|rank| {
                 let mut rng = seeded(12 << 8 | ranks);
-                for _ in 0..executor.choose(20, 3) {
-                    random_exchange(rank, &mut rng, executor.choose(300_000, 60_000));
+                for _ in 0..executor.choose(20, 8) {
+                    random_exchange(rank, &mut rng, 300_000);
                 }
             });
         }
@@ -113,7 +113,7 @@ on_both_executors! {
 
     fn lone_calls_pass_a_message_along_without_the_other_ranks(executor) {
         Job::new(executor, 4).run(|rank| {
-            for (seed, bytes) in [0, 8, 1000, executor.choose(20 << 20, 200_000), 64].into_iter().enumerate() {
+            for (seed, bytes) in [0, 8, 1000, 20 << 20, 64].into_iter().enumerate() {
                 for (from, to) in [(0, 3), (3, 1), (1, 0), (0, 1)] {
                     let message = Message::new(rank, from, to, bytes, seed as u64);
                     message.issue();
@@ -140,7 +140,7 @@ on_both_executors! {
     fn messages_and_collectives_share_a_group(executor) {
         Job::new(executor, 3).env("NCCL_BUFFSIZE", "16384").run(|rank| {
             let mut rng = seeded(13);
-            for round in 0..executor.choose(30, 4) {
+            for round in 0..30 {
                 let call = Case::random(&mut rng, 3, 100_000).prepare(rank);
                 let ring = [0, 1, 2].map(|from| Message::new(rank, from, (from + 1) % 3, 60_000, round));
                 group(|| {
