@@ -47,7 +47,7 @@ demo: build
 	@printf '\nOn host memory:\n'
 	OXCCL_DEVICE=host $(DEMO_BENCH) -b 1K -e 16M -f 4
 	@printf '\nOn four simulated GPUs. The results are checked, but the timings mean nothing:\n'
-	OXCCL_DEVICE=cuda $(RELEASE)/gpusim --gpus 4 -- $(DEMO_BENCH) -b 1K -e 256K -f 4 -i 1
+	OXCCL_DEVICE=cuda $(RELEASE)/gpusim --gpus 4 -- $(DEMO_BENCH) -b 1K -e 256K -f 4
 
 lint: | $(BUILD_TOOLS) $(LINTERS)
 	$(CARGO) fmt --all --check

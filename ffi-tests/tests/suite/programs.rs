@@ -10,12 +10,16 @@ use tempfile::TempDir;
 
 const DEADLINE: Duration = Duration::from_secs(180);
 
-fn install() -> TempDir {
-    let prefix = TempDir::new().unwrap();
+fn make(arguments: &[&str]) -> String {
     let mut make = Command::new("make");
     // Building again could replace the library under the other tests.
-    make.current_dir(repository()).env_remove("MAKEFLAGS").args(["--assume-old=build", "install"]);
-    run_to_success(make.arg(format!("PREFIX={}", prefix.path().display())), DEADLINE);
+    make.current_dir(repository()).env_remove("MAKEFLAGS").arg("--assume-old=build");
+    run_to_success(make.args(arguments), DEADLINE)
+}
+
+fn install() -> TempDir {
+    let prefix = TempDir::new().unwrap();
+    make(&["install", &format!("PREFIX={}", prefix.path().display())]);
     prefix
 }
 
@@ -105,5 +109,14 @@ fn the_bench_command_runs_a_plan_on_gpusim() {
     );
     for expected in ["on GPU memory", "reduce_tree_4.xml", "# Wrong elements: 0"] {
         assert!(output.contains(expected), "{output}");
+    }
+}
+
+#[test]
+fn the_demo_prints_a_checked_table_for_the_host_and_for_gpusim() {
+    if Executor::Cuda.is_available() {
+        let output = make(&["demo"]);
+        assert_eq!(output.matches("# Wrong elements: 0").count(), 2, "{output}");
+        assert!(output.contains("ranks, on GPU memory"), "{output}");
     }
 }
