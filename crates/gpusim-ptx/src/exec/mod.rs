@@ -22,6 +22,7 @@ use crate::{GlobalMemory, Module, PageLocks, Span};
 pub(crate) const LOCAL_SLOT: u64 = 1 << 20;
 
 /// One launch of a kernel.
+#[derive(Clone)]
 pub struct Launch {
     pub module: Arc<Module>,
     pub kernel: usize,

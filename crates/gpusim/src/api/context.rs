@@ -86,6 +86,7 @@ exports! {
 
     fn cuCtxSynchronize() {
         let context = driver()?.current()?;
+        driver()?.check_none_capturing(&context)?;
         context.synchronize();
         context.check()
     }

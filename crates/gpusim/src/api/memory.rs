@@ -10,6 +10,7 @@ use crate::error::{Code, Result, require};
 /// waits for the caller therefore deadlocks here too.
 fn release(address: u64, remove: fn(&mut AddressSpace, u64) -> Result<()>) -> Result<()> {
     let driver = driver()?;
+    driver.check_uncapturable_call()?;
     let owner = driver.memory.read().find(address).map(|mapping| mapping.context);
     let owner = owner.and_then(|owner| driver.contexts.get(owner).ok());
     owner.iter().for_each(|owner| owner.synchronize());
@@ -27,6 +28,7 @@ exports! {
     fn cuMemAlloc_v2(address: Out<u64>, len: u64) {
         let driver = driver()?;
         let context = driver.current()?;
+        driver.check_uncapturable_call()?;
         address.set(driver.memory.write().allocate(&context, len)?)
     }
 
@@ -48,6 +50,7 @@ exports! {
         require(flags < 8, "unknown flags")?;
         let driver = driver()?;
         let context = driver.current()?;
+        driver.check_uncapturable_call()?;
         address.set(driver.memory.write().allocate_pinned(&context, len)?)
     }
 
@@ -64,6 +67,7 @@ exports! {
         require(flags < 16, "unknown flags")?;
         let driver = driver()?;
         let context = driver.current()?;
+        driver.check_uncapturable_call()?;
         // SAFETY: by CUDA's contract the range stays mapped while it is registered.
         unsafe { driver.memory.write().register(&context, address, len, flags & READ_ONLY == 0) }
     }
@@ -91,6 +95,7 @@ exports! {
         require(flags == LAZY_ENABLE_PEER_ACCESS, "the flags must be CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS")?;
         let driver = driver()?;
         let context = driver.current()?;
+        driver.check_uncapturable_call()?;
         let can_reach = |gpu| match gpu == context.gpu || driver.machine().are_peers(context.gpu, gpu) {
             true => Ok(()),
             false => Err(Code::PeerAccessUnsupported.into()),

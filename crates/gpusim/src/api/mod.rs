@@ -17,6 +17,7 @@ macro_rules! exports {
 
 mod context;
 mod device;
+mod graph;
 mod memory;
 mod module;
 mod nvml;
@@ -90,6 +91,23 @@ impl TextBuffer {
             self.0.add(len).write(0);
         }
         Ok(())
+    }
+}
+
+/// A caller's array for results, which may be null. Its length is given elsewhere.
+#[repr(transparent)]
+pub(crate) struct Buffer<T>(*mut T);
+
+impl<T: Copy> Buffer<T> {
+    /// Copies as many values as fit, zeroes the rest, and returns the number copied.
+    fn fill(self, room: usize, values: &[T]) -> Option<usize> {
+        let len = room.min(values.len());
+        // SAFETY: by CUDA's contract an array that is not null has `room` elements.
+        (!self.0.is_null()).then(|| unsafe {
+            self.0.write_bytes(0, room);
+            self.0.copy_from_nonoverlapping(values.as_ptr(), len);
+            len
+        })
     }
 }
 

@@ -1,7 +1,5 @@
 //! Streams, events and host functions.
 
-use std::cell::Cell;
-
 use parking_lot::Mutex;
 
 use super::{Out, unsupported};
@@ -11,11 +9,22 @@ use crate::error::{Code, Result, require};
 
 pub(super) type HostFunction = Option<extern "C" fn(usize)>;
 
-const NOT_CAPTURING: u32 = 0;
+fn is_external(flags: u32) -> Result<bool> {
+    require(flags < 2, "unknown flags").map(|()| flags == 1)
+}
+
+/// A stream that the host is about to query or wait for.
+fn observed(handle: Handle) -> Result<Stream> {
+    let driver = driver()?;
+    let stream = driver.stream(handle)?;
+    driver.check_not_capturing(&stream)?;
+    driver.check_uncapturable_call()?;
+    Ok(stream)
+}
 
 fn event_time(handle: Handle) -> Result<std::time::Instant> {
     let event = driver()?.events.get(handle)?;
-    let recorded = event.recorded.lock().clone().filter(|_| event.is_timed);
+    let recorded = driver()?.observe_event(&event)?.filter(|_| event.is_timed);
     let recorded = recorded.ok_or_else(|| {
         Code::InvalidHandle.because("the event was never recorded, or has timing disabled")
     })?;
@@ -35,6 +44,7 @@ exports! {
     }
 
     fn cuStreamDestroy_v2(handle: Handle) {
+        driver()?.abandon_captures(|stream| stream.handle == handle);
         driver()?.streams.remove(handle).map(drop)
     }
 
@@ -53,53 +63,23 @@ exports! {
 
     fn cuStreamQuery(handle: Handle) {
         // A program that polls must not keep the engine from the CPU.
-        driver()?.stream(handle)?.query().inspect_err(|_| std::thread::yield_now())
+        observed(handle)?.query().inspect_err(|_| std::thread::yield_now())
     }
 
     fn cuStreamSynchronize(handle: Handle) {
-        driver()?.stream(handle)?.synchronize()
+        observed(handle)?.synchronize()
     }
 
     fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32) {
-        require(flags == 0, "the flags must be zero outside a capture")?;
         let driver = driver()?;
-        let recorded = driver.events.get(event)?.recorded.lock().clone();
-        driver.submit(&driver.stream(stream)?, Task::Marker, recorded);
-        Ok(())
+        driver.wait_for_event(&driver.events.get(event)?, &driver.stream(stream)?, is_external(flags)?)
     }
 
     fn cuLaunchHostFunc(stream: Handle, function: HostFunction, argument: usize) {
         let driver = driver()?;
         let function = function.ok_or_else(|| Code::InvalidValue.because("the function is null"))?;
-        driver.submit(&driver.stream(stream)?, Task::HostFunction(Box::new(move || function(argument))), None);
-        Ok(())
-    }
-
-    fn cuStreamIsCapturing(handle: Handle, status: Out<u32>) {
-        driver()?.stream(handle)?;
-        status.set(NOT_CAPTURING)
-    }
-
-    // The later arguments are only written during a capture.
-    fn cuStreamGetCaptureInfo_v2(handle: Handle, status: Out<u32>) {
-        cuStreamIsCapturing(handle, status).check()
-    }
-
-    fn cuStreamGetCaptureInfo_v3(handle: Handle, status: Out<u32>) {
-        cuStreamIsCapturing(handle, status).check()
-    }
-
-    fn cuStreamBeginCapture_v2(_: Handle, _mode: u32) {
-        unsupported("stream capture")
-    }
-
-    fn cuThreadExchangeStreamCaptureMode(mode: Option<&mut u32>) {
-        thread_local! {
-            static MODE: Cell<u32> = const { Cell::new(0) };
-        }
-        let mode = mode.filter(|mode| **mode < 3).ok_or_else(|| Code::InvalidValue.because("not a capture mode"))?;
-        *mode = MODE.replace(*mode);
-        Ok(())
+        let recipe = move |_: &_| Ok(Task::HostFunction(Box::new(move || function(argument))));
+        driver.issue(&driver.stream(stream)?, recipe).map(drop)
     }
 
     fn cuEventCreate(handle: Out<Handle>, flags: u32) {
@@ -117,23 +97,21 @@ exports! {
     }
 
     fn cuEventRecord(event: Handle, stream: Handle) {
+        cuEventRecordWithFlags(event, stream, 0).check()
+    }
+
+    fn cuEventRecordWithFlags(event: Handle, stream: Handle, flags: u32) {
         let driver = driver()?;
         let (event, stream) = (driver.events.get(event)?, driver.stream(stream)?);
         if event.context.handle != stream.context.handle {
             return Err(Code::InvalidHandle.because("the event and the stream belong to different contexts"));
         }
-        *event.recorded.lock() = Some(driver.submit(&stream, Task::Marker, None));
-        Ok(())
-    }
-
-    fn cuEventRecordWithFlags(event: Handle, stream: Handle, flags: u32) {
-        require(flags == 0, "the flags must be zero outside a capture")?;
-        cuEventRecord(event, stream).check()
+        driver.record_event(&event, &stream, is_external(flags)?)
     }
 
     fn cuEventQuery(handle: Handle) {
         let event = driver()?.events.get(handle)?;
-        if event.recorded.lock().as_ref().is_none_or(|recorded| recorded.is_done()) {
+        if driver()?.observe_event(&event)?.is_none_or(|recorded| recorded.is_done()) {
             return event.context.check();
         }
         std::thread::yield_now();
@@ -142,8 +120,7 @@ exports! {
 
     fn cuEventSynchronize(handle: Handle) {
         let event = driver()?.events.get(handle)?;
-        let recorded = event.recorded.lock().clone();
-        recorded.inspect(|recorded| recorded.wait());
+        driver()?.observe_event(&event)?.inspect(|recorded| recorded.wait());
         event.context.check()
     }
 

@@ -1,8 +1,9 @@
 //! Copies and fills, which block the host exactly when CUDA's do.
 
 use super::Array;
+use crate::driver::graph::Operation;
 use crate::driver::memory::Transfer;
-use crate::driver::{Handle, Task, driver};
+use crate::driver::{Driver, Handle, Task, driver};
 use crate::error::{Result, require};
 
 /// Whether the target and the source must be device memory (`true`), host memory, or may be either.
@@ -48,6 +49,16 @@ pub(super) fn copy(
         unsafe { Transfer::copy(&space, target, source, len)? }
     };
     drop(space);
+    let replay = move |driver: &Driver| {
+        // SAFETY: by CUDA's contract the ranges of a captured copy are valid whenever the graph runs.
+        unsafe { Transfer::copy(&driver.memory.read(), target, source, len) }.map(Task::Transfer)
+    };
+    if driver.capture(&queue, || Operation::task(replay))? {
+        return Ok(());
+    }
+    if stream.is_none() {
+        driver.check_uncapturable_call()?;
+    }
     let done = driver.submit(&queue, Task::Transfer(transfer), None);
     if blocks {
         done.wait();
@@ -68,13 +79,19 @@ pub(super) fn fill(
         target.is_multiple_of(element.len() as u64),
         "the address is not aligned for the element",
     )?;
-    let space = driver.memory.read();
+    if stream.is_none() {
+        driver.check_not_capturing(&queue)?;
+        driver.check_uncapturable_call()?;
+    }
     let pattern = std::array::from_fn(|at| element[at % element.len()]);
-    let transfer = Transfer::fill(&space, target, count.saturating_mul(element.len()), pattern)?;
-    let blocks = stream.is_none() && !space.is_on_device(target);
-    drop(space);
-    let done = driver.submit(&queue, Task::Transfer(transfer), None);
-    if blocks {
+    let len = count.saturating_mul(element.len());
+    let blocks = stream.is_none() && !driver.memory.read().is_on_device(target);
+    let recipe = move |driver: &Driver| {
+        Transfer::fill(&driver.memory.read(), target, len, pattern).map(Task::Transfer)
+    };
+    if let Some(done) = driver.issue(&queue, recipe)?
+        && blocks
+    {
         done.wait();
     }
     Ok(())

@@ -128,6 +128,7 @@ impl Driver {
     pub fn reset(&self, context: &Context) {
         context.fail(Code::ContextIsDestroyed);
         context.synchronize();
+        self.abandon_captures(|stream| stream.context.handle == context.handle);
         self.streams.remove_where(|stream| stream.context.handle == context.handle);
         self.events.remove_where(|event| event.context.handle == context.handle);
         self.functions.remove_where(|function| function.module.context.handle == context.handle);

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use gpusim_ptx::Home;
 use parking_lot::Mutex;
 
+use super::graph::Executable;
 use super::grid::{Grid, Pass, Resources};
 use super::memory::Transfer;
 use super::stream::{Completion, Stream};
@@ -21,6 +22,10 @@ const LONGEST_NAP: Duration = Duration::from_millis(5);
 pub enum Task {
     /// Only orders other work: an event's record, or a wait for one.
     Marker,
+    /// A marker that keeps a launched graph's user objects alive.
+    EndOfGraph {
+        _alive: Arc<Executable>,
+    },
     Kernel(Grid),
     Transfer(Transfer),
     HostFunction(Box<dyn FnOnce() + Send>),
@@ -66,6 +71,14 @@ fn spawn(name: &str, body: impl FnOnce() + Send + 'static) {
             .unwrap_or_else(|_| std::process::abort())
     };
     std::thread::Builder::new().name(name.into()).spawn(guarded).expect("a thread can be started");
+}
+
+/// Runs a program's function on a thread of its own, which may not call CUDA.
+pub(super) fn call_back(function: impl FnOnce() + Send + 'static) {
+    spawn("gpusim-host", || {
+        IN_HOST_FUNCTION.set(true);
+        function();
+    });
 }
 
 struct Engine {
@@ -134,7 +147,7 @@ impl Engine {
     }
 
     fn collect(&mut self) {
-        let identity = |work: &Work| (work.stream.handle, work.stream.context.handle);
+        let identity = |work: &Work| work.stream.identity();
         for work in std::mem::take(&mut *self.driver.inbox.0.lock()) {
             match self.queues.iter_mut().find(|queue| identity(&queue[0]) == identity(&work)) {
                 Some(queue) => queue.push_back(work),
@@ -187,7 +200,7 @@ impl Work {
         resources: &mut Resources,
         pass: &mut Pass,
     ) -> bool {
-        self.dependencies.retain(|dependency| !dependency.is_done());
+        while self.dependencies.pop_if(|dependency| dependency.is_done()).is_some() {}
         let is_cancelled = self.stream.context.has_failed();
         let is_finished = match &mut self.task {
             Task::Delegated => return self.done.is_done(),
@@ -197,7 +210,7 @@ impl Work {
             }
             _ if is_cancelled => true,
             _ if !self.dependencies.is_empty() => false,
-            Task::Marker => true,
+            Task::Marker | Task::EndOfGraph { .. } => true,
             Task::Kernel(grid) => grid.advance(driver, resources, pass),
             Task::Transfer(_)
                 if !self.done.is_wanted() && self.submitted.elapsed() < TRANSFER_DELAY =>
@@ -212,8 +225,7 @@ impl Work {
                 let (function, done) =
                     (std::mem::replace(function, Box::new(|| ())), self.done.clone());
                 self.task = Task::Delegated;
-                spawn("gpusim-host", move || {
-                    IN_HOST_FUNCTION.set(true);
+                call_back(move || {
                     function();
                     done.finish();
                     driver.wake_engine();

@@ -1,14 +1,17 @@
 //! The state of the simulated driver in one process.
 
+pub mod capture;
 pub mod context;
 pub mod device;
 mod engine;
 mod fatbin;
+pub mod graph;
 mod grid;
 mod handles;
 pub mod memory;
 pub mod module;
 pub mod stream;
+pub mod user_object;
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -18,7 +21,7 @@ pub use engine::Task;
 pub use fatbin::Image;
 pub use handles::Handle;
 use handles::Handles;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use self::context::Context;
 use crate::error::{Code, Result};
@@ -34,6 +37,10 @@ pub struct Driver {
     pub events: Handles<stream::Event>,
     pub modules: Handles<module::LoadedModule>,
     pub functions: Handles<module::Function>,
+    pub graphs: Handles<graph::Graph>,
+    pub executables: Handles<graph::Executable>,
+    pub user_objects: Handles<user_object::UserObject>,
+    captures: Mutex<Vec<capture::Capture>>,
     /// Physical memory made by `cuMemCreate`.
     pub physical: Handles<memory::DeviceMemory>,
     /// The engine holds a read lock while a block runs, so memory never goes away under a kernel.
@@ -103,6 +110,10 @@ impl Driver {
             events: Handles::new("event"),
             modules: Handles::new("module"),
             functions: Handles::new("function"),
+            graphs: Handles::new("graph"),
+            executables: Handles::new("executable graph"),
+            user_objects: Handles::new("user object"),
+            captures: Mutex::default(),
             physical: Handles::new("memory allocation"),
             memory: RwLock::default(),
             inbox: engine::Inbox::default(),

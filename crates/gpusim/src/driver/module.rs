@@ -14,6 +14,7 @@ use super::{Driver, Handle, Image, Task};
 use crate::error::{Code, Result, require};
 
 pub struct LoadedModule {
+    handle: Handle,
     pub context: Arc<Context>,
     pub code: Arc<Module>,
     globals: Arc<[u64]>,
@@ -94,7 +95,13 @@ impl Driver {
         }
         Ok(self
             .modules
-            .add(|_| LoadedModule { context, code, globals, functions: Mutex::default() })
+            .add(|handle| LoadedModule {
+                handle,
+                context,
+                code,
+                globals,
+                functions: Mutex::default(),
+            })
             .0)
     }
 
@@ -168,7 +175,11 @@ impl Driver {
             dynamic_shared_bytes,
             params,
         };
-        self.submit(&stream, Task::Kernel(Grid::new(launch, context, blocks_per_sm)), None);
-        Ok(())
+        let module = function.module.handle;
+        let recipe = move |driver: &Driver| {
+            driver.modules.get(module)?;
+            Ok(Task::Kernel(Grid::new(launch.clone(), context.clone(), blocks_per_sm)))
+        };
+        self.issue(&stream, recipe).map(drop)
     }
 }

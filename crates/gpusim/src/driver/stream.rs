@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use super::context::Context;
 use super::engine::Work;
+use super::graph::{NodeId, Operation};
 use super::{Driver, Handle, Task};
 use crate::error::{Code, Result};
 
@@ -69,10 +70,32 @@ pub(super) struct Tail {
 pub struct Event {
     pub context: Arc<Context>,
     pub is_timed: bool,
-    pub recorded: Mutex<Option<Arc<Completion>>>,
+    pub recorded: Mutex<Recorded>,
+}
+
+#[derive(Clone, Default)]
+pub enum Recorded {
+    #[default]
+    Never,
+    Work(Arc<Completion>),
+    Captured {
+        graph: Handle,
+        frontier: Vec<NodeId>,
+    },
+}
+
+impl Recorded {
+    pub fn work(self) -> Option<Arc<Completion>> {
+        if let Self::Work(done) = self { Some(done) } else { None }
+    }
 }
 
 impl Stream {
+    /// The handles of the implicit streams recur in every context.
+    pub(super) fn identity(&self) -> (Handle, Handle) {
+        (self.handle, self.context.handle)
+    }
+
     /// The unfinished work that new work on this stream would have to wait for.
     fn predecessors(&self, tails: &[Tail]) -> Vec<Arc<Completion>> {
         let precedes = |tail: &&Tail| {
@@ -130,12 +153,23 @@ impl Driver {
         Ok(stream)
     }
 
+    /// Queues the task that `recipe` makes or, if the stream is capturing, keeps the recipe in the graph.
+    pub fn issue(
+        &self,
+        stream: &Stream,
+        recipe: impl Fn(&Driver) -> Result<Task> + Send + Sync + 'static,
+    ) -> Result<Option<Arc<Completion>>> {
+        let task = recipe(self)?;
+        let is_captured = self.capture(stream, || Operation::task(recipe))?;
+        Ok((!is_captured).then(|| self.submit(stream, task, None)))
+    }
+
     /// Queues a task behind the stream's earlier work, and behind `after`.
     pub fn submit(
         &self,
         stream: &Stream,
         task: Task,
-        after: Option<Arc<Completion>>,
+        after: impl IntoIterator<Item = Arc<Completion>>,
     ) -> Arc<Completion> {
         let done = Arc::new(Completion::default());
         let mut tails = stream.context.tails.lock();

@@ -189,15 +189,6 @@ CASE(unknown_opcode) {
   expect_sticky(cudaErrorInvalidPtx);
 }
 
-CASE(stream_capture) {
-  cudaStream_t stream;
-  cudaStreamCaptureStatus status;
-  OK(cudaStreamCreate(&stream));
-  CHECK_EQ(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), cudaErrorNotSupported);
-  OK(cudaStreamIsCapturing(stream, &status));
-  CHECK_EQ(status, cudaStreamCaptureStatusNone);
-}
-
 CASE(unknown_call) {
   void* memory;
   cudaMallocManaged(&memory, 4);

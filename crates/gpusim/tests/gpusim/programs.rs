@@ -45,6 +45,19 @@ cases!(concurrency {
     stalls("--stall-report 0"): "no progress", "count_in", "warp 0: lanes 0xffffffff poll 0x";
 });
 
+cases!(graphs {
+    replay_uses_the_captured_arguments;
+    forks_run_side_by_side_and_join;
+    launches_of_one_graph_take_turns;
+    external_events_order_graphs_and_streams: "only valid on a capturing stream";
+    capture_info;
+    user_objects_outlive_their_launches: "does not hold that many references";
+    modes_decide_who_may_allocate: "cuMemAlloc_v2: this thread's capture mode does not permit";
+    calls_that_invalidate: "cannot be made on a capturing stream", "legacy stream was used", "outside the capture";
+    beginning_and_ending_wrongly: "not joined back", "another stream began", "another thread began", "merge two";
+    replay_after_free: "cuGraphLaunch: 4 bytes at", "an event that the graph uses was destroyed";
+});
+
 cases!(mistakes {
     misaligned_vector_store: "GPU 0: kernel _Z10put_vectorPc, PTX line ", "thread [0, 0, 0]: 16-byte store at 0x", "misaligned";
     one_past_the_end: "thread [100, 0, 0]", "out of bounds, 0 bytes after the 400 bytes";
@@ -60,7 +73,6 @@ cases!(mistakes {
     bad_launches: "launch bound", "out of range", "more shared memory";
     wrong_context: "no current context", "the function belongs to another context", "the stream belongs to another context";
     unknown_opcode: "kernel k, PTX line 5", "`wgmma.fence.sync.aligned`: unknown opcode";
-    stream_capture: "stream capture is not simulated";
     call_after_fork: "before this process was forked";
     no_code_for_the_device("--compute-capability 7.5"): "only has PTX for [80]";
 });

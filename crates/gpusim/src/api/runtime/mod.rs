@@ -24,6 +24,7 @@ macro_rules! forward {
 }
 
 mod device;
+mod graph;
 mod kernels;
 mod memory;
 mod stream;

@@ -1,8 +1,8 @@
 //! Streams and events.
 
 use super::bind;
+use crate::api::Out;
 use crate::api::stream::*;
-use crate::api::{Out, unsupported};
 use crate::driver::Handle;
 
 forward! {
@@ -16,9 +16,6 @@ forward! {
     cudaStreamSynchronize(stream: Handle) => cuStreamSynchronize(stream);
     cudaStreamWaitEvent(stream: Handle, event: Handle, flags: u32) => cuStreamWaitEvent(stream, event, flags);
     cudaLaunchHostFunc(stream: Handle, function: HostFunction, argument: usize) => cuLaunchHostFunc(stream, function, argument);
-    cudaStreamIsCapturing(stream: Handle, status: Out<u32>) => cuStreamIsCapturing(stream, status);
-    cudaStreamGetCaptureInfo(stream: Handle, status: Out<u32>) => cuStreamGetCaptureInfo_v3(stream, status);
-    cudaStreamBeginCapture(stream: Handle, mode: u32) => cuStreamBeginCapture_v2(stream, mode);
     cudaEventCreate(event: Out<Handle>) => cuEventCreate(event, 0);
     cudaEventCreateWithFlags(event: Out<Handle>, flags: u32) => cuEventCreate(event, flags);
     cudaEventDestroy(event: Handle) => cuEventDestroy_v2(event);
@@ -28,16 +25,3 @@ forward! {
     cudaEventSynchronize(event: Handle) => cuEventSynchronize(event);
     cudaEventElapsedTime(milliseconds: Out<f32>, start: Handle, end: Handle) => cuEventElapsedTime_v2(milliseconds, start, end);
 }
-
-runtime! {
-    fn cudaThreadExchangeStreamCaptureMode(mode: Option<&mut u32>) {
-        cuThreadExchangeStreamCaptureMode(mode).check()
-    }
-}
-
-/// Calls that must exist for nccl-tests to load, although it only makes them when asked to use graphs.
-macro_rules! graph_calls {
-    ($($name:ident)*) => { runtime! { $(fn $name() { unsupported("a CUDA graph") })* } };
-}
-
-graph_calls!(cudaStreamEndCapture cudaGraphInstantiate cudaGraphLaunch cudaGraphDestroy cudaGraphExecDestroy);
