@@ -6,7 +6,7 @@ mod size;
 mod verify;
 
 use std::error::Error;
-use std::io;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -24,6 +24,12 @@ enum Command {
     Plans(plans::Command),
 }
 
+/// Escapes control characters, so that a file's name can neither forge a line nor steer a terminal.
+fn printable(text: &str) -> String {
+    let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(escape).collect()
+}
+
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Verify(args) => verify::run(&args),
@@ -34,7 +40,9 @@ fn main() -> ExitCode {
         let reader_left =
             error.downcast_ref().is_some_and(|e: &io::Error| e.kind() == io::ErrorKind::BrokenPipe);
         if !reader_left {
-            eprintln!("oxccl: {error}");
+            // One write, so that the lines of ranks that fail together stay whole.
+            let line = format!("oxccl: {}\n", printable(&error.to_string()));
+            let _ = io::stderr().write_all(line.as_bytes());
         }
         ExitCode::FAILURE
     })

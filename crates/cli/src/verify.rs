@@ -9,7 +9,7 @@ use oxccl_plan::Placement;
 use oxccl_plan::catalog::Entry;
 use oxccl_plan::verify::Fault;
 
-use crate::Outcome;
+use crate::{Outcome, printable};
 
 /// Prove MSCCL XML plans safe and right
 ///
@@ -33,7 +33,7 @@ pub fn run(args: &Args) -> Outcome {
                 describe_fault(&rejected.reason)
             }
         };
-        writeln!(io::stdout(), "{}: {verdict}", path.display())?;
+        writeln!(io::stdout(), "{}", printable(&format!("{}: {verdict}", path.display())))?;
     }
     Ok(code)
 }

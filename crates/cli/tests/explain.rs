@@ -42,7 +42,7 @@ call: allreduce of 4100 bytes (count 1025) on 4 ranks, host memory, generic mach
 runs: ring.xml, Simple
 then: builtin:oneshot, Simple, for a remainder of 4 bytes
 passed over: small.xml: it serves 0 to 1024 bytes and the call has 4100
-passed over: ndv4.xml: it is for ndv4 machines, and this one is generic
+passed over: ndv4.xml: its folder or `machine` attribute keeps it for the machine type ndv4, not generic
 passed over: tree.xml: it is for reduce
 passed over: again.xml: ring.xml comes first
 passed over: eight.xml: it is for 8 ranks

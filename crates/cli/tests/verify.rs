@@ -81,3 +81,14 @@ fn verdicts_agree_with_the_corpus_index() {
     }
     assert_eq!(lines.iter().filter(|line| line.contains("different order")).count(), 2);
 }
+
+#[test]
+fn a_file_name_cannot_forge_a_line() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_oxccl"));
+    let output = command.args(["verify", "x.xml: ok\n\x1b[2Jy"]).output().unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert!(
+        text.starts_with("x.xml: ok\\n\\u{1b}[2Jy: invalid") && text.lines().count() == 1,
+        "{text}"
+    );
+}

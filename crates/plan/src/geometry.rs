@@ -1,6 +1,6 @@
 //! From chunks to bytes.
 
-use crate::{Buffer, Chunk, Plan};
+use crate::{Buffer, Chunk, Plan, Program};
 
 /// Slices are a multiple of this, so that passes keep the alignment of their chunks.
 pub(crate) const MIN_SLICE_BYTES: usize = 16;
@@ -32,7 +32,7 @@ impl Footprint {
         let messages = steps
             .filter(|(_, step)| step.incoming().chain(step.outgoing()).next().is_some())
             .map(|(_, step)| step.count);
-        let scratch = plan.programs.iter().map(|program| program.scratch_chunks);
+        let scratch = plan.programs.iter().map(Program::scratch_in_use);
         let blocks = plan.programs.iter().map(|program| program.blocks.len() as u32);
         // Lowering may move both of the caller's buffers into scratch.
         let staging = 2 * plan.shape.widest_segments() * plan.shape.chunks_per_segment;
@@ -43,14 +43,26 @@ impl Footprint {
         }
     }
 
-    /// The longest slice with which a step is still one message and scratch still fits, if any.
-    pub fn slice_bytes(&self, capacity: &Capacity) -> Option<usize> {
+    /// The longest slice with which a step is still one message and scratch still fits.
+    pub fn slice_bytes(&self, capacity: &Capacity) -> Result<usize, Shortage> {
         let by_message = capacity.message_bytes / self.message_chunks.max(1) as usize;
         let by_scratch = capacity.scratch_bytes / self.scratch_chunks.max(1) as usize;
-        let bytes = by_message.min(by_scratch);
-        let unit = if bytes >= LINE_BYTES { LINE_BYTES } else { MIN_SLICE_BYTES };
-        (bytes >= unit).then(|| bytes / unit * unit)
+        match by_message.min(by_scratch) {
+            bytes @ LINE_BYTES.. => Ok(bytes - bytes % LINE_BYTES),
+            bytes @ MIN_SLICE_BYTES.. => Ok(bytes - bytes % MIN_SLICE_BYTES),
+            _ if by_scratch < MIN_SLICE_BYTES => Err(Shortage::Scratch(self.scratch_chunks)),
+            _ => Err(Shortage::Message(self.message_chunks)),
+        }
     }
+}
+
+/// What has no room for even the shortest slice of so many chunks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Shortage {
+    #[error("a message of its {0} chunks does not fit a link; a larger NCCL_BUFFSIZE may help")]
+    Message(u32),
+    #[error("it may need {0} chunks of scratch, which is more than the executor has")]
+    Scratch(u32),
 }
 
 /// Where a schedule's chunks lie in one launch.

@@ -16,7 +16,7 @@ pub mod verify;
 pub mod xml;
 
 pub use collective::{Collective, Placement, Protocol, Shape, UnknownName};
-pub use geometry::{Capacity, Footprint, Geometry};
+pub use geometry::{Capacity, Footprint, Geometry, Shortage};
 pub use step::{
     Block, Buffer, Chunk, Link, MAX_CHANNELS, MAX_OPERANDS, Operand, Plan, Program, Schedule, Step,
     StepId, Wait,

@@ -198,8 +198,42 @@ impl Program {
     }
 
     pub fn touches(&self, buffer: Buffer) -> bool {
-        let mut chunks = self.steps().flat_map(|(_, step)| step.reads().chain(step.writes()));
-        chunks.any(|chunk| chunk.buffer == buffer)
+        self.accesses().any(|chunk| chunk.buffer == buffer)
+    }
+
+    /// Scratch chunks up to the last that a step touches, however many the program claims.
+    pub(crate) fn scratch_in_use(&self) -> u32 {
+        let scratch = self.accesses().filter(|chunk| chunk.buffer == Buffer::Scratch);
+        scratch.map(|chunk| chunk.index + 1).max().unwrap_or(0)
+    }
+
+    fn accesses(&self) -> impl Iterator<Item = Chunk> {
+        self.steps().flat_map(|(_, step)| step.reads().chain(step.writes()))
+    }
+
+    /// All steps, each after those of this pass that it waits for. The waits form no cycle.
+    pub(crate) fn order(&self) -> Vec<StepId> {
+        let mut order = Vec::new();
+        // For each block, how many of its steps are in the order.
+        let mut placed = vec![0; self.blocks.len()];
+        let mut wanted: Vec<_> = self.steps().map(|(id, _)| id).collect();
+        while let Some(&goal) = wanted.last() {
+            let next = StepId { step: placed[goal.block as usize], ..goal };
+            if next.step > goal.step {
+                wanted.pop();
+                continue;
+            }
+            let awaited = self.step(next).waits.iter().filter(|wait| !wait.previous_pass);
+            let known = wanted.len();
+            wanted.extend(
+                awaited.map(|wait| wait.on).filter(|on| on.step >= placed[on.block as usize]),
+            );
+            if wanted.len() == known {
+                order.push(next);
+                placed[next.block as usize] += 1;
+            }
+        }
+        order
     }
 
     /// All steps, block by block.

@@ -261,3 +261,17 @@ fn config_entries_are_read_one_by_one() {
     ];
     assert_eq!(loads.unwrap(), expected);
 }
+
+#[test]
+fn a_size_limit_is_read_however_it_is_spelt() {
+    let sizes = |attribute| load(single(attribute, "")).unwrap().bytes;
+    assert_eq!(sizes(r#"max_bytes="1024""#), 0..=1023);
+    assert_eq!(sizes(r#"maxBytes="-1""#), 0..=u64::MAX);
+    assert!(fault(single(r#"minBytes="08""#, "")).contains("octal"));
+}
+
+#[test]
+fn a_misspelt_step_is_not_skipped() {
+    let block = format!("<tb>{}</tb>", copy("").replace("step", "setp"));
+    assert!(fault(single("", &block)).ends_with("<setp> is not a <step>"));
+}

@@ -86,19 +86,18 @@ macro_rules! floats {
             }
         }
 
-        // Equal numbers differ at most in the sign of zero, which the bitwise operation settles.
+        // `total_cmp` works on the bits: it puts -0 below +0, and still tells subnormals apart in a
+        // program that has the processor treat them as zero.
         impl Ordered for $type {
             #[inline(always)]
             fn max(self, other: Self) -> Self {
-                let larger = if (other > self) | self.is_nan() { other } else { self };
-                let tie = Self::from_bits(self.to_bits() & other.to_bits());
-                if self == other { tie } else { larger }
+                let keep = other.is_nan() | (!self.is_nan() & self.total_cmp(&other).is_gt());
+                if keep { self } else { other }
             }
             #[inline(always)]
             fn min(self, other: Self) -> Self {
-                let smaller = if (other < self) | self.is_nan() { other } else { self };
-                let tie = Self::from_bits(self.to_bits() | other.to_bits());
-                if self == other { tie } else { smaller }
+                let keep = other.is_nan() | (!self.is_nan() & self.total_cmp(&other).is_lt());
+                if keep { self } else { other }
             }
         }
     )+};

@@ -262,3 +262,26 @@ fn encoding_rounds_once() {
     }
     assert_eq!(encode(I8, -2.6), 0xfd);
 }
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn extremes_of_subnormals_hold_when_the_program_flushes_them() {
+    const DEFAULT_CONTROL: u32 = 0x1f80;
+    const FLUSH_SUBNORMALS: u32 = 0x8040;
+    let (a, b) = ([5u32; 40], [3u32; 40]);
+    for (operator, expected) in [(Operator::Max, a), (Operator::Min, b)] {
+        let (kernel, mut result) = (combine(DataType::F32, operator), [0u32; 40]);
+        // SAFETY: the arrays are apart and equally long, and only the kernel runs in the odd mode.
+        unsafe {
+            std::arch::asm!("ldmxcsr [{}]", in(reg) &(DEFAULT_CONTROL | FLUSH_SUBNORMALS));
+            kernel(
+                result.as_mut_ptr().cast(),
+                a.as_ptr().cast(),
+                b.as_ptr().cast(),
+                size_of_val(&a),
+            );
+            std::arch::asm!("ldmxcsr [{}]", in(reg) &DEFAULT_CONTROL);
+        }
+        assert_eq!(result, expected);
+    }
+}

@@ -3,7 +3,10 @@
 use std::collections::HashMap;
 
 use super::Usage;
-use crate::{Buffer, Chunk, Operand, Placement, Program, Shape, StepId};
+use crate::{Buffer, Chunk, Placement, Program, Shape, StepId};
+
+/// Past this many steps times blocks, proving an order costs more than the copy that it saves.
+const MAX_CLOCK_ENTRIES: usize = 1 << 22;
 
 /// Which of a call's input chunks are also output chunks.
 pub struct Aliases {
@@ -45,24 +48,20 @@ impl Aliases {
         if readers.is_empty() {
             return true;
         }
+        if order.len() * program.blocks.len() > MAX_CLOCK_ENTRIES {
+            return false;
+        }
         let clocks = finished_before(program, order);
-        program.steps().all(|(id, step)| {
-            let unchanged = match step.sources[..] {
-                [Operand::Local(first)] if !usage.scaled => Some(first),
-                _ => None,
-            };
+        order.iter().all(|&id| {
+            let mut step = program.step(id).clone();
+            step.drop_self_copies(|from, to| !usage.scaled && self.output_of(from) == Some(to));
             let clock = &clocks[id.block as usize][id.step as usize];
             step.writes().zip((0..step.count).cycle()).all(|(chunk, position)| {
-                let is_self_copy = unchanged.is_some_and(|first| {
-                    (0..step.count).all(|at| self.output_of(first.plus(at)).is_some())
-                        && self.output_of(first.plus(position)) == Some(chunk)
-                });
-                let is_safe = |&(reader, read_at): &(StepId, u32)| {
+                // Later writes follow the first, so only that one needs checking.
+                readers.remove(&chunk).into_iter().flatten().all(|(reader, read_at)| {
                     (reader, read_at) == (id, position)
                         || reader.step < clock[reader.block as usize]
-                };
-                is_self_copy
-                    || readers.get(&chunk).is_none_or(|readers| readers.iter().all(is_safe))
+                })
             })
         })
     }

@@ -46,8 +46,7 @@ impl Builtin {
     /// The program of `rank`, keeping the promises of a [`Schedule`](crate::Schedule).
     pub fn lower(&self, rank: u32, usage: Usage) -> Program {
         let program = &self.program(rank);
-        // No block of a built-in waits for another, so any interleaving will do.
-        let order = &program.steps().map(|(id, _)| id).collect::<Vec<_>>();
+        let order = &program.order();
         let (shape, written_for) = (self.shape(), Placement::OutOfPlace);
         lower(&Source { shape, rank, program, order, written_for }, usage)
     }

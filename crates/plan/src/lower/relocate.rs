@@ -46,6 +46,7 @@ struct Relocation<'a> {
     aliases: Aliases,
     first_input_cell: u32,
     first_output_cell: u32,
+    first_spare_scratch: u32,
     cells: Vec<Cell>,
     program: Program,
 }
@@ -72,6 +73,7 @@ impl<'a> Relocation<'a> {
             aliases: Aliases::new(&shape, rank, usage.placement),
             first_input_cell,
             first_output_cell,
+            first_spare_scratch: program.scratch_in_use(),
             cells: vec![Cell::default(); 2 * widest as usize],
             program,
         }
@@ -100,7 +102,7 @@ impl<'a> Relocation<'a> {
     }
 
     fn home(&self, cell: u32) -> Chunk {
-        let index = self.source.program.scratch_chunks + cell;
+        let index = self.first_spare_scratch + cell;
         let direct = self.result(cell).filter(|_| self.strategy != Strategy::StageBoth);
         direct.unwrap_or(Chunk { buffer: Buffer::Scratch, index })
     }
@@ -168,9 +170,7 @@ impl<'a> Relocation<'a> {
         for step in program.blocks.iter_mut().flat_map(|block| &mut block.steps) {
             step.drop_self_copies(|from, to| self.is_needless_copy(from, to));
         }
-        let chunks = program.steps().flat_map(|(_, step)| step.reads().chain(step.writes()));
-        let scratch = chunks.filter(|chunk| chunk.buffer == Buffer::Scratch);
-        program.scratch_chunks = scratch.map(|chunk| chunk.index + 1).max().unwrap_or(0);
+        program.scratch_chunks = program.scratch_in_use();
         Some(program)
     }
 

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 
 use crate::{Buffer, Program, StepId, Wait};
 
-/// Makes each write to scratch wait until other blocks have finished with that chunk in the pass
-/// before. Running one pass after another still satisfies all waits, so no deadlock is added.
+/// Makes the first write to each scratch chunk wait until other blocks have finished with it in the
+/// pass before; the later ones follow the first. Running one pass after another still satisfies all
+/// waits, so no deadlock is added.
 pub fn order_scratch_reuse(program: &mut Program) {
     // By scratch chunk: for each block that touches it, its last step that does.
     let mut last_uses = vec![BTreeMap::new(); program.scratch_chunks as usize];
@@ -15,11 +16,12 @@ pub fn order_scratch_reuse(program: &mut Program) {
             last_uses[chunk.index as usize].insert(id.block, id.step);
         }
     }
-    for step in program.blocks.iter_mut().flat_map(|block| &mut block.steps) {
+    for id in program.order() {
+        let step = program.step_mut(id);
         let written = step.writes().filter(|chunk| chunk.buffer == Buffer::Scratch);
         let waits: Vec<_> = written
-            .flat_map(|chunk| &last_uses[chunk.index as usize])
-            .map(|(&block, &step)| Wait { on: StepId { block, step }, previous_pass: true })
+            .flat_map(|chunk| std::mem::take(&mut last_uses[chunk.index as usize]))
+            .map(|(block, step)| Wait { on: StepId { block, step }, previous_pass: true })
             .collect();
         step.waits.extend(waits);
     }
@@ -28,13 +30,12 @@ pub fn order_scratch_reuse(program: &mut Program) {
 /// Keeps a wait only if it reaches further into another block than this block has waited before.
 pub fn drop_implied_waits(program: &mut Program) {
     let reach = |wait: &Wait| Some((!wait.previous_pass, wait.on.step));
-    let blocks = program.blocks.len();
     for (own, block) in (0..).zip(&mut program.blocks) {
-        let mut reached = vec![None; blocks];
+        let mut reached = BTreeMap::new();
         for step in &mut block.steps {
             step.waits.sort_by_key(|wait| (wait.on.block, Reverse(reach(wait))));
             step.waits.retain(|wait| {
-                let reached = &mut reached[wait.on.block as usize];
+                let reached = reached.entry(wait.on.block).or_default();
                 let is_news = wait.on.block != own && reach(wait) > *reached;
                 *reached = reach(wait).max(*reached);
                 is_news

@@ -22,7 +22,8 @@ pub fn merge_steps(program: &mut Program) {
                     step.sources.remove(0);
                     step.sources.insert_many(0, last.sources);
                 }
-                step.waits.extend(last.waits);
+                let own_waits = std::mem::replace(&mut step.waits, last.waits);
+                step.waits.extend(own_waits);
             }
             numbers.push(merged.len() as u32);
             merged.push((step, awaited.contains(&StepId { block, step: number })));

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use crate::builtin::{Algorithm, Builtin};
 use crate::catalog::Entry;
 use crate::geometry::MIN_SLICE_BYTES;
-use crate::{Capacity, Collective, Footprint, Geometry, Protocol, Shape};
+use crate::{Capacity, Collective, Footprint, Geometry, Protocol, Shape, Shortage};
 
 /// Chunks shorter than this are left unaligned: a second launch would cost more than it saves.
 const ALIGN_FROM_BYTES: usize = 1024;
@@ -123,7 +123,9 @@ pub enum PassedOver {
     Ranks(u32),
     #[error("it is for root {0}")]
     Root(u32),
-    #[error("it is for {wanted} machines, and this one is {actual}")]
+    #[error(
+        "its folder or `machine` attribute keeps it for the machine type {wanted}, not {actual}"
+    )]
     Machine { wanted: String, actual: String },
     #[error("it serves {} and the call has {bytes}", describe(.range))]
     Size { range: RangeInclusive<u64>, bytes: u64 },
@@ -133,8 +135,8 @@ pub enum PassedOver {
     Undivided { chunks: u32, count: usize },
     #[error("it has {wanted} thread blocks, and only {resident} can be resident")]
     Blocks { wanted: u32, resident: u32 },
-    #[error("its messages or its scratch do not fit; a larger NCCL_BUFFSIZE may help")]
-    Memory,
+    #[error(transparent)]
+    Memory(#[from] Shortage),
 }
 
 fn describe(range: &RangeInclusive<u64>) -> String {
@@ -265,8 +267,8 @@ impl Selector {
             chunk_bytes -= chunk_bytes % GPU_ALIGNMENT;
         }
         // No longer than a chunk needs, so that a small call's scratch stays in few cache lines.
-        let slice_bytes = (footprint.slice_bytes(capacity).ok_or(PassedOver::Memory)?)
-            .min(chunk_bytes.next_multiple_of(MIN_SLICE_BYTES));
+        let slice_bytes =
+            (footprint.slice_bytes(capacity)?).min(chunk_bytes.next_multiple_of(MIN_SLICE_BYTES));
         Ok(Geometry { segment_stride: call.segment_bytes(), chunk_bytes, slice_bytes })
     }
 

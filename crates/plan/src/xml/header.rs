@@ -112,14 +112,14 @@ fn placements(inplace: &Attribute, outofplace: &Attribute) -> Result<Vec<Placeme
     })
 }
 
-/// A maximum that is missing or zero sets no limit.
+/// A maximum that is missing, zero or -1 sets no limit.
 pub fn byte_range(
     min: &Attribute,
     max: &Attribute,
     includes_max: bool,
 ) -> Result<RangeInclusive<u64>, Fault> {
     let first = min.number()?.unwrap_or(0);
-    let last = match max.number::<u64>()? {
+    let last = match max.id::<u64>()? {
         None | Some(0) => u64::MAX,
         Some(bytes) => bytes - u64::from(!includes_max),
     };

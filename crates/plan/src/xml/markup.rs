@@ -105,6 +105,10 @@ impl<'a> Scanner<'a> {
                         "<{inner}> does not belong here, inside the <{outer}> of line {line}"
                     )));
                 }
+                // Skipping a misspelt step would silently change what a custom plan does.
+                Token::Open(element) if name == Some("step") => {
+                    return Err(element.fault(format!("<{}> is not a <step>", element.name())));
+                }
                 Token::Open(element) if depth == MAX_DEPTH => {
                     return Err(element.fault(format!("nesting passes the limit of {MAX_DEPTH}")));
                 }
@@ -189,7 +193,7 @@ impl Element<'_> {
         Fault::invalid(cause).on_line(self.line)
     }
 
-    /// The attributes of these names, in any letter case. Others are ignored.
+    /// The attributes of these names, in any letter case and with any separators. Others are ignored.
     pub fn attributes<const N: usize>(
         &self,
         names: [&'static str; N],
@@ -198,7 +202,7 @@ impl Element<'_> {
         for attribute in self.tag.attributes().with_checks(false) {
             let attribute = attribute.map_err(|cause| self.malformed(&cause))?;
             let key = attribute.key.0;
-            let Some(slot) = found.iter_mut().find(|a| a.name.eq_ignore_ascii_case(key)) else {
+            let Some(slot) = found.iter_mut().find(|a| same_name(a.name, key)) else {
                 continue;
             };
             // MSCCL's parser knows no entities, so a bare `&` in a path means itself.
@@ -229,6 +233,13 @@ impl Element<'_> {
     fn name(&self) -> String {
         excerpt(self.tag.name().0)
     }
+}
+
+fn same_name(a: &str, b: &str) -> bool {
+    fn letters(name: &str) -> impl Iterator<Item = u8> {
+        name.bytes().filter(|byte| !b"_-".contains(byte)).map(|byte| byte.to_ascii_lowercase())
+    }
+    letters(a).eq(letters(b))
 }
 
 /// An attribute that an element may have. One that is blank counts as missing.
@@ -265,13 +276,16 @@ impl Attribute<'_> {
             [b'0', _, ..] => i128::from_str_radix(text, 8),
             _ => text.parse(),
         };
-        let number = parsed.map_err(|_| self.fault("is not a whole number"))?;
+        let number = parsed.map_err(|_| match text.parse::<i128>() {
+            Ok(_) => self.fault("starts with 0, which makes it octal, but has the digit 8 or 9"),
+            Err(_) => self.fault("is not a whole number"),
+        })?;
         let cause = if number < 0 { "is negative" } else { "is too large" };
         T::try_from(number).map(Some).map_err(|_| self.fault(cause))
     }
 
     /// A number, where -1 stands for none.
-    pub fn id(&self) -> Result<Option<u32>, Fault> {
+    pub fn id<T: TryFrom<i128>>(&self) -> Result<Option<T>, Fault> {
         if self.text() == Some("-1") { Ok(None) } else { self.number() }
     }
 

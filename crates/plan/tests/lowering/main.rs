@@ -7,7 +7,9 @@ use oxccl_plan::catalog::Verified;
 use oxccl_plan::lower::Usage;
 use oxccl_plan::verify::verify_lowered;
 use oxccl_plan::xml::Document;
-use oxccl_plan::{Collective, Placement, Plan, Program};
+use oxccl_plan::{
+    Buffer, Collective, Operand, Placement, Plan, Program, Shape, Step, StepId, Wait,
+};
 
 const PLACEMENTS: [Placement; 2] = [Placement::InPlace, Placement::OutOfPlace];
 const PASSES: u32 = 3;
@@ -77,6 +79,26 @@ fn an_in_place_ring_serves_separate_buffers_with_no_extra_step() {
             (steps(&verified.plan.programs[1]), 0)
         );
     }
+}
+
+#[test]
+fn blocks_that_take_turns_with_scratch_gain_one_wait_each() {
+    const BLOCKS: u32 = 2000;
+    let (input, scratch) = (Operand::local(Buffer::Input, 0), Operand::local(Buffer::Scratch, 0));
+    let block = |number: u32| {
+        let turn = number.checked_sub(1).map(|block| Wait::this_pass(StepId { block, step: 0 }));
+        let step = Step { waits: turn.into_iter().collect(), ..Step::new([input], [scratch]) };
+        [step].into_iter().collect()
+    };
+    // The claim is far more than any executor has, and counts for nothing.
+    let program = Program { blocks: (0..BLOCKS).map(block).collect(), scratch_chunks: 1 << 22 };
+    let shape = Shape { collective: Collective::Custom, ranks: 1, chunks_per_segment: 1, root: 0 };
+    let verified =
+        Verified::new(Plan { shape, programs: vec![program] }, &PLACEMENTS[1..]).unwrap();
+    assert_eq!(verified.footprint.scratch_chunks, 3);
+    let plan = lowered(&verified, &PLACEMENTS[1..], false);
+    let waits = plan.programs[0].steps().map(|(_, step)| step.waits.len() as u32);
+    assert_eq!(waits.sum::<u32>(), 2 * (BLOCKS - 1));
 }
 
 #[test]
