@@ -12,6 +12,7 @@
 #define NCCL_H_
 
 #include <limits.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -218,6 +219,37 @@ NCCL_DECLARE_(ncclResult_t, ncclCommCuDevice, (const ncclComm_t comm, int* devic
 /* The failure, if any, that has stopped the communicator. Any thread may ask. */
 NCCL_DECLARE_(ncclResult_t, ncclCommGetAsyncError, (ncclComm_t comm, ncclResult_t* error));
 
+/* NVIDIA declares this with its device-side interface, none of which oxccl supports. */
+typedef struct ncclCommProperties {
+  size_t size;
+  unsigned int magic;
+  unsigned int version;
+  int rank;
+  int nRanks;
+  int cudaDev;
+  int nvmlDev;
+  bool deviceApiSupport;
+  bool multimemSupport;
+  int ginType;
+  int nLsaTeams;
+  bool hostRmaSupport;
+  int railedGinType;
+  uint64_t commHash;
+  int ginMinStride;
+  int ginConnectionType;
+  bool ginSupport[64];
+  size_t devCommRuntimeVersionSize;
+  bool cftSupport;
+  bool cftMulticastSupport;
+  bool cftCountedSupport;
+} ncclCommProperties_t;
+
+#define NCCL_COMM_PROPERTIES_INITIALIZER \
+  {sizeof(ncclCommProperties_t), NCCL_API_MAGIC, NCCL_VERSION_CODE}
+
+NCCL_DECLARE_(ncclResult_t, ncclCommQueryProperties,
+              (ncclComm_t comm, ncclCommProperties_t* properties));
+
 /* ---- Groups ---- */
 
 /* The calls that a thread makes between these start together at its outermost ncclGroupEnd. */
@@ -298,6 +330,12 @@ NCCL_DECLARE_(ncclResult_t, ncclAllToAll,
               (const void* send, void* recv, size_t count, ncclDataType_t type, ncclComm_t comm,
                cudaStream_t stream));
 
+/* RCCL's all-to-all with a count and an offset, in elements, for each peer. */
+NCCL_DECLARE_(ncclResult_t, ncclAllToAllv,
+              (const void* send, const size_t sendCounts[], const size_t sendOffsets[], void* recv,
+               const size_t recvCounts[], const size_t recvOffsets[], ncclDataType_t type,
+               ncclComm_t comm, cudaStream_t stream));
+
 /* Runs a plan whose collective is "custom": the one at `index` in the order of loading, or if that
  * is not one, the first that fits. Its chunks must divide `count`. */
 NCCL_DECLARE_(ncclResult_t, ncclCustomCollective,
@@ -315,12 +353,7 @@ ncclResult_t mscclRunAlgo(const void* send, const size_t sendCounts[], const siz
                           mscclAlgoHandle_t handle, ncclComm_t comm, cudaStream_t stream);
 ncclResult_t mscclUnloadAlgo(mscclAlgoHandle_t handle);
 
-/* ---- Not supported ----
- *
- * The rest is here so that programs compile and link. Each call fails with ncclInvalidUsage.
- */
-
-/* Communicators made from others, or from several ids */
+/* ---- Communicators made from others, or from several ids ---- */
 
 #define NCCL_SPLIT_NOCOLOR (-1)
 #define NCCL_SHRINK_DEFAULT 0
@@ -330,34 +363,32 @@ ncclResult_t mscclUnloadAlgo(mscclAlgoHandle_t handle);
 NCCL_DECLARE_(ncclResult_t, ncclCommInitRankScalable,
               (ncclComm_t* comm, int ranks, int rank, int idCount, ncclUniqueId* ids,
                ncclConfig_t* config));
+
+/* Called by all ranks. Those of one colour form a child, ordered by key and then by old rank. With
+ * NCCL_SPLIT_NOCOLOR the child is NULL. */
 NCCL_DECLARE_(ncclResult_t, ncclCommSplit,
               (ncclComm_t comm, int color, int key, ncclComm_t* child, ncclConfig_t* config));
+
+/* Called only by the ranks that stay, so the others may be dead. NCCL_SHRINK_ABORT first ends the
+ * parent's work. */
 NCCL_DECLARE_(ncclResult_t, ncclCommShrink,
               (ncclComm_t comm, int* excluded, int excludedCount, ncclComm_t* child,
                ncclConfig_t* config, int flags));
+
+/* New ranks pass this id, their rank and a NULL `comm` to ncclCommGrow. The old ranks pass their
+ * `comm` and keep their numbers. */
 NCCL_DECLARE_(ncclResult_t, ncclCommGetUniqueId, (ncclComm_t comm, ncclUniqueId* id));
 NCCL_DECLARE_(ncclResult_t, ncclCommGrow,
               (ncclComm_t comm, int ranks, const ncclUniqueId* id, int rank, ncclComm_t* child,
                ncclConfig_t* config));
+
+/* Ends the rank's work and refuses more. It can still be split, shrunk and destroyed. */
 NCCL_DECLARE_(ncclResult_t, ncclCommRevoke, (ncclComm_t comm, int flags));
 
-/* A communicator's memory */
-
-#define NCCL_SUSPEND_MEM 1
-
-typedef enum {
-  ncclStatGpuMemSuspend = 0,
-  ncclStatGpuMemSuspended = 1,
-  ncclStatGpuMemPersist = 2,
-  ncclStatGpuMemTotal = 3
-} ncclCommMemStat_t;
-
-NCCL_DECLARE_(ncclResult_t, ncclCommSuspend, (ncclComm_t comm, int flags));
-NCCL_DECLARE_(ncclResult_t, ncclCommResume, (ncclComm_t comm));
-NCCL_DECLARE_(ncclResult_t, ncclCommMemStats,
-              (ncclComm_t comm, ncclCommMemStat_t stat, uint64_t* value));
-
-/* Registered buffers, windows and one-sided transfers */
+/* ---- Registered buffers ----
+ *
+ * Accepted as hints. The handles are NULL.
+ */
 
 typedef struct ncclWindow_vidmem* ncclWindow_t;
 
@@ -368,32 +399,14 @@ typedef struct ncclWindow_vidmem* ncclWindow_t;
 #define NCCL_WIN_CFT_COUNTED 8
 #define NCCL_WIN_REQUIRED_ALIGNMENT 4096
 
-typedef struct {
-  int opCnt;
-  int peer;
-  int sigIdx;
-  int ctx;
-} ncclWaitSignalDesc_t;
-
 NCCL_DECLARE_(ncclResult_t, ncclCommRegister,
               (const ncclComm_t comm, void* buffer, size_t bytes, void** handle));
 NCCL_DECLARE_(ncclResult_t, ncclCommDeregister, (const ncclComm_t comm, void* handle));
 NCCL_DECLARE_(ncclResult_t, ncclCommWindowRegister,
               (ncclComm_t comm, void* buffer, size_t bytes, ncclWindow_t* window, int flags));
 NCCL_DECLARE_(ncclResult_t, ncclCommWindowDeregister, (ncclComm_t comm, ncclWindow_t window));
-NCCL_DECLARE_(ncclResult_t, ncclWinGetUserPtr,
-              (ncclComm_t comm, ncclWindow_t window, void** buffer));
-NCCL_DECLARE_(ncclResult_t, ncclPutSignal,
-              (const void* send, size_t count, ncclDataType_t type, int peer, ncclWindow_t window,
-               size_t offset, int signal, int context, unsigned int flags, ncclComm_t comm,
-               cudaStream_t stream));
-NCCL_DECLARE_(ncclResult_t, ncclSignal,
-              (int peer, int signal, int context, unsigned int flags, ncclComm_t comm,
-               cudaStream_t stream));
-NCCL_DECLARE_(ncclResult_t, ncclWaitSignal,
-              (int count, ncclWaitSignalDesc_t* signals, ncclComm_t comm, cudaStream_t stream));
 
-/* Collectives with settings for one call */
+/* ---- Collectives with settings for one call ---- */
 
 typedef struct ncclConfigExt {
   struct ncclConfigExt* next;
@@ -452,6 +465,48 @@ NCCL_DECLARE_(ncclResult_t, ncclScatterConfig,
 NCCL_DECLARE_(ncclResult_t, ncclAlltoAllConfig,
               (const void* send, void* recv, size_t count, ncclDataType_t type, ncclComm_t comm,
                cudaStream_t stream, const ncclCollConfig_t* config));
+
+/* ---- Not supported ----
+ *
+ * The rest is here so that programs compile and link. Each call fails with ncclInvalidUsage.
+ */
+
+/* A communicator's memory */
+
+#define NCCL_SUSPEND_MEM 1
+
+typedef enum {
+  ncclStatGpuMemSuspend = 0,
+  ncclStatGpuMemSuspended = 1,
+  ncclStatGpuMemPersist = 2,
+  ncclStatGpuMemTotal = 3
+} ncclCommMemStat_t;
+
+NCCL_DECLARE_(ncclResult_t, ncclCommSuspend, (ncclComm_t comm, int flags));
+NCCL_DECLARE_(ncclResult_t, ncclCommResume, (ncclComm_t comm));
+NCCL_DECLARE_(ncclResult_t, ncclCommMemStats,
+              (ncclComm_t comm, ncclCommMemStat_t stat, uint64_t* value));
+
+/* One-sided transfers */
+
+typedef struct {
+  int opCnt;
+  int peer;
+  int sigIdx;
+  int ctx;
+} ncclWaitSignalDesc_t;
+
+NCCL_DECLARE_(ncclResult_t, ncclWinGetUserPtr,
+              (ncclComm_t comm, ncclWindow_t window, void** buffer));
+NCCL_DECLARE_(ncclResult_t, ncclPutSignal,
+              (const void* send, size_t count, ncclDataType_t type, int peer, ncclWindow_t window,
+               size_t offset, int signal, int context, unsigned int flags, ncclComm_t comm,
+               cudaStream_t stream));
+NCCL_DECLARE_(ncclResult_t, ncclSignal,
+              (int peer, int signal, int context, unsigned int flags, ncclComm_t comm,
+               cudaStream_t stream));
+NCCL_DECLARE_(ncclResult_t, ncclWaitSignal,
+              (int count, ncclWaitSignalDesc_t* signals, ncclComm_t comm, cudaStream_t stream));
 
 /* Estimating a group's time */
 

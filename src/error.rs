@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-/// The failing values of `ncclResult_t`.
+/// The values of `ncclResult_t` other than success.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[repr(u8)]
 pub enum Code {
@@ -13,6 +13,8 @@ pub enum Code {
     InvalidArgument = 4,
     InvalidUsage = 5,
     Remote = 6,
+    /// No failure: a non-blocking communicator is still being set up.
+    InProgress = 7,
     Timeout = 8,
 }
 

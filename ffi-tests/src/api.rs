@@ -7,6 +7,7 @@ pub type Code = c_int;
 pub type Comm = *mut c_void;
 pub type Stream = *mut c_void;
 pub type Address = *mut u8;
+type Config = *const c_void;
 type Sizes = *const usize;
 
 pub const SUCCESS: Code = 0;
@@ -15,6 +16,7 @@ pub const SYSTEM_ERROR: Code = 2;
 pub const INVALID_ARGUMENT: Code = 4;
 pub const INVALID_USAGE: Code = 5;
 pub const REMOTE_ERROR: Code = 6;
+pub const IN_PROGRESS: Code = 7;
 pub const TIMEOUT: Code = 8;
 
 pub const SCALAR_ON_DEVICE: c_int = 0;
@@ -35,6 +37,17 @@ crate::c_functions!(Nccl {
     fn ncclCommInitRank(*mut Comm, c_int, UniqueId, c_int) -> Code;
     fn ncclCommInitRankConfig(*mut Comm, c_int, UniqueId, c_int, *const c_void) -> Code;
     fn ncclCommInitAll(*mut Comm, c_int, *const c_int) -> Code;
+    fn ncclCommInitRankScalable(*mut Comm, c_int, c_int, c_int, *const UniqueId, Config) -> Code;
+    fn ncclCommSplit(Comm, c_int, c_int, *mut Comm, Config) -> Code;
+    fn ncclCommShrink(Comm, *const c_int, c_int, *mut Comm, Config, c_int) -> Code;
+    fn ncclCommGetUniqueId(Comm, *mut UniqueId) -> Code;
+    fn ncclCommGrow(Comm, c_int, *const UniqueId, c_int, *mut Comm, Config) -> Code;
+    fn ncclCommRevoke(Comm, c_int) -> Code;
+    fn ncclCommQueryProperties(Comm, *mut c_void) -> Code;
+    fn ncclCommRegister(Comm, Address, usize, *mut Address) -> Code;
+    fn ncclCommDeregister(Comm, Address) -> Code;
+    fn ncclCommWindowRegister(Comm, Address, usize, *mut Address, c_int) -> Code;
+    fn ncclCommWindowDeregister(Comm, Address) -> Code;
     fn ncclCommFinalize(Comm) -> Code;
     fn ncclCommDestroy(Comm) -> Code;
     fn ncclCommAbort(Comm) -> Code;
@@ -57,6 +70,8 @@ crate::c_functions!(Nccl {
     fn ncclBcast(Address, usize, c_int, c_int, Comm, Stream) -> Code;
     fn ncclGather(Address, Address, usize, c_int, c_int, Comm, Stream) -> Code;
     fn ncclScatter(Address, Address, usize, c_int, c_int, Comm, Stream) -> Code;
+    fn ncclAllReduceConfig(Address, Address, usize, c_int, c_int, Comm, Stream, Config) -> Code;
+    fn ncclAllToAllv(Address, Sizes, Sizes, Address, Sizes, Sizes, c_int, Comm, Stream) -> Code;
     fn ncclSend(Address, usize, c_int, c_int, Comm, Stream) -> Code;
     fn ncclRecv(Address, usize, c_int, c_int, Comm, Stream) -> Code;
     fn ncclCustomCollective(Address, Address, usize, c_int, c_int, c_int, Comm, Stream) -> Code;

@@ -1,17 +1,18 @@
 //! One rank's communicator, from allocation to destruction.
 
 use std::ffi::{CStr, c_char};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::engine::Engine;
+use super::family::Lineage;
 use super::operators::Operators;
 use super::planner::Planner;
 use super::{PlanChoice, Request, group, loaded};
 use crate::arithmetic::{DataType, Scale};
-use crate::cuda::AbortHandle;
+use crate::cuda::{AbortHandle, Device};
 use crate::error::{Code, Error, Result, fail};
 use crate::launch::Transfer;
 
@@ -37,10 +38,13 @@ pub(super) struct State {
 pub struct Communicator {
     /// First, so that checking a foreign pointer reads as little as possible.
     tag: AtomicU64,
-    pub rank: u32,
-    pub ranks: u32,
-    /// The ordinal of its GPU, if it has one.
-    pub device: Option<i32>,
+    /// These two change only in a split, before the communicator is ready.
+    rank: AtomicU32,
+    ranks: AtomicU32,
+    pub device: Option<Device>,
+    /// Set once the communicator is ready.
+    lineage: OnceLock<Lineage>,
+    revoked: AtomicBool,
     aborted: Arc<AtomicBool>,
     /// Kernels watch a word of their own.
     kernel_abort: OnceLock<AbortHandle>,
@@ -51,12 +55,14 @@ pub struct Communicator {
 }
 
 impl Communicator {
-    pub(super) fn allocate(rank: u32, ranks: u32, device: Option<i32>) -> &'static Self {
+    pub(super) fn allocate(rank: u32, ranks: u32, device: Option<Device>) -> &'static Self {
         let communicator = &*Box::leak(Box::new(Self {
             tag: AtomicU64::new(LIVE),
-            rank,
-            ranks,
+            rank: rank.into(),
+            ranks: ranks.into(),
             device,
+            lineage: OnceLock::new(),
+            revoked: false.into(),
             aborted: Arc::default(),
             kernel_abort: OnceLock::new(),
             failure: OnceLock::new(),
@@ -84,14 +90,47 @@ impl Communicator {
         }
     }
 
+    #[inline]
+    pub fn rank(&self) -> u32 {
+        // Relaxed: whatever tells a thread that the communicator is ready orders it.
+        self.rank.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub fn ranks(&self) -> u32 {
+        // Relaxed: as above.
+        self.ranks.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn reseat(&self, rank: u32, ranks: u32) {
+        // Relaxed: `start` publishes both.
+        self.rank.store(rank, Ordering::Relaxed);
+        self.ranks.store(ranks, Ordering::Relaxed);
+    }
+
+    /// Fails unless the communicator has been ready, whatever has befallen it since.
+    pub fn lineage(&self) -> Result<&Lineage> {
+        self.lineage.get().ok_or_else(|| self.failure().cloned().unwrap_or(self.refusal(false)))
+    }
+
+    /// What `ncclCommGetAsyncError` reports.
+    pub fn status(&self) -> Result<()> {
+        // Relaxed: the flag is the whole message.
+        match self.failure() {
+            _ if self.revoked.load(Ordering::Relaxed) => Ok(()),
+            Some(failure) => Err(failure.clone()),
+            None if self.lineage.get().is_none() => Err(super::init::in_progress()),
+            None => Ok(()),
+        }
+    }
+
     pub(super) fn abort_flag(&self) -> Arc<AtomicBool> {
         self.aborted.clone()
     }
 
-    pub(super) fn start(&self, state: Result<State>) -> Result<()> {
-        let state = state.map_err(|error| self.fail(error))?;
+    pub(super) fn start(&self, state: State, lineage: Lineage) -> Result<()> {
         let mut place = self.state.lock();
-        // Relaxed: `destroy` writes the tag before it takes the lock that we hold.
+        // Relaxed: after writing the tag, `destroy` takes the lock that we hold.
         if self.tag.load(Ordering::Relaxed) != LIVE {
             return Err(destroyed());
         }
@@ -99,6 +138,7 @@ impl Communicator {
             self.kernel_abort.get_or_init(|| handle);
         }
         *place = Some(Box::new(state));
+        self.lineage.get_or_init(|| lineage);
         Ok(())
     }
 
@@ -139,7 +179,9 @@ impl Communicator {
         let message = match self.tag.load(Ordering::Relaxed) {
             DESTROYED => return destroyed(),
             _ if finalized => "the communicator has been finalized",
-            _ => "the communicator is not ready until the group that creates it ends",
+            _ => {
+                "the communicator is not ready: its group has not ended, or its non-blocking init is in progress"
+            }
         };
         Error::new(Code::InvalidUsage, message)
     }
@@ -224,25 +266,43 @@ impl Communicator {
 
     /// Waits for outstanding work, then frees the state.
     pub(super) fn destroy(&self) -> Result<()> {
+        // The handle stays live while this waits, so that an abort can end the wait.
+        let state = self.state.lock().take().filter(|_| self.failure().is_none());
+        let drained = state.map_or(Ok(()), |mut state| state.engine.drain());
         // Relaxed: the lock below orders the rest.
         self.tag.store(DESTROYED, Ordering::Relaxed);
-        let state = self.state.lock().take();
-        state.filter(|_| self.failure().is_none()).map_or(Ok(()), |mut state| state.engine.drain())
+        // A non-blocking init may still be running, or have just finished.
+        self.interrupt();
+        drop(self.state.lock().take());
+        drained
     }
 
     /// Ends this rank's waits for others, during init or in a host call.
-    pub(super) fn interrupt(&self) {
+    fn interrupt(&self) {
         // Relaxed: the flag is the whole message.
         self.aborted.store(true, Ordering::Relaxed);
     }
 
-    /// Ends outstanding work, whichever thread waits for it, and frees the state.
-    pub fn abort(&self) -> Result<()> {
-        self.fail(Error::new(Code::InvalidUsage, "the communicator was aborted"));
+    /// Ends outstanding work, whichever thread waits for it, and refuses more with `reason`.
+    pub fn stop(&self, reason: Error) {
+        self.fail(reason);
         self.interrupt();
         if let Some(kernels) = self.kernel_abort.get() {
             kernels.abort();
         }
+    }
+
+    /// Stops the communicator with no error to report, leaving it fit to split, shrink or destroy.
+    pub fn revoke(&self) {
+        // Relaxed: the flag is the whole message.
+        self.revoked.store(true, Ordering::Relaxed);
+        self.stop(Error::new(Code::InvalidUsage, "the communicator has been revoked"));
+        // A host call on another thread has left the caller's buffers once it has let go of this.
+        drop(self.state.lock());
+    }
+
+    pub fn abort(&self) -> Result<()> {
+        self.stop(Error::new(Code::InvalidUsage, "the communicator was aborted"));
         self.destroy()
     }
 }

@@ -9,9 +9,12 @@ use parking_lot::MappedMutexGuard;
 
 use super::communicator::State;
 use super::engine::Engine;
+use super::init::in_progress;
 use super::{Communicator, Init};
 use crate::error::{Code, Error, OrSystem, Result, catch, fail};
 use crate::launch::{Batch, Direction};
+
+const START_THREAD: &str = "start a thread for init";
 
 /// The end of a communicator's life, which waits for the work before it.
 #[derive(Clone, Copy)]
@@ -66,10 +69,15 @@ pub unsafe fn end() -> Result<()> {
             inits.iter().for_each(|init| drop(init.communicator.fail(error.clone())));
             Err(error)
         }
+        None if batches.is_empty() => start_inits(inits),
         // SAFETY: the caller vouches for the buffers.
         None => run_inits(inits).and_then(|()| unsafe { submit(batches) }),
     };
-    closings.into_iter().map(close_now).fold(outcome, Result::and)
+    let closed = closings.into_iter().map(close_now).fold(Ok(()), Result::and);
+    match outcome {
+        Err(pending) if pending.code() == Code::InProgress => closed.and(Err(pending)),
+        outcome => outcome.and(closed),
+    }
 }
 
 /// Makes the open group, if any, fail when it ends.
@@ -84,7 +92,7 @@ pub fn spoil(error: &Error) {
 /// Sets up the ranks now, or when the open group ends.
 pub fn init(inits: Vec<Init>) -> Result<()> {
     if !is_open() {
-        return run_inits(inits);
+        return start_inits(inits);
     }
     with_group(|group| group.inits.extend(inits));
     Ok(())
@@ -128,6 +136,20 @@ fn close_now((communicator, closing): (&Communicator, Closing)) -> Result<()> {
     }
 }
 
+/// In the background if none of them is blocking. Their failures are then their own to report.
+fn start_inits(inits: Vec<Init>) -> Result<()> {
+    // A rank that stays out of a split has no handle to poll.
+    if inits.is_empty() || inits.iter().any(|init| init.is_blocking || init.result().is_none()) {
+        return run_inits(inits);
+    }
+    init_thread().spawn(|| run_inits(inits)).or_cannot(START_THREAD)?;
+    Err(in_progress())
+}
+
+fn init_thread() -> std::thread::Builder {
+    std::thread::Builder::new().name("oxccl-init".into())
+}
+
 fn run_inits(inits: Vec<Init>) -> Result<()> {
     side_by_side(inits.into_iter().map(|init| (init.communicator, init)).collect(), Init::run)
 }
@@ -148,20 +170,18 @@ fn side_by_side<T: Send>(
         Err(error) => {
             let error = cause.get_or_init(|| error);
             for communicator in &communicators {
-                communicator.fail(error.clone());
-                communicator.interrupt();
+                communicator.stop(error.clone());
             }
         }
     };
     let attempt = |rank| record(catch(|| run(rank)));
     std::thread::scope(|scope| {
         for (_, rank) in ranks {
-            let builder = std::thread::Builder::new().name("oxccl-init".into());
             record(
-                builder
+                init_thread()
                     .spawn_scoped(scope, || attempt(rank))
                     .map(drop)
-                    .or_cannot("start a thread for init"),
+                    .or_cannot(START_THREAD),
             );
         }
         attempt(last);
@@ -173,7 +193,7 @@ unsafe fn submit(mut batches: Vec<(&'static Communicator, Batch)>) -> Result<()>
     let mut group = Vec::new();
     for (communicator, batch) in &mut batches {
         let mut state = communicator.lock()?;
-        pair_own_transfers(communicator.rank, &mut state, batch)?;
+        pair_own_transfers(communicator.rank(), &mut state, batch)?;
         group.push((
             *communicator,
             MappedMutexGuard::map(state, |state| &mut state.engine),

@@ -7,12 +7,13 @@ use oxccl_plan::select::{Selector, Target};
 use super::Communicator;
 use super::communicator::State;
 use super::engine::Engine;
+use super::family::{Ballot, Lineage, seat_after_split};
 use super::operators::Operators;
 use super::planner::Planner;
 use crate::config::Settings;
 use crate::control::{Peers, UniqueId};
 use crate::cuda::Device;
-use crate::error::{Result, fail};
+use crate::error::{Code, Error, Result, fail};
 use crate::host::reduce::instruction_set;
 use crate::{log, plans};
 
@@ -24,31 +25,78 @@ pub struct Init {
     settings: Result<Settings>,
     /// Found on the caller's thread, and likewise reported late. `None` is host memory.
     device: Result<Option<Device>>,
+    /// In a split, the ranks of the parent first vote on who goes where.
+    ballot: Option<Ballot>,
+    pub(super) is_blocking: bool,
 }
 
 impl Init {
     /// On a GPU, the rank takes the one with this `ordinal`, or else the thread's current one.
     pub fn new(id: UniqueId, rank: u32, ranks: u32, ordinal: Option<i32>) -> Self {
-        let settings = Settings::from_env();
-        let device = settings.clone().and_then(|settings| Device::find(settings.device, ordinal));
-        let ordinal = device.clone().ok().flatten().map(|device| device.ordinal());
-        Self { communicator: Communicator::allocate(rank, ranks, ordinal), id, settings, device }
+        Self::on(|settings| Device::find(settings.device, ordinal), id, rank, ranks)
     }
 
-    pub fn run(self) -> Result<()> {
-        let communicator = self.communicator;
-        let state = log::scoped(|| {
-            let Communicator { rank, ranks, .. } = *communicator;
-            let (timeout, aborted) = (Settings::init_timeout(), communicator.abort_flag());
-            let mut peers = Peers::join(&self.id, rank, ranks, timeout, aborted)?;
-            let state = (self.settings)
-                .and_then(|settings| set_up(communicator, self.device?, &mut peers, &settings));
-            let mut state = state.inspect_err(|error| peers.report(error))?;
-            state.engine.keep(peers);
-            Ok(state)
-        });
-        communicator.start(state)
+    /// On the device of `parent`.
+    pub(super) fn beside(parent: &Communicator, id: UniqueId, rank: u32, ranks: u32) -> Self {
+        Self::on(|_| Ok(parent.device), id, rank, ranks)
     }
+
+    fn on(
+        find: impl FnOnce(Settings) -> Result<Option<Device>>,
+        id: UniqueId,
+        rank: u32,
+        ranks: u32,
+    ) -> Self {
+        let settings = Settings::from_env();
+        let device = settings.clone().and_then(find);
+        let communicator = Communicator::allocate(rank, ranks, device.clone().ok().flatten());
+        Self { communicator, id, settings, device, ballot: None, is_blocking: true }
+    }
+
+    pub(super) fn after_vote(self, ballot: Ballot) -> Self {
+        Self { ballot: Some(ballot), ..self }
+    }
+
+    pub fn blocking(self, is_blocking: bool) -> Self {
+        Self { is_blocking, ..self }
+    }
+
+    /// The communicator that the caller gets, unless it stays out of a split.
+    pub fn result(&self) -> Option<&'static Communicator> {
+        self.ballot.is_none_or(|ballot| ballot.color.is_some()).then_some(self.communicator)
+    }
+
+    pub(super) fn run(self) -> Result<()> {
+        let communicator = self.communicator;
+        log::scoped(|| self.join_and_set_up()).map_err(|error| communicator.fail(error))
+    }
+
+    fn join_and_set_up(self) -> Result<()> {
+        let communicator = self.communicator;
+        let join = |id: &UniqueId| {
+            let (timeout, aborted) = (Settings::init_timeout(), communicator.abort_flag());
+            Peers::join(id, communicator.rank(), communicator.ranks(), timeout, aborted)
+        };
+        let mut peers = join(&self.id)?;
+        if let Some(ballot) = self.ballot {
+            let (rank, ranks) = seat_after_split(&peers.all_gather(&ballot)?, peers.rank());
+            let Some(color) = ballot.color else { return Ok(()) };
+            communicator.reseat(rank, ranks);
+            peers = join(&self.id.derive(&format!("colour {color}")))?;
+        }
+        let ready = self.settings.and_then(|settings| {
+            let state = set_up(communicator, self.device?, &mut peers, &settings)?;
+            // Also a barrier, so that no rank succeeds unless all do.
+            Ok((state, Lineage::new(peers.all_gather(&UniqueId::generate()?)?[0])))
+        });
+        let (mut state, lineage) = ready.inspect_err(|error| peers.report(error))?;
+        state.engine.keep(peers);
+        communicator.start(state, lineage)
+    }
+}
+
+pub(super) fn in_progress() -> Error {
+    Error::new(Code::InProgress, "the communicator is still being set up")
 }
 
 fn set_up(
@@ -66,8 +114,6 @@ fn set_up(
     let engine =
         Engine::connect(device, peers, settings, &loaded.entries, communicator.abort_flag())?;
     let selector = selector(settings, ranks, engine.target(), engine.machine(), loaded.entries);
-    // No rank succeeds unless all do.
-    peers.all_gather(&())?;
 
     let (machine, plans) = (&selector.machine, selector.entries.len());
     let memory = match selector.target {

@@ -2,6 +2,7 @@
 
 mod communicator;
 mod engine;
+mod family;
 pub mod group;
 mod init;
 pub mod loaded;
@@ -12,5 +13,6 @@ mod request;
 mod routines;
 
 pub use communicator::Communicator;
+pub use family::Ballot;
 pub use init::{Init, selector};
 pub use request::{PlanChoice, Request, buffer_bytes};

@@ -55,6 +55,18 @@ impl UniqueId {
         Ok(id)
     }
 
+    /// Another id, which all who hold this one can work out and nobody else can.
+    pub fn derive(&self, purpose: &str) -> Self {
+        let secret = blake3::keyed_hash(&self.secret, format!("id for {purpose}").as_bytes());
+        Self { secret: secret.into(), ..*self }
+    }
+
+    /// Tells ids apart without giving them away.
+    pub fn public_hash(&self) -> u64 {
+        let hash = blake3::keyed_hash(&self.secret, b"public hash");
+        u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash has 32 bytes"))
+    }
+
     /// The abstract socket on which rank 0 listens. Anyone can list it, so it hides the secret.
     pub(super) fn socket_name(&self) -> String {
         format!("oxccl-{}", &blake3::keyed_hash(&self.secret, b"socket name").to_hex()[..32])

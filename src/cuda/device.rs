@@ -168,6 +168,17 @@ impl Device {
         Stream::DEFAULT.read(address as u64, bytes)
     }
 
+    /// Records a caller's event on a caller's stream.
+    ///
+    /// # Safety
+    /// Both are live handles of this context.
+    pub unsafe fn record(&self, event: usize, stream: usize) -> Result<()> {
+        let _entered = self.enter()?;
+        // SAFETY: the caller vouches for the handles.
+        unsafe { (api().cuEventRecord)(event as _, Stream(stream).handle()) }
+            .or_cannot("record the caller's event")
+    }
+
     /// Waits for the default stream.
     pub fn synchronize(&self) -> Result<()> {
         let _entered = self.enter()?;

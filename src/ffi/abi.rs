@@ -18,13 +18,13 @@ pub const NCCL_SPLIT_NOCOLOR: i32 = -1;
 pub const NCCL_SHRINK_DEFAULT: u32 = 0;
 pub const NCCL_SHRINK_ABORT: u32 = 1;
 pub const NCCL_REVOKE_DEFAULT: u32 = 0;
-pub const NCCL_SUSPEND_MEM: u32 = 1;
 pub const NCCL_WIN_DEFAULT: u32 = 0;
 pub const NCCL_WIN_COLL_SYMMETRIC: u32 = 1;
 pub const NCCL_WIN_STRICT_ORDERING: u32 = 2;
 pub const NCCL_WIN_GIN_ONLY: u32 = 4;
 pub const NCCL_WIN_CFT_COUNTED: u32 = 8;
 pub const NCCL_WIN_REQUIRED_ALIGNMENT: u32 = 4096;
+pub const NCCL_SUSPEND_MEM: u32 = 1;
 #[repr(C)]
 #[derive(Debug)]
 pub struct CUstream_st {
@@ -131,26 +131,39 @@ pub struct ncclConfig_v23100 {
     pub nvlsHostMode: ::std::os::raw::c_int,
 }
 pub type ncclConfig_t = ncclConfig_v23100;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ncclCommProperties {
+    pub size: usize,
+    pub magic: ::std::os::raw::c_uint,
+    pub version: ::std::os::raw::c_uint,
+    pub rank: ::std::os::raw::c_int,
+    pub nRanks: ::std::os::raw::c_int,
+    pub cudaDev: ::std::os::raw::c_int,
+    pub nvmlDev: ::std::os::raw::c_int,
+    pub deviceApiSupport: bool,
+    pub multimemSupport: bool,
+    pub ginType: ::std::os::raw::c_int,
+    pub nLsaTeams: ::std::os::raw::c_int,
+    pub hostRmaSupport: bool,
+    pub railedGinType: ::std::os::raw::c_int,
+    pub commHash: u64,
+    pub ginMinStride: ::std::os::raw::c_int,
+    pub ginConnectionType: ::std::os::raw::c_int,
+    pub ginSupport: [bool; 64usize],
+    pub devCommRuntimeVersionSize: usize,
+    pub cftSupport: bool,
+    pub cftMulticastSupport: bool,
+    pub cftCountedSupport: bool,
+}
+pub type ncclCommProperties_t = ncclCommProperties;
 pub type mscclAlgoHandle_t = ::std::os::raw::c_int;
-pub const ncclStatGpuMemSuspend: ncclCommMemStat_t = 0;
-pub const ncclStatGpuMemSuspended: ncclCommMemStat_t = 1;
-pub const ncclStatGpuMemPersist: ncclCommMemStat_t = 2;
-pub const ncclStatGpuMemTotal: ncclCommMemStat_t = 3;
-pub type ncclCommMemStat_t = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug)]
 pub struct ncclWindow_vidmem {
     _unused: [u8; 0],
 }
 pub type ncclWindow_t = *mut ncclWindow_vidmem;
-#[repr(C)]
-#[derive(Debug, Copy, Clone)]
-pub struct ncclWaitSignalDesc_t {
-    pub opCnt: ::std::os::raw::c_int,
-    pub peer: ::std::os::raw::c_int,
-    pub sigIdx: ::std::os::raw::c_int,
-    pub ctx: ::std::os::raw::c_int,
-}
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct ncclConfigExt {
@@ -190,6 +203,19 @@ pub struct ncclCollConfig_v23200 {
     pub launchCompletionEvent: cudaEvent_t,
 }
 pub type ncclCollConfig_t = ncclCollConfig_v23200;
+pub const ncclStatGpuMemSuspend: ncclCommMemStat_t = 0;
+pub const ncclStatGpuMemSuspended: ncclCommMemStat_t = 1;
+pub const ncclStatGpuMemPersist: ncclCommMemStat_t = 2;
+pub const ncclStatGpuMemTotal: ncclCommMemStat_t = 3;
+pub type ncclCommMemStat_t = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ncclWaitSignalDesc_t {
+    pub opCnt: ::std::os::raw::c_int,
+    pub peer: ::std::os::raw::c_int,
+    pub sigIdx: ::std::os::raw::c_int,
+    pub ctx: ::std::os::raw::c_int,
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct ncclSimInfo_v22200 {

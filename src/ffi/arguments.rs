@@ -1,6 +1,7 @@
 //! Checks and converts C arguments.
 
 use std::ffi::c_int;
+use std::mem::offset_of;
 
 use super::abi::{NCCL_API_MAGIC, NCCL_CONFIG_UNDEF_INT, ncclComm_t, ncclConfig_t, ncclDataType_t};
 use crate::arithmetic::DataType;
@@ -59,20 +60,30 @@ pub unsafe fn store<T>(name: &str, pointer: *mut T, value: T) -> Result<()> {
     Ok(())
 }
 
-/// Reads only the fields that every layout has. A non-blocking communicator is free to finish each
-/// call before it returns, as ours do; the later fields only tune.
-pub unsafe fn check_config(config: *const ncclConfig_t) -> Result<()> {
+/// The size of one of NCCL's growing structs, which all start with that and a magic number.
+///
+/// # Safety
+/// The pointer is to such a struct, or to at least 12 bytes of something else.
+pub unsafe fn struct_size<T>(pointer: *const T, initializer: &str) -> Result<usize> {
+    // SAFETY: the caller vouches for the bytes.
+    let (size, magic) = unsafe {
+        (pointer.cast::<usize>().read(), pointer.cast::<usize>().add(1).cast::<u32>().read())
+    };
+    if magic != NCCL_API_MAGIC || size <= offset_of!(ncclConfig_t, blocking) {
+        fail!(InvalidArgument, "the struct was not initialised with {initializer}");
+    }
+    Ok(size)
+}
+
+/// Reads the one field that every layout has; the later ones only tune.
+pub unsafe fn is_blocking(config: *const ncclConfig_t) -> Result<bool> {
     if config.is_null() {
-        return Ok(());
+        return Ok(true);
     }
-    // SAFETY: every layout starts with the size and the magic number.
-    let (size, magic) = unsafe { ((*config).size, (*config).magic) };
-    if magic != NCCL_API_MAGIC || size <= std::mem::offset_of!(ncclConfig_t, blocking) {
-        fail!(InvalidArgument, "the config was not initialised with NCCL_CONFIG_INITIALIZER");
-    }
-    // SAFETY: the size covers this field.
-    match unsafe { (*config).blocking } {
-        0 | 1 | NCCL_CONFIG_UNDEF_INT => Ok(()),
+    // SAFETY: the pointer is to a config, and any size that passes covers the field.
+    match unsafe { struct_size(config, "NCCL_CONFIG_INITIALIZER").map(|_| (*config).blocking) }? {
+        0 => Ok(false),
+        1 | NCCL_CONFIG_UNDEF_INT => Ok(true),
         other => {
             fail!(InvalidArgument, "the config's blocking field is {other}; it must be 0 or 1")
         }

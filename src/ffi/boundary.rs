@@ -6,8 +6,8 @@ use std::panic::catch_unwind;
 
 use parking_lot::Mutex;
 
-use super::abi::{ncclResult_t, ncclSuccess};
-use crate::error::{Error, Result, catch};
+use super::abi::{ncclInProgress, ncclResult_t, ncclSuccess};
+use crate::error::{Code, Error, Result, catch};
 use crate::log;
 
 /// For threads that have had no error of their own, such as a watchdog.
@@ -27,6 +27,9 @@ pub fn guard(name: &str, body: impl FnOnce() -> Result<()>) -> ncclResult_t {
 
 #[cold]
 fn report(name: &str, error: &Error) -> ncclResult_t {
+    if error.code() == Code::InProgress {
+        return ncclInProgress;
+    }
     let sentence = format!("{name}: {error}");
     // Thread-local storage is gone if the call comes from a destructor at exit.
     let _ = catch_unwind(|| log::failure(&sentence));
@@ -97,7 +100,6 @@ pub(super) use {exports, with_twin};
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::error::Code;
 
     #[test]
     fn a_panic_becomes_an_internal_error() {

@@ -1,14 +1,17 @@
 //! Exports that move data, and the groups around them.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
+use std::mem::offset_of;
 
 use oxccl_plan::Collective;
 
-use super::abi::{cudaStream_t, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclSum};
-use super::arguments::{self, communicator, non_null};
+use super::abi::{
+    cudaStream_t, ncclCollConfig_t, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclSum,
+};
+use super::arguments::{self, communicator, non_null, struct_size};
 use super::boundary::exports;
 use crate::comm::{PlanChoice, Request, buffer_bytes, group};
-use crate::error::Result;
+use crate::error::{Result, fail};
 use crate::launch::{Direction, Transfer};
 
 /// The arguments of any collective, unchecked.
@@ -48,7 +51,7 @@ impl Unchecked {
             // SAFETY: the caller vouches for the handle.
             let comm = unsafe { communicator(comm) }?;
             let data_type = arguments::data_type(self.data_type)?;
-            let root = arguments::rank("root", self.root, comm.ranks)?;
+            let root = arguments::rank("root", self.root, comm.ranks())?;
             let (input, output) = (self.send as usize, self.receive as usize);
             let request =
                 Request { collective, input, output, count, data_type, operator, root, plan };
@@ -59,10 +62,43 @@ impl Unchecked {
     }
 }
 
-/// Each is `NAME(send, receive, count, type, [operator], [root], comm, stream)`.
-macro_rules! collectives {
-    ($($name:ident: $collective:ident($($field:ident: $type:ty),*);)+) => {
-        exports! {$(
+/// Honours what a call's config demands. The rest of it only tunes.
+unsafe fn apply(
+    config: *const ncclCollConfig_t,
+    comm: ncclComm_t,
+    stream: cudaStream_t,
+) -> Result<()> {
+    if config.is_null() {
+        return Ok(());
+    }
+    // SAFETY: the pointers are valid, and a field is read only if the size covers it.
+    unsafe {
+        let size = struct_size(config, "NCCL_COLLCONFIG_INITIALIZER")?;
+        if size > offset_of!(ncclCollConfig_t, forceAlgSelection)
+            && (*config).forceAlgSelection != 0
+        {
+            let wanted = (*config).algSelection;
+            if !wanted.is_null() && wanted.read() != 0 {
+                let wanted = CStr::from_ptr(wanted);
+                fail!(InvalidUsage, "oxccl has none of NCCL's algorithms to force with {wanted:?}");
+            }
+        }
+        if size > offset_of!(ncclCollConfig_t, launchCompletionEvent)
+            && !(*config).launchCompletionEvent.is_null()
+            && let Some(device) = communicator(comm)?.device
+        {
+            // Before the launch, as NCCL does on drivers that cannot tell when one is complete.
+            device.record((*config).launchCompletionEvent as usize, stream as usize)?;
+        }
+    }
+    Ok(())
+}
+
+/// Each is `NAME(send, receive, count, type, [operator], [root], comm, stream)`. A second name is
+/// that of the form that takes a config last.
+macro_rules! collective {
+    ($name:ident: $collective:ident($($field:ident: $type:ty),*)) => {
+        exports! {
             fn $name(
                 send: *const c_void, receive: *mut c_void, count: usize, data_type: ncclDataType_t,
                 $($field: $type,)* comm: ncclComm_t, stream: cudaStream_t,
@@ -71,21 +107,36 @@ macro_rules! collectives {
                 // SAFETY: the contract is the export's.
                 unsafe { arguments.call(Collective::$collective, comm, stream) }
             }
-        )+}
+        }
+    };
+    ($name:ident, $configured:ident: $collective:ident($($field:ident: $type:ty),*)) => {
+        collective!($name: $collective($($field: $type),*));
+        exports! {
+            fn $configured(
+                send: *const c_void, receive: *mut c_void, count: usize, data_type: ncclDataType_t,
+                $($field: $type,)* comm: ncclComm_t, stream: cudaStream_t,
+                config: *const ncclCollConfig_t,
+            ) {
+                let arguments = Unchecked { $($field,)* ..Unchecked::new(send, receive, count, data_type) };
+                // SAFETY: the contract is the export's.
+                unsafe {
+                    apply(config, comm, stream).inspect_err(group::spoil)?;
+                    arguments.call(Collective::$collective, comm, stream)
+                }
+            }
+        }
     };
 }
 
-collectives! {
-    ncclAllReduce: AllReduce(operator: ncclRedOp_t);
-    ncclReduceScatter: ReduceScatter(operator: ncclRedOp_t);
-    ncclReduce: Reduce(operator: ncclRedOp_t, root: c_int);
-    ncclAllGather: AllGather();
-    ncclAlltoAll: AllToAll();
-    ncclAllToAll: AllToAll();
-    ncclBroadcast: Broadcast(root: c_int);
-    ncclGather: Gather(root: c_int);
-    ncclScatter: Scatter(root: c_int);
-}
+collective!(ncclAllReduce, ncclAllReduceConfig: AllReduce(operator: ncclRedOp_t));
+collective!(ncclReduceScatter, ncclReduceScatterConfig: ReduceScatter(operator: ncclRedOp_t));
+collective!(ncclReduce, ncclReduceConfig: Reduce(operator: ncclRedOp_t, root: c_int));
+collective!(ncclAllGather, ncclAllGatherConfig: AllGather());
+collective!(ncclAlltoAll, ncclAlltoAllConfig: AllToAll());
+collective!(ncclAllToAll: AllToAll());
+collective!(ncclBroadcast, ncclBroadcastConfig: Broadcast(root: c_int));
+collective!(ncclGather, ncclGatherConfig: Gather(root: c_int));
+collective!(ncclScatter, ncclScatterConfig: Scatter(root: c_int));
 
 unsafe fn transfer(
     direction: Direction,
@@ -99,7 +150,7 @@ unsafe fn transfer(
     // SAFETY: the handle is null or a communicator's.
     let comm = unsafe { communicator(comm) }?;
     let bytes = buffer_bytes(count, arguments::data_type(data_type)?, 1)?;
-    let peer = arguments::rank("peer", peer, comm.ranks)?;
+    let peer = arguments::rank("peer", peer, comm.ranks())?;
     if bytes > 0 {
         non_null("the buffer", buffer)?;
     }
@@ -134,6 +185,31 @@ exports! {
         // SAFETY: the contract is the export's.
         unsafe { transfer(Direction::Receive, buffer, count, data_type, peer, comm, stream) }
             .inspect_err(group::spoil)
+    }
+
+    fn ncclAllToAllv(
+        send: *const c_void, send_counts: *const usize, send_offsets: *const usize,
+        receive: *mut c_void, receive_counts: *const usize, receive_offsets: *const usize,
+        data_type: ncclDataType_t, comm: ncclComm_t, stream: cudaStream_t,
+    ) {
+        let sides = [
+            (Direction::Send, send, send_counts, send_offsets),
+            (Direction::Receive, receive.cast_const(), receive_counts, receive_offsets),
+        ];
+        // SAFETY: the contract is the export's, by which each list has an element for each rank.
+        let issue = |(direction, buffer, counts, offsets): (_, *const c_void, *const usize, *const usize)| unsafe {
+            non_null("a list of counts", counts)?;
+            non_null("a list of offsets", offsets)?;
+            (0..communicator(comm)?.ranks() as usize).try_for_each(|peer| {
+                let offset = buffer_bytes(offsets.add(peer).read(), arguments::data_type(data_type)?, 1)?;
+                let start = if buffer.is_null() { buffer } else { buffer.wrapping_byte_add(offset) };
+                transfer(direction, start, counts.add(peer).read(), data_type, peer as c_int, comm, stream)
+            })
+        };
+        group::start();
+        let issued = sides.into_iter().try_for_each(issue).inspect_err(group::spoil);
+        // SAFETY: the buffers are valid until the call has run.
+        issued.and(unsafe { group::end() })
     }
 
     fn ncclGroupStart() {

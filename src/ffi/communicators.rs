@@ -1,59 +1,40 @@
-//! Exports that create, query and end communicators, and their operators.
+//! Exports that query and end communicators, and their operators.
 
 use std::ffi::{c_char, c_int, c_void};
 
 use super::abi::{
-    self, ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclResult_t,
-    ncclScalarResidence_t, ncclUniqueId,
+    self, ncclComm_t, ncclCommProperties_t, ncclDataType_t, ncclRedOp_t, ncclResult_t,
+    ncclScalarResidence_t,
 };
-use super::arguments::{self, check_config, communicator, handle, non_null, rank_count, store};
+use super::arguments::{self, communicator, non_null, store, struct_size};
 use super::boundary::{exports, remember};
 use crate::arithmetic::Scale;
-use crate::comm::Init;
+use crate::comm::Communicator;
 use crate::comm::group::{self, Closing};
-use crate::control::UniqueId;
-use crate::error::{Result, fail};
+use crate::error::{Code, Result, fail};
 
-/// Stores a handle for each rank in `handles`, which has room for them, or nulls on failure.
-unsafe fn create(handles: *mut ncclComm_t, inits: Vec<Init>) -> Result<()> {
-    let created: Vec<_> = inits.iter().map(|init| handle(init.communicator)).collect();
-    let outcome = group::init(inits);
-    for (place, created) in created.into_iter().enumerate() {
-        let created = if outcome.is_ok() { created } else { std::ptr::null_mut() };
-        // SAFETY: the caller vouches for the room.
-        unsafe { handles.add(place).write(created) };
-    }
-    outcome
+fn ordinal(communicator: &Communicator) -> c_int {
+    communicator.device.map_or(-1, |device| device.ordinal())
 }
 
-unsafe fn init_rank(
-    comm: *mut ncclComm_t,
-    ranks: c_int,
-    id: ncclUniqueId,
-    rank: c_int,
-    config: *const ncclConfig_t,
-) -> Result<()> {
-    // SAFETY: `comm` and `config` are null or valid.
+/// Fills in as much of the struct as both the caller's header and ours have.
+unsafe fn describe(communicator: &Communicator, place: *mut ncclCommProperties_t) -> Result<()> {
+    non_null("props", place)?;
+    // SAFETY: the pointer is to such a struct.
+    let size = unsafe { struct_size(place, "NCCL_COMM_PROPERTIES_INITIALIZER") }?;
+    // SAFETY: all fields are numbers or booleans, and zero says "not supported".
+    let mut ours = unsafe { std::mem::zeroed::<ncclCommProperties_t>() };
+    ours.commHash = communicator.lineage()?.hash();
+    (ours.rank, ours.nRanks) =
+        (communicator.rank().cast_signed(), communicator.ranks().cast_signed());
+    (ours.cudaDev, ours.nvmlDev) = (ordinal(communicator), -1);
+    let start = std::mem::offset_of!(ncclCommProperties_t, rank);
+    let bytes = size.min(size_of_val(&ours)) - start;
+    // SAFETY: both structs reach that far.
     unsafe {
-        store("comm", comm, std::ptr::null_mut())?;
-        check_config(config)?;
-        let ranks = rank_count(ranks)?;
-        let rank = arguments::rank("rank", rank, ranks)?;
-        let id = UniqueId::from_bytes(&id.internal.map(|byte| byte.to_ne_bytes()[0]))?;
-        create(comm, vec![Init::new(id, rank, ranks, None)])
-    }
-}
-
-unsafe fn init_all(comms: *mut ncclComm_t, ranks: c_int, devices: *const c_int) -> Result<()> {
-    non_null("comms", comms)?;
-    let (ranks, id) = (rank_count(ranks)?, UniqueId::generate()?);
-    let init = |rank: u32| {
-        // SAFETY: the array, if there is one, has an element for each rank.
-        let listed = (!devices.is_null()).then(|| unsafe { devices.add(rank as usize).read() });
-        Init::new(id, rank, ranks, listed.or(Some(rank.cast_signed())))
+        place.cast::<u8>().add(start).copy_from((&raw const ours).cast::<u8>().add(start), bytes)
     };
-    // SAFETY: the array has an element for each rank.
-    unsafe { create(comms, (0..ranks).map(init).collect()) }
+    Ok(())
 }
 
 /// As in NCCL, closing a null communicator does nothing.
@@ -63,30 +44,6 @@ unsafe fn close(comm: ncclComm_t, closing: Closing) -> Result<()> {
 }
 
 exports! {
-    fn ncclGetUniqueId(id: *mut ncclUniqueId) {
-        let internal = UniqueId::generate()?.to_bytes().map(|byte| c_char::from_ne_bytes([byte]));
-        // SAFETY: the pointer is null or valid.
-        unsafe { store("uniqueId", id, ncclUniqueId { internal }) }
-    }
-
-    fn ncclCommInitRank(comm: *mut ncclComm_t, ranks: c_int, id: ncclUniqueId, rank: c_int) {
-        // SAFETY: the pointer is null or valid.
-        unsafe { init_rank(comm, ranks, id, rank, std::ptr::null()) }.inspect_err(group::spoil)
-    }
-
-    fn ncclCommInitRankConfig(
-        comm: *mut ncclComm_t, ranks: c_int, id: ncclUniqueId, rank: c_int,
-        config: *mut ncclConfig_t,
-    ) {
-        // SAFETY: the pointers are null or valid.
-        unsafe { init_rank(comm, ranks, id, rank, config) }.inspect_err(group::spoil)
-    }
-
-    fn ncclCommInitAll(comms: *mut ncclComm_t, ranks: c_int, devices: *const c_int) {
-        // SAFETY: the arrays are null or have an element for each rank.
-        unsafe { init_all(comms, ranks, devices) }.inspect_err(group::spoil)
-    }
-
     fn ncclCommFinalize(comm: ncclComm_t) {
         // SAFETY: the handle is null or a communicator's.
         unsafe { close(comm, Closing::Finalize) }
@@ -102,28 +59,45 @@ exports! {
         if comm.is_null() { Ok(()) } else { unsafe { communicator(comm) }?.abort() }
     }
 
+    fn ncclCommRevoke(comm: ncclComm_t, flags: c_int) {
+        // SAFETY: the handle is null or a communicator's.
+        let comm = unsafe { communicator(comm) }?;
+        if flags.cast_unsigned() != abi::NCCL_REVOKE_DEFAULT {
+            fail!(InvalidArgument, "{flags} is not a flag for revoking");
+        }
+        comm.revoke();
+        Ok(())
+    }
+
+    fn ncclCommQueryProperties(comm: ncclComm_t, properties: *mut ncclCommProperties_t) {
+        // SAFETY: both are null or valid.
+        unsafe { describe(communicator(comm)?, properties) }
+    }
+
     fn ncclCommCount(comm: ncclComm_t, count: *mut c_int) {
         // SAFETY: both are null or valid.
-        unsafe { store("count", count, communicator(comm)?.ranks.cast_signed()) }
+        unsafe { store("count", count, communicator(comm)?.ranks().cast_signed()) }
     }
 
     fn ncclCommUserRank(comm: ncclComm_t, rank: *mut c_int) {
         // SAFETY: both are null or valid.
-        unsafe { store("rank", rank, communicator(comm)?.rank.cast_signed()) }
+        unsafe { store("rank", rank, communicator(comm)?.rank().cast_signed()) }
     }
 
     fn ncclCommCuDevice(comm: ncclComm_t, device: *mut c_int) {
         // SAFETY: both are null or valid.
-        unsafe { store("device", device, communicator(comm)?.device.unwrap_or(-1)) }
+        unsafe { store("device", device, ordinal(communicator(comm)?)) }
     }
 
     fn ncclCommGetAsyncError(comm: ncclComm_t, state: *mut ncclResult_t) {
-        // SAFETY: both are null or valid.
-        unsafe {
-            let failure = communicator(comm)?.failure().inspect(|error| remember(error.to_string()));
-            let code = failure.map_or(abi::ncclSuccess, |error| error.code() as ncclResult_t);
-            store("asyncError", state, code)
+        // SAFETY: the handle is null or a communicator's.
+        let status = unsafe { communicator(comm) }?.status().err();
+        if let Some(failure) = status.as_ref().filter(|error| error.code() != Code::InProgress) {
+            remember(failure.to_string());
         }
+        let code = status.map_or(abi::ncclSuccess, |error| error.code() as ncclResult_t);
+        // SAFETY: the pointer is null or valid.
+        unsafe { store("asyncError", state, code) }
     }
 
     fn ncclRedOpCreatePreMulSum(

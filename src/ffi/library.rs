@@ -1,28 +1,16 @@
 //! Exports that need no communicator.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_char, c_int};
 
 use super::abi::{self, ncclComm_t, ncclResult_t};
-use super::arguments::{communicator, non_null, store};
+use super::arguments::{communicator, store};
 use super::boundary::{exports, last_error, with_twin};
-use crate::{log, memory};
+use crate::log;
 
 exports! {
     fn ncclGetVersion(version: *mut c_int) {
         // SAFETY: the pointer is null or valid.
         unsafe { store("version", version, crate::NCCL_VERSION) }
-    }
-
-    fn ncclMemAlloc(pointer: *mut *mut c_void, bytes: usize) {
-        non_null("ptr", pointer)?;
-        let address = if bytes == 0 { 0 } else { memory::allocate(bytes)? };
-        // SAFETY: the pointer is valid.
-        unsafe { store("ptr", pointer, address as *mut c_void) }
-    }
-
-    fn ncclMemFree(pointer: *mut c_void) {
-        // SAFETY: the caller has finished with the memory.
-        if pointer.is_null() { Ok(()) } else { unsafe { memory::free(pointer as usize) } }
     }
 }
 

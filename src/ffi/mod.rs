@@ -7,14 +7,18 @@
 pub mod abi;
 mod arguments;
 mod boundary;
+mod buffers;
 mod calls;
 mod communicators;
+mod creation;
 mod library;
 mod msccl;
 mod unsupported;
 
+pub use buffers::*;
 pub use calls::*;
 pub use communicators::*;
+pub use creation::*;
 pub use library::*;
 pub use msccl::*;
 

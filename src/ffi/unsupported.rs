@@ -33,18 +33,14 @@ macro_rules! refuse {
 }
 
 refuse! { c_int, |code| code,
-    ncclAllGatherConfig ncclAllReduceConfig ncclAlltoAllConfig ncclBroadcastConfig
-    ncclCommDeregister ncclCommGetUniqueId ncclCommGrow ncclCommInitRankScalable ncclCommMemStats
-    ncclCommQueryProperties ncclCommRegister ncclCommResume ncclCommRevoke ncclCommShrink
-    ncclCommSplit ncclCommSuspend ncclCommWindowDeregister ncclCommWindowRegister ncclDevCommCreate
-    ncclDevCommDestroy ncclGatherConfig ncclGetCftDeviceLeInfo ncclGetLsaDevicePointer
-    ncclGetLsaMultimemDevicePointer ncclGetMultimemDeviceLeInfo ncclGetMultimemDevicePointer
-    ncclGetPeerDeviceLeInfo ncclGetPeerDevicePointer ncclGinBarrierCreateRequirement
-    ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement ncclGroupSimulateEnd
-    ncclLLA2ACreateRequirement ncclLsaBarrierCreateRequirement ncclParamBind ncclParamGet
-    ncclParamGetAllParameterKeys ncclParamGetI16 ncclParamGetI32 ncclParamGetI64 ncclParamGetI8
-    ncclParamGetParameter ncclParamGetStr ncclParamGetU16 ncclParamGetU32 ncclParamGetU64
-    ncclParamGetU8 ncclPutSignal ncclReduceConfig ncclReduceScatterConfig ncclScatterConfig
+    ncclCommMemStats ncclCommResume ncclCommSuspend ncclDevCommCreate ncclDevCommDestroy
+    ncclGetCftDeviceLeInfo ncclGetLsaDevicePointer ncclGetLsaMultimemDevicePointer
+    ncclGetMultimemDeviceLeInfo ncclGetMultimemDevicePointer ncclGetPeerDeviceLeInfo
+    ncclGetPeerDevicePointer ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement
+    ncclGinOutboxCreateRequirement ncclGroupSimulateEnd ncclLLA2ACreateRequirement
+    ncclLsaBarrierCreateRequirement ncclParamBind ncclParamGet ncclParamGetAllParameterKeys
+    ncclParamGetI16 ncclParamGetI32 ncclParamGetI64 ncclParamGetI8 ncclParamGetParameter
+    ncclParamGetStr ncclParamGetU16 ncclParamGetU32 ncclParamGetU64 ncclParamGetU8 ncclPutSignal
     ncclSetEncryption ncclSignal ncclWaitSignal ncclWinGetUserPtr
 }
 

@@ -2,6 +2,7 @@
 
 mod bench;
 mod plans;
+mod run;
 mod size;
 mod verify;
 
@@ -20,6 +21,7 @@ type Outcome = Result<ExitCode, Box<dyn Error>>;
 enum Command {
     Verify(verify::Args),
     Bench(bench::Args),
+    Run(run::Args),
     #[command(subcommand)]
     Plans(plans::Command),
 }
@@ -34,6 +36,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Verify(args) => verify::run(&args),
         Command::Bench(args) => bench::run(&args),
+        Command::Run(args) => run::run(&args),
         Command::Plans(command) => plans::run(&command),
     };
     outcome.unwrap_or_else(|error| {

@@ -1,5 +1,6 @@
 //! The library inside someone else's process: its limits, its exit, its forks and its watchdog.
 
+use std::process::Command;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::time::Duration;
@@ -131,4 +132,18 @@ fn a_copy_of_the_descriptor_such_as_a_fork_holds_keeps_no_memory() {
         seat.barrier();
         assert_eq!(copy.metadata().unwrap().blocks(), 0);
     });
+}
+
+#[test]
+fn preloading_starts_no_thread_opens_no_file_and_keeps_the_exit_status() {
+    let report = "grep -c liboxccl /proc/$$/maps; ls /proc/$$/task | wc -l; ls /proc/$$/fd; exit 7";
+    let lines = |command: &mut Command| {
+        let output = command.args(["sh", "-c", report]).output().unwrap();
+        assert_eq!(output.status.code(), Some(7));
+        String::from_utf8(output.stdout).unwrap().lines().map(String::from).collect::<Vec<_>>()
+    };
+    let plain = lines(&mut Command::new("env"));
+    let preloaded = lines(Command::new(built("oxccl")).args(["run", "--"]));
+    assert!(plain[0] == "0" && preloaded[0] != "0", "{preloaded:?}");
+    assert_eq!(plain[1..], preloaded[1..]);
 }

@@ -4,6 +4,8 @@ mod arguments;
 mod builtins;
 mod corpus;
 mod exports;
+mod extras;
+mod family;
 mod gpu;
 mod groups;
 mod guest;

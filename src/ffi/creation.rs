@@ -1,0 +1,173 @@
+//! Exports that create communicators, from ids or from other communicators.
+
+use std::ffi::{c_char, c_int};
+
+use super::abi::{
+    NCCL_SHRINK_ABORT, NCCL_SHRINK_DEFAULT, NCCL_SPLIT_NOCOLOR, ncclComm_t, ncclConfig_t,
+    ncclUniqueId,
+};
+use super::arguments::{self, communicator, handle, is_blocking, non_null, rank_count, store};
+use super::boundary::exports;
+use crate::comm::{Ballot, Init, group};
+use crate::control::UniqueId;
+use crate::error::{Code, Error, Result, fail};
+
+/// Starts the ranks and stores a handle for each in `handles`, which has room for them. The handles
+/// are null on failure.
+unsafe fn start(handles: *mut ncclComm_t, inits: Vec<Init>) -> Result<()> {
+    let created: Vec<_> = inits.iter().map(Init::result).collect();
+    let outcome = group::init(inits);
+    let failed = outcome.as_ref().is_err_and(|error| error.code() != Code::InProgress);
+    for (place, created) in created.into_iter().enumerate() {
+        let created = created.filter(|_| !failed).map_or(std::ptr::null_mut(), handle);
+        // SAFETY: the caller vouches for the room.
+        unsafe { handles.add(place).write(created) };
+    }
+    outcome
+}
+
+/// Creates one rank. `comm` and `config` are null or valid.
+unsafe fn create(
+    comm: *mut ncclComm_t,
+    config: *const ncclConfig_t,
+    init: impl FnOnce() -> Result<Init>,
+) -> Result<()> {
+    // SAFETY: the caller vouches for the pointers.
+    let checked = || unsafe {
+        store("the new communicator's place", comm, std::ptr::null_mut())?;
+        let blocking = is_blocking(config)?;
+        start(comm, vec![init()?.blocking(blocking)])
+    };
+    checked().inspect_err(group::spoil)
+}
+
+fn newcomer(id: ncclUniqueId, rank: c_int, ranks: c_int) -> Result<Init> {
+    let ranks = rank_count(ranks)?;
+    let rank = arguments::rank("rank", rank, ranks)?;
+    let id = UniqueId::from_bytes(&id.internal.map(|byte| byte.to_ne_bytes()[0]))?;
+    Ok(Init::new(id, rank, ranks, None))
+}
+
+unsafe fn store_id(place: *mut ncclUniqueId, id: UniqueId) -> Result<()> {
+    let internal = id.to_bytes().map(|byte| c_char::from_ne_bytes([byte]));
+    // SAFETY: the pointer is null or valid.
+    unsafe { store("uniqueId", place, ncclUniqueId { internal }) }
+}
+
+unsafe fn init_all(comms: *mut ncclComm_t, ranks: c_int, devices: *const c_int) -> Result<()> {
+    non_null("comms", comms)?;
+    let (ranks, id) = (rank_count(ranks)?, UniqueId::generate()?);
+    let init = |rank: u32| {
+        // SAFETY: the array, if there is one, has an element for each rank.
+        let listed = (!devices.is_null()).then(|| unsafe { devices.add(rank as usize).read() });
+        Init::new(id, rank, ranks, listed.or(Some(rank.cast_signed())))
+    };
+    // SAFETY: the array has an element for each rank.
+    unsafe { start(comms, (0..ranks).map(init).collect()) }
+}
+
+unsafe fn shrunk(
+    parent: ncclComm_t,
+    list: *const c_int,
+    count: c_int,
+    flags: c_int,
+) -> Result<Init> {
+    // SAFETY: the handle is null or a communicator's.
+    let parent = unsafe { communicator(parent) }?;
+    if count < 1 {
+        fail!(InvalidArgument, "the number of ranks to exclude is {count}; it must be at least 1");
+    }
+    non_null("the list of ranks to exclude", list)?;
+    // SAFETY: the list has `count` elements.
+    let list = unsafe { std::slice::from_raw_parts(list, count as usize) };
+    let excluded = list.iter().map(|&rank| arguments::rank("excluded rank", rank, parent.ranks()));
+    let aborts = match flags.cast_unsigned() {
+        NCCL_SHRINK_DEFAULT => false,
+        NCCL_SHRINK_ABORT => true,
+        _ => fail!(InvalidArgument, "{flags} is not a flag for shrinking"),
+    };
+    let init = parent.shrink(excluded.collect::<Result<_>>()?)?;
+    if aborts {
+        parent.stop(Error::new(Code::InvalidUsage, "the communicator was aborted by shrinking it"));
+    }
+    Ok(init)
+}
+
+exports! {
+    fn ncclGetUniqueId(id: *mut ncclUniqueId) {
+        // SAFETY: the pointer is null or valid.
+        unsafe { store_id(id, UniqueId::generate()?) }
+    }
+
+    fn ncclCommInitRank(comm: *mut ncclComm_t, ranks: c_int, id: ncclUniqueId, rank: c_int) {
+        // SAFETY: the pointer is null or valid.
+        unsafe { create(comm, std::ptr::null(), || newcomer(id, rank, ranks)) }
+    }
+
+    fn ncclCommInitRankConfig(
+        comm: *mut ncclComm_t, ranks: c_int, id: ncclUniqueId, rank: c_int,
+        config: *mut ncclConfig_t,
+    ) {
+        // SAFETY: the pointers are null or valid.
+        unsafe { create(comm, config, || newcomer(id, rank, ranks)) }
+    }
+
+    fn ncclCommInitRankScalable(
+        comm: *mut ncclComm_t, ranks: c_int, rank: c_int, id_count: c_int, ids: *mut ncclUniqueId,
+        config: *mut ncclConfig_t,
+    ) {
+        let init = || {
+            non_null("the list of ids", ids)?;
+            if !(1..=ranks).contains(&id_count) {
+                fail!(InvalidArgument, "there are {id_count} ids; there must be 1 to {ranks}");
+            }
+            // SAFETY: there is a first id. All ranks have the same list, and on one host one will do.
+            newcomer(unsafe { ids.read() }, rank, ranks)
+        };
+        // SAFETY: the pointers are null or valid.
+        unsafe { create(comm, config, init) }
+    }
+
+    fn ncclCommInitAll(comms: *mut ncclComm_t, ranks: c_int, devices: *const c_int) {
+        // SAFETY: the arrays are null or have an element for each rank.
+        unsafe { init_all(comms, ranks, devices) }.inspect_err(group::spoil)
+    }
+
+    fn ncclCommSplit(
+        comm: ncclComm_t, color: c_int, key: c_int, child: *mut ncclComm_t,
+        config: *mut ncclConfig_t,
+    ) {
+        let ballot = Ballot { color: (color != NCCL_SPLIT_NOCOLOR).then_some(color), key };
+        // SAFETY: the handle and the pointers are null or valid.
+        unsafe { create(child, config, || communicator(comm)?.split(ballot)) }
+    }
+
+    fn ncclCommShrink(
+        comm: ncclComm_t, excluded: *mut c_int, count: c_int, child: *mut ncclComm_t,
+        config: *mut ncclConfig_t, flags: c_int,
+    ) {
+        // SAFETY: the handle and the pointers are null or valid.
+        unsafe { create(child, config, || shrunk(comm, excluded, count, flags)) }
+    }
+
+    fn ncclCommGetUniqueId(comm: ncclComm_t, id: *mut ncclUniqueId) {
+        // SAFETY: both are null or valid.
+        unsafe { store_id(id, communicator(comm)?.id_for_growing()?) }
+    }
+
+    fn ncclCommGrow(
+        comm: ncclComm_t, ranks: c_int, id: *const ncclUniqueId, rank: c_int,
+        child: *mut ncclComm_t, config: *mut ncclConfig_t,
+    ) {
+        // SAFETY: the handle and the id are null or valid.
+        let init = || unsafe {
+            if !comm.is_null() {
+                return communicator(comm)?.grow(rank_count(ranks)?);
+            }
+            non_null("a new rank's unique id", id)?;
+            newcomer(id.read(), rank, ranks)
+        };
+        // SAFETY: the pointers are null or valid.
+        unsafe { create(child, config, init) }
+    }
+}
