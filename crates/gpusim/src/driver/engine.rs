@@ -234,6 +234,10 @@ impl Work {
             }
         };
         if is_finished {
+            // Whoever waits may free the memory that the task holds, and expect to have it back.
+            if matches!(self.task, Task::Transfer(_) | Task::Kernel(_)) {
+                self.task = Task::Marker;
+            }
             self.done.finish();
         }
         is_finished
