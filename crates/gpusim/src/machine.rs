@@ -11,6 +11,8 @@ pub enum Links {
     Nvlink,
     /// Peer access without atomics
     Pcie,
+    /// As pcie by every query, but mapping a peer's memory fails
+    Refused,
     /// No peer access
     None,
 }
@@ -76,6 +78,11 @@ impl Machine {
     }
 
     /// Whether two different GPUs can map each other's memory.
+    pub(crate) fn can_map(&self, a: Gpu, b: Gpu) -> bool {
+        self.are_peers(a, b) && self.links != Links::Refused
+    }
+
+    /// Whether they say that they can.
     pub(crate) fn are_peers(&self, a: Gpu, b: Gpu) -> bool {
         a != b && self.links != Links::None
     }

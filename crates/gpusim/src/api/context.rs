@@ -79,6 +79,11 @@ exports! {
         Ok(())
     }
 
+    fn cuCtxGetId(handle: Handle, id: Out<u64>) {
+        let handle = if handle == Handle::NULL { context::top().unwrap_or(handle) } else { handle };
+        id.set(driver()?.context(handle)?.id()?)
+    }
+
     fn cuCtxGetDevice(device: Out<i32>) {
         let driver = driver()?;
         device.set(driver.context(context::top().ok_or(Code::InvalidContext)?)?.ordinal)

@@ -96,7 +96,7 @@ exports! {
         let driver = driver()?;
         let context = driver.current()?;
         driver.check_uncapturable_call()?;
-        let can_reach = |gpu| match gpu == context.gpu || driver.machine().are_peers(context.gpu, gpu) {
+        let can_reach = |gpu| match gpu == context.gpu || driver.machine().can_map(context.gpu, gpu) {
             true => Ok(()),
             false => Err(Code::PeerAccessUnsupported.into()),
         };

@@ -22,6 +22,7 @@ pub struct Context {
 #[derive(Default)]
 struct State {
     retains: u32,
+    resets: u32,
     /// The first fault of a kernel. It fails every later call.
     fault: Option<Code>,
 }
@@ -68,6 +69,13 @@ impl Context {
 
     pub fn is_active(&self) -> bool {
         self.state.lock().retains > 0
+    }
+
+    /// Changes with each reset, unlike the handle.
+    pub fn id(&self) -> Result<u64> {
+        let state = self.state.lock();
+        let id = (self.handle.0 as u64) << 24 | u64::from(state.resets);
+        if state.retains > 0 { Ok(id) } else { Err(Code::ContextIsDestroyed.into()) }
     }
 
     pub fn fail(&self, code: Code) {
@@ -129,6 +137,7 @@ impl Driver {
         context.fail(Code::ContextIsDestroyed);
         context.synchronize();
         self.abandon_captures(|stream| stream.context.handle == context.handle);
+        context.state.lock().resets += 1;
         self.streams.remove_where(|stream| stream.context.handle == context.handle);
         self.events.remove_where(|event| event.context.handle == context.handle);
         self.functions.remove_where(|function| function.module.context.handle == context.handle);

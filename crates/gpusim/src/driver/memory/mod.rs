@@ -207,7 +207,7 @@ impl AddressSpace {
     pub fn enable_peer(&mut self, machine: &Machine, from: &Context, to: &Context) -> Result<()> {
         if from.gpu == to.gpu {
             Err(Code::InvalidDevice.because("a device is not its own peer"))
-        } else if !machine.are_peers(from.gpu, to.gpu) {
+        } else if !machine.can_map(from.gpu, to.gpu) {
             Err(Code::PeerAccessUnsupported.into())
         } else if !self.peers.insert((from.handle, to.handle)) {
             Err(Code::PeerAccessAlreadyEnabled.into())

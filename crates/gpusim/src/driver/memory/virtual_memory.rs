@@ -101,7 +101,7 @@ impl AddressSpace {
             if let Some(Backing::Virtual(memory, rights)) =
                 self.mappings.get_mut(&start).map(|mapping| &mut mapping.backing)
             {
-                if memory.gpu != gpu && !machine.are_peers(gpu, memory.gpu) {
+                if memory.gpu != gpu && !machine.can_map(gpu, memory.gpu) {
                     return Err(Code::InvalidDevice
                         .because(format!("GPU {} has no link to GPU {}", gpu.0, memory.gpu.0)));
                 }
