@@ -43,7 +43,6 @@ static_assert(sizeof(Port) == 48);
 
 // What the blocks of one rank share. Starts as zeros.
 struct RankState {
-  u32 abandoned;   // A wait was aborted, so the links are out of step for good.
   u32 arrived;     // Blocks that have finished the current job.
   u64 generation;  // Advances when all of them have.
   u64 progress[kMaxBlocks];

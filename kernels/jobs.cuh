@@ -7,7 +7,7 @@
 namespace oxccl {
 
 OXCCL_INLINE bool run_block(const Track& track, const Job& job, u32 block) {
-  const BlockCode program = global<BlockCode>(job.routine + block * sizeof(BlockCode));
+  const BlockCode program = deref<BlockCode>(job.routine + block * sizeof(BlockCode));
 #pragma unroll 1
   for (u64 pass = 0; pass * job.slice_bytes < job.chunk_bytes; ++pass) {
     const u32 slice_bytes = u32(min(u64(job.slice_bytes), job.chunk_bytes - pass * job.slice_bytes));
@@ -23,7 +23,7 @@ OXCCL_INLINE bool run_block(const Track& track, const Job& job, u32 block) {
 // One thread of each block reports that its block has finished a job. The last to do so clears the
 // progress words for the next job, and the others wait for that if they are going on to one.
 OXCCL_INLINE bool arrive(const Track& track, bool going_on) {
-  RankState& state = global<RankState>(track.state);
+  RankState& state = deref<RankState>(track.state);
   const Address generation = track.state + offsetof(RankState, generation);
   const u64 current = load_acquire_gpu(generation);
   fence_gpu();  // Releases this block's work to the last to arrive,

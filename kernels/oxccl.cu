@@ -17,8 +17,9 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_run(const Wor
     found = read<Track>(work, 0, index);
   }
   if (threadIdx.x == 0) track = found;
-  // A peer still in the aborted call would take this call's messages for that one's.
-  if (!all_threads(global<RankState>(found.state).abandoned == 0)) return;
+  // After an abort the caller may have reused its buffers, and a peer still in the aborted call
+  // would take this call's messages for that one's.
+  if (!all_threads(threadIdx.x != 0 || !is_aborted(found))) return;
 
   if (track.kind == TrackKind::Jobs) {
     run_jobs(work, track, block);
@@ -31,6 +32,6 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_run(const Wor
 // nothing that the host must keep alive.
 extern "C" __global__ void oxccl_write(const Parcel parcel) {
   for (u32 i = threadIdx.x; i < parcel.count; i += blockDim.x) {
-    global<u64>(parcel.destination + i * sizeof(u64)) = parcel.words[i];
+    deref<u64>(parcel.destination + i * sizeof(u64)) = parcel.words[i];
   }
 }

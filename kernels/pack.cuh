@@ -38,19 +38,20 @@ OXCCL_INLINE void store(Address address, Pack pack) {
                : "memory");
 }
 
+// PTX keeps only each element of a vector whole, and LL needs 8 bytes to arrive together.
 OXCCL_INLINE Pack load_volatile(Address address) {
-  Pack pack;
-  asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pack.x), "=r"(pack.y), "=r"(pack.z), "=r"(pack.w)
+  u64 low, high;
+  asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(low), "=l"(high)
                : "l"(address)
                : "memory");
-  return pack;
+  return pack_of(low, high);
 }
 
 OXCCL_INLINE void store_volatile(Address address, Pack pack) {
-  asm volatile("st.volatile.global.v4.u32 [%0], {%1, %2, %3, %4};"
+  asm volatile("st.volatile.global.v2.u64 [%0], {%1, %2};"
                :
-               : "l"(address), "r"(pack.x), "r"(pack.y), "r"(pack.z), "r"(pack.w)
+               : "l"(address), "l"(low_half(pack)), "l"(high_half(pack))
                : "memory");
 }
 
@@ -60,7 +61,7 @@ __device__ __noinline__ Pack load_partial(Address address, u32 bytes) {
 #pragma unroll 1
   while (bytes-- > 0) {
     high = high << 8 | low >> 56;
-    low = low << 8 | global<u8>(address + bytes);
+    low = low << 8 | deref<u8>(address + bytes);
   }
   return pack_of(low, high);
 }
@@ -69,7 +70,7 @@ __device__ __noinline__ void store_partial(Address address, u32 bytes, Pack pack
   u64 low = low_half(pack), high = high_half(pack);
 #pragma unroll 1
   for (u32 i = 0; i < bytes; ++i) {
-    global<u8>(address + i) = u8(low);
+    deref<u8>(address + i) = u8(low);
     low = low >> 8 | high << 56;
     high >>= 8;
   }
@@ -80,15 +81,15 @@ __device__ __noinline__ void store_partial(Address address, u32 bytes, Pack pack
 OXCCL_INLINE Pack load_misaligned(Address address) {
   const u32 skew = address % 4;
   const Address base = address - skew;
-  const u32 b = global<u32>(base + 4), c = global<u32>(base + 8), d = global<u32>(base + 12);
-  if (skew == 0) return {global<u32>(base), b, c, d};
+  const u32 b = deref<u32>(base + 4), c = deref<u32>(base + 8), d = deref<u32>(base + 12);
+  if (skew == 0) return {deref<u32>(base), b, c, d};
   u32 head = 0, tail = 0;
-  if (skew <= 2) head = u32(global<u16>(base + 2)) << 16;
-  if (skew >= 2) tail = global<u16>(base + 16);
+  if (skew <= 2) head = u32(deref<u16>(base + 2)) << 16;
+  if (skew >= 2) tail = deref<u16>(base + 16);
   const u32 shift = 8 * skew;
   if (skew != 2) {
-    head |= u32(global<u8>(address)) << shift;
-    tail |= u32(global<u8>(address + 15)) << (shift - 8);
+    head |= u32(deref<u8>(address)) << shift;
+    tail |= u32(deref<u8>(address + 15)) << (shift - 8);
   }
   return {__funnelshift_r(head, b, shift), __funnelshift_r(b, c, shift),
           __funnelshift_r(c, d, shift), __funnelshift_r(d, tail, shift)};
@@ -97,18 +98,18 @@ OXCCL_INLINE Pack load_misaligned(Address address) {
 OXCCL_INLINE void store_misaligned(Address address, Pack pack) {
   const u32 skew = address % 4, shift = 8 * skew;
   const Address base = address - skew;
-  global<u32>(base + 4) = __funnelshift_l(pack.x, pack.y, shift);
-  global<u32>(base + 8) = __funnelshift_l(pack.y, pack.z, shift);
-  global<u32>(base + 12) = __funnelshift_l(pack.z, pack.w, shift);
+  deref<u32>(base + 4) = __funnelshift_l(pack.x, pack.y, shift);
+  deref<u32>(base + 8) = __funnelshift_l(pack.y, pack.z, shift);
+  deref<u32>(base + 12) = __funnelshift_l(pack.z, pack.w, shift);
   if (skew == 0) {
-    global<u32>(base) = pack.x;
+    deref<u32>(base) = pack.x;
     return;
   }
-  if (skew <= 2) global<u16>(base + 2) = u16(pack.x >> (16 - shift));
-  if (skew >= 2) global<u16>(base + 16) = u16(pack.w >> (32 - shift));
+  if (skew <= 2) deref<u16>(base + 2) = u16(pack.x >> (16 - shift));
+  if (skew >= 2) deref<u16>(base + 16) = u16(pack.w >> (32 - shift));
   if (skew != 2) {
-    global<u8>(address) = u8(pack.x);
-    global<u8>(address + 15) = u8(pack.w >> 24);
+    deref<u8>(address) = u8(pack.x);
+    deref<u8>(address + 15) = u8(pack.w >> 24);
   }
 }
 

@@ -58,6 +58,9 @@ struct LL {
 
   static OXCCL_INLINE u32 pack_index(u32 tile, u32 i) { return Simple::pack_index(tile, i); }
   static OXCCL_INLINE u32 flag_of(Slot slot) { return u32(slot.message) - kMessageOfFirstWrap; }
+  static OXCCL_INLINE bool is_sealed(Slot slot) {
+    return (flag_of(slot) + kSlots) % 0x80000000 < kSlots;
+  }
 
   static OXCCL_INLINE Address line_of(Slot slot, u32 pack) {
     return slot.address + (pack / kWarp * 2 * kRowBytes + pack % kWarp * kPackBytes);
@@ -80,7 +83,7 @@ struct LL {
                                    Packs& data) {
     const Address first = line_of(slot, pack_index(tile, 0));
     const u32 flag = flag_of(slot);
-    return wait_until(track, [&] {
+    const bool arrived = wait_until(track, [&] {
       // All loads are issued before any is looked at.
       Packs low, high;
 #pragma unroll
@@ -98,17 +101,22 @@ struct LL {
       }
       return stale == 0;
     });
+    if (is_sealed(slot)) fence_sys();  // Pairs with the fence in seal.
+    return arrived;
   }
 
-  // A line that only long messages reach could keep its flag until that comes round again. So twice
-  // in each cycle of flags, the sender renews those that its message leaves unused, in every slot.
+  // A line that only long messages reach could keep its flag, or the zeros that it started with,
+  // until that value comes round. So twice in each cycle of flags, the sender renews those that its
+  // message leaves unused, in every slot. The whole block calls this, before it sends.
   static OXCCL_INLINE void seal(Slot slot, u32 packs, u32 slot_bytes) {
-    const u32 flag = flag_of(slot);
-    if ((flag + kSlots) % 0x80000000 >= kSlots) return;
+    if (!is_sealed(slot)) return;
 #pragma unroll 1
     for (u32 pack = packs + threadIdx.x; pack < slot_bytes / (2 * kPackBytes); pack += blockDim.x) {
-      put(line_of(slot, pack), flag, {});
+      put(line_of(slot, pack), flag_of(slot), {});
     }
+    // The receiver never waits for these lines, so all must land before any of the message does.
+    __syncthreads();
+    fence_sys();
   }
 };
 

@@ -106,19 +106,19 @@ OXCCL_INLINE bool run_step(const Track& track, const Job& job, Position at, u32 
                            Address& code) {
   __shared__ Operand operands[2 * kMaxOperands];
 
-  const StepCode step = global<StepCode>(code);
+  const StepCode step = deref<StepCode>(code);
   const u32 end = step.sources + step.destinations;
   const Address words = code + sizeof(StepCode);
   code = words + (end + step.waits) * sizeof(u64);
 
   bool ok = true;
   if (threadIdx.x < end) {
-    const u64 word = global<u64>(words + threadIdx.x * sizeof(u64));
+    const u64 word = deref<u64>(words + threadIdx.x * sizeof(u64));
     Operand& operand = operands[threadIdx.x];
     operand.place = Place(word & kPlaceMask);
     if (operand.place == Place::Link) {
       operand.port = word & ~kPlaceMask;
-      const Port port = global<Port>(operand.port);
+      const Port port = deref<Port>(operand.port);
       operand.slot = {next_slot(port), next_message(port)};
       operand.slot_bytes = port.slot_bytes;
       ok = wait_until(track, [&] { return is_ready(port); });
@@ -128,7 +128,7 @@ OXCCL_INLINE bool run_step(const Track& track, const Job& job, Position at, u32 
   }
 #pragma unroll 1
   for (u32 i = threadIdx.x; ok && i < step.waits; i += blockDim.x) {
-    ok = wait_for_block(track, global<WaitCode>(words + (end + i) * sizeof(u64)), at.pass);
+    ok = wait_for_block(track, deref<WaitCode>(words + (end + i) * sizeof(u64)), at.pass);
   }
   if (!all_threads(ok)) return false;
 
@@ -145,7 +145,7 @@ OXCCL_INLINE bool run_step(const Track& track, const Job& job, Position at, u32 
   }
 
   if (threadIdx.x < end && operands[threadIdx.x].place == Place::Link) {
-    finish_message(global<Port>(operands[threadIdx.x].port));
+    finish_message(deref<Port>(operands[threadIdx.x].port));
   }
   if (step.awaited && threadIdx.x == blockDim.x - 1) {
     // Releases what the whole block did before the barrier.

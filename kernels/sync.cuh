@@ -9,12 +9,11 @@ namespace oxccl {
 
 constexpr u32 kAllLanes = 0xffffffff;
 
-// Not __cvta_global_to_generic, with which nvcc 13.0 never finishes compiling these kernels.
+// A generic access. Those that are worth it spell out the global space in PTX: nvcc 13.0 mostly
+// ignores an assumption of __isGlobal, and never finishes with __cvta_global_to_generic.
 template <typename T>
-OXCCL_INLINE T& global(Address address) {
-  T* pointer = reinterpret_cast<T*>(address);
-  __builtin_assume(__isGlobal(pointer));
-  return *pointer;
+OXCCL_INLINE T& deref(Address address) {
+  return *reinterpret_cast<T*>(address);
 }
 
 OXCCL_INLINE u64 load_relaxed_sys(Address address) {
@@ -46,6 +45,9 @@ OXCCL_INLINE void store_release_gpu(Address address, u64 value) {
 OXCCL_INLINE void fence_sys() { asm volatile("fence.acq_rel.sys;" : : : "memory"); }
 OXCCL_INLINE void fence_gpu() { asm volatile("fence.acq_rel.gpu;" : : : "memory"); }
 
+// Relaxed: the word is the whole message, and is never cleared.
+OXCCL_INLINE bool is_aborted(const Track& track) { return load_relaxed_sys(track.abort_word) != 0; }
+
 // Paces one wait. The abort word is across the bus, so only a long wait looks at it.
 class Patience {
  public:
@@ -53,11 +55,7 @@ class Patience {
 
   // Whether to stop waiting. After that the thread must tell no peer anything: it would pass off
   // garbage as data.
-  OXCCL_INLINE bool exhausted() {
-    if (++spins_ % kSpinsPerLook != 0 || load_relaxed_sys(track_.abort_word) == 0) return false;
-    global<RankState>(track_.state).abandoned = 1;  // Read by later launches.
-    return true;
-  }
+  OXCCL_INLINE bool exhausted() { return ++spins_ % kSpinsPerLook == 0 && is_aborted(track_); }
 
  private:
   static constexpr u32 kSpinsPerLook = 256;

@@ -16,7 +16,7 @@ class Cursor {
   OXCCL_INLINE Cursor(const Work& work, Queue queue) : queue_(queue) { next_transfer(work); }
 
   OXCCL_INLINE bool is_done() const { return rest_.bytes == 0; }
-  OXCCL_INLINE Port& port() const { return global<Port>(queue_.port); }
+  OXCCL_INLINE Port& port() const { return deref<Port>(queue_.port); }
   OXCCL_INLINE Address address() const { return rest_.address; }
   OXCCL_INLINE u32 bytes() const { return u32(min(rest_.bytes, u64(port().message_bytes))); }
 
