@@ -43,6 +43,8 @@ pub struct Settings {
     pub peer_access_disabled: bool,
     /// `NCCL_CUMEM_ENABLE=0`
     pub virtual_memory_disabled: bool,
+    /// `CUDA_DEVICE_MAX_CONNECTIONS`, which is the driver's to act on or to reject.
+    pub hardware_queues: Option<usize>,
     /// `MSCCL_XML_FILES`, `MSCCL_CONFIG` and `MSCCL_ALGO_DIR`
     pub plan_sources: Sources,
 }
@@ -59,6 +61,7 @@ impl Settings {
             buffer_bytes: parsed("NCCL_BUFFSIZE", parse_buffer_bytes)?.flatten(),
             peer_access_disabled: parsed("NCCL_P2P_DISABLE", parse_switch)?.unwrap_or(false),
             virtual_memory_disabled: parsed("NCCL_CUMEM_ENABLE", parse_switch)? == Some(false),
+            hardware_queues: text("CUDA_DEVICE_MAX_CONNECTIONS").and_then(|n| n.parse().ok()),
             plan_sources: Sources {
                 xml_files: raw("MSCCL_XML_FILES"),
                 config: raw("MSCCL_CONFIG").map(PathBuf::from),

@@ -16,6 +16,13 @@ pub struct Routine {
     pub schedule: Schedule,
 }
 
+impl Routine {
+    pub fn uses_links(&self) -> bool {
+        let mut steps = self.schedule.program.steps();
+        steps.any(|(_, step)| step.incoming().chain(step.outgoing()).next().is_some())
+    }
+}
+
 /// One run of a schedule over the caller's buffers.
 ///
 /// Addresses are aligned to an element and no more. One that the schedule never uses may be null.
@@ -61,6 +68,8 @@ pub struct Batch {
     pub transfers: Vec<Transfer>,
     /// The distinct streams that the calls named, the first call's first.
     pub streams: Vec<usize>,
-    /// Plans that launches run, and whose links have yet to be set up.
+    /// The collective calls that the launches came from.
+    pub collectives: usize,
+    /// For each of those calls whose plan has yet to be admitted, that plan.
     pub new_plans: Vec<Entry>,
 }

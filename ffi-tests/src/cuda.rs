@@ -16,11 +16,15 @@ crate::c_functions!(Driver {
     fn cuDeviceGetCount(*mut c_int) -> c_int;
     fn cuDeviceGet(*mut c_int, c_int) -> c_int;
     fn cuDevicePrimaryCtxRetain(*mut Context, c_int) -> c_int;
+    fn cuDevicePrimaryCtxRelease_v2(c_int) -> c_int;
+    fn cuDevicePrimaryCtxReset_v2(c_int) -> c_int;
     fn cuCtxGetCurrent(*mut Context) -> c_int;
     fn cuCtxSetCurrent(Context) -> c_int;
     fn cuStreamCreate(*mut Stream, c_uint) -> c_int;
+    fn cuStreamDestroy_v2(Stream) -> c_int;
     fn cuStreamQuery(Stream) -> c_int;
     fn cuStreamSynchronize(Stream) -> c_int;
+    fn cuMemGetInfo_v2(*mut usize, *mut usize) -> c_int;
     fn cuMemAlloc_v2(*mut Address, usize) -> c_int;
     fn cuMemFree_v2(Address) -> c_int;
     fn cuMemcpyHtoDAsync_v2(Address, *const u8, usize, Stream) -> c_int;

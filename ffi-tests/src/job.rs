@@ -66,6 +66,7 @@ pub struct Job {
     ranks: usize,
     gpus: usize,
     as_threads: bool,
+    hides_gpus: bool,
     deadline: Duration,
     simulator: Vec<String>,
     environment: Vec<(String, OsString)>,
@@ -86,6 +87,7 @@ impl Job {
             ranks,
             gpus: ranks,
             as_threads: false,
+            hides_gpus: false,
             deadline: Duration::from_secs(executor.choose(120, 300)),
             simulator: Vec::new(),
             environment: Vec::new(),
@@ -100,6 +102,11 @@ impl Job {
     /// Rank `r` gets GPU `r % gpus`.
     pub fn gpus(self, gpus: usize) -> Self {
         Self { gpus, ..self }
+    }
+
+    /// Each process sees only its own GPU, as under Slurm.
+    pub fn hide_other_gpus(self) -> Self {
+        Self { hides_gpus: true, ..self }
     }
 
     pub fn deadline(self, deadline: Duration) -> Self {
@@ -186,19 +193,24 @@ impl Job {
         }
         thread::scope(|scope| {
             for index in 0..self.ranks {
-                scope.spawn(move || if self.as_threads { sit(index) } else { run_process(index) });
+                scope.spawn(
+                    move || if self.as_threads { sit(index) } else { self.run_process(index) },
+                );
             }
         });
         fs::write(FINISHED, "").unwrap();
         process::exit(0);
     }
-}
 
-fn run_process(index: usize) {
-    let mut command = Command::new(env::current_exe().unwrap());
-    let status =
-        command.args(env::args_os().skip(1)).env(RANK, index.to_string()).status().unwrap();
-    assert!(status.success(), "rank {index} ended with {status}");
+    fn run_process(&self, index: usize) {
+        let mut command = Command::new(env::current_exe().unwrap());
+        if self.hides_gpus {
+            command.env("CUDA_VISIBLE_DEVICES", (index % self.gpus).to_string());
+        }
+        let status =
+            command.args(env::args_os().skip(1)).env(RANK, index.to_string()).status().unwrap();
+        assert!(status.success(), "rank {index} ended with {status}");
+    }
 }
 
 /// A rank's place in its job, before it has a communicator.

@@ -204,14 +204,17 @@ impl Communicator {
             self.admit(engine, handle, stream)?;
         }
         if group::is_open() {
-            group::add(self, stream, |batch| batch.launches.extend_from_slice(&recipe.launches));
+            group::add(self, stream, |batch| {
+                batch.launches.extend_from_slice(&recipe.launches);
+                batch.collectives += 1;
+            });
             return Ok(());
         }
         // SAFETY: the launches stay within the buffers that the caller vouches for.
-        unsafe { engine.submit(&recipe.launches, stream) }.map_err(|error| self.fail(error))
+        unsafe { engine.submit(&recipe.launches, stream, |error| self.fail(error)) }
     }
 
-    /// Sets up the links of a plan from `mscclLoadAlgo`, now or when the open group ends.
+    /// Admits a plan from `mscclLoadAlgo`, now or when the open group ends.
     #[inline(never)]
     fn admit(&'static self, engine: &mut Engine, handle: i32, stream: usize) -> Result<()> {
         if self.device.is_none() {
@@ -224,7 +227,7 @@ impl Communicator {
             group::add(self, stream, |batch| batch.new_plans.push(entry));
             Ok(())
         } else {
-            engine.admit(&[entry]).map_err(|error| self.fail(error))
+            engine.admit(&entry).map_err(|error| self.fail(error))
         }
     }
 

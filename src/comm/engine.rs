@@ -72,41 +72,54 @@ impl Engine {
         matches!(self, Self::Cuda(executor, _) if !executor.has_admitted(entry))
     }
 
-    /// Collective: sets up the links that `entries` need.
-    pub fn admit(&mut self, entries: &[Entry]) -> Result<()> {
+    /// Collective: compares `entry` between the ranks, and sets up the links that it needs.
+    pub fn admit(&mut self, entry: &Entry) -> Result<()> {
         let Self::Cuda(executor, Some(peers)) = self else { return Ok(()) };
-        let admitted = log::scoped(|| entries.iter().try_for_each(|e| executor.admit(peers, e)));
-        admitted.inspect_err(|error| peers.report(error))
+        log::scoped(|| executor.admit(peers, entry)).inspect_err(|error| peers.report(error))
     }
 
-    /// Runs, or puts on `stream`, the launches of a call made outside any group.
+    /// On a GPU, what tells its communicator from others.
+    pub fn token(&self) -> Option<u64> {
+        match self {
+            Self::Host(_) => None,
+            Self::Cuda(executor, _) => Some(executor.token()),
+        }
+    }
+
+    /// Runs, or puts on `stream`, the launches of a call made outside any group. An error passes
+    /// through `on_failure`, unless it is a refusal that leaves the engine usable.
     ///
     /// # Safety
     /// The launches' addresses are valid until they have run.
     #[inline]
-    pub unsafe fn submit(&mut self, launches: &[Launch], stream: usize) -> Result<()> {
+    pub unsafe fn submit(
+        &mut self,
+        launches: &[Launch],
+        stream: usize,
+        on_failure: impl FnOnce(Error) -> Error,
+    ) -> Result<()> {
         match self {
             Self::Host(executor) => {
                 // SAFETY: the caller vouches for the addresses.
-                unsafe { executor.run(launches) }
+                unsafe { executor.run(launches) }.map_err(on_failure)
             }
             Self::Cuda(executor, _) => {
                 let share = Share { executor, launches, transfers: &[], streams: &[stream] };
                 // SAFETY: as above.
-                unsafe { cuda::enqueue(&mut [share]) }
+                unsafe { cuda::accept(&mut [share])?.enqueue() }.map_err(on_failure)
             }
         }
     }
 
     /// Runs or enqueues the batches of a group. `on_failure` gets the tag of each that fails, while
-    /// its engine is still locked.
+    /// its engine is still locked. An error is a refusal: nothing ran, and all engines stay usable.
     ///
     /// # Safety
     /// The batches' addresses are valid until they have run.
     pub unsafe fn submit_group<Tag: Copy>(
         group: Vec<(Tag, MappedMutexGuard<'_, Self>, &Batch)>,
         mut on_failure: impl FnMut(Tag, Error),
-    ) {
+    ) -> Result<()> {
         let (mut on_host, mut on_gpus) = (Vec::new(), Vec::new());
         for (tag, engine, batch) in group {
             match MappedMutexGuard::try_map(engine, Self::as_host) {
@@ -124,12 +137,14 @@ impl Engine {
             Some(Share { executor, launches, transfers, streams })
         });
         // SAFETY: the caller vouches for the addresses.
-        if let Err(error) = unsafe { cuda::enqueue(&mut shares.collect::<Vec<_>>()) } {
+        let enqueued = unsafe { cuda::accept(&mut shares.collect::<Vec<_>>())?.enqueue() };
+        if let Err(error) = enqueued {
             on_gpus.iter().for_each(|(tag, ..)| on_failure(*tag, error.clone()));
         }
         drop(on_gpus);
         // SAFETY: as above.
-        unsafe { host::run_group(on_host, on_failure) }
+        unsafe { host::run_group(on_host, on_failure) };
+        Ok(())
     }
 
     fn as_host(&mut self) -> Option<&mut host::Executor> {

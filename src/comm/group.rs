@@ -5,6 +5,7 @@ use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
 use std::sync::OnceLock;
 
+use oxccl_plan::catalog::Entry;
 use parking_lot::MappedMutexGuard;
 
 use super::communicator::State;
@@ -190,6 +191,7 @@ fn side_by_side<T: Send>(
 }
 
 unsafe fn submit(mut batches: Vec<(&'static Communicator, Batch)>) -> Result<()> {
+    let new_plan = batches.iter().find_map(|(_, batch)| batch.new_plans.first()).cloned();
     let mut group = Vec::new();
     for (communicator, batch) in &mut batches {
         let mut state = communicator.lock()?;
@@ -200,18 +202,41 @@ unsafe fn submit(mut batches: Vec<(&'static Communicator, Batch)>) -> Result<()>
             &*batch,
         ));
     }
-    let admitting = group.iter_mut().filter(|(.., batch)| !batch.new_plans.is_empty());
-    side_by_side(
-        admitting.map(|(own, engine, batch)| (*own, (*own, &mut **engine, *batch))).collect(),
-        |(own, engine, batch)| engine.admit(&batch.new_plans).map_err(|error| own.fail(error)),
-    )?;
+    if let Some(entry) = new_plan {
+        admit(&mut group, &entry)?;
+    }
     let mut failure = None;
     let on_failure = |communicator: &Communicator, error| {
         failure.get_or_insert(communicator.fail(error));
     };
     // SAFETY: `end` was promised valid buffers.
-    unsafe { Engine::submit_group(group, on_failure) };
+    unsafe { Engine::submit_group(group, on_failure) }?;
     failure.map_or(Ok(()), Err)
+}
+
+/// Admission waits for all ranks, and a peer could first be waiting for the group's other work. That
+/// cannot be enqueued ahead either, since the peer could as well be waiting for the plan's run.
+fn admit(
+    group: &mut [(&'static Communicator, MappedMutexGuard<'_, Engine>, &Batch)],
+    entry: &Entry,
+) -> Result<()> {
+    let token = group[0].1.token();
+    let only_runs_it = |engine: &Engine, batch: &Batch| {
+        let runs = batch.new_plans.iter().filter(|plan| plan.runs_as(entry)).count();
+        engine.token() == token && batch.transfers.is_empty() && batch.collectives == runs
+    };
+    if !group.iter().all(|(_, engine, batch)| only_runs_it(engine, batch)) {
+        fail!(
+            InvalidUsage,
+            "no call of the group ran: the first mscclRunAlgo of {} on a communicator waits for \
+             all its ranks, so it cannot be grouped with other calls",
+            entry.name
+        );
+    }
+    let ranks = group.iter_mut().map(|(own, engine, _)| (*own, (*own, &mut **engine)));
+    side_by_side(ranks.collect(), |(own, engine)| {
+        engine.admit(entry).map_err(|error| own.fail(error))
+    })
 }
 
 /// Turns a rank's sends to itself, and its receives from itself, into copies.

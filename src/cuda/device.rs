@@ -7,8 +7,8 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute, CUresult, CUuuid};
 
 use super::driver::{self, Status, api};
-use super::kernels;
-use super::stream::Stream;
+use super::stream::{Event, Stream};
+use super::{kernels, retire};
 use crate::config::DeviceKind;
 use crate::error::{Result, fail};
 
@@ -82,6 +82,9 @@ pub struct Device {
     pub(super) gpu: Gpu,
     ordinal: i32,
     context: usize,
+    /// `cudaDeviceReset` keeps the context's handle but changes this. All that was made in the
+    /// context is then gone, and its addresses and handles may name something of the program's.
+    context_id: u64,
 }
 
 /// Keeps a device's context current on this thread, then restores the one before it.
@@ -137,6 +140,12 @@ impl Device {
     }
 
     pub fn allocate(&self, bytes: usize) -> Result<usize> {
+        retire::sweep();
+        self.allocate_at_once(bytes)
+    }
+
+    /// Does not first free what communicators have left behind.
+    pub(super) fn allocate_at_once(&self, bytes: usize) -> Result<usize> {
         let (_entered, mut address) = (self.enter()?, 0);
         // SAFETY: the driver writes one address.
         unsafe { (api().cuMemAlloc_v2)(&mut address, bytes) }
@@ -185,8 +194,12 @@ impl Device {
         Stream::DEFAULT.synchronize()
     }
 
+    /// Fails once the context has been reset or destroyed.
     #[inline]
     pub(super) fn enter(&self) -> Result<Entered> {
+        if id_of(self.context())? != self.context_id {
+            fail!(Cuda, "GPU {} has been reset since oxccl began to use it", self.ordinal);
+        }
         // SAFETY: the context is a live one.
         unsafe { (api().cuCtxPushCurrent_v2)(self.context()) }.or_cannot("enter a CUDA context")?;
         Ok(Entered(PhantomData))
@@ -206,7 +219,7 @@ impl Device {
         status.or_cannot(format_args!("give GPU {} access to GPU {}", self.ordinal, peer.ordinal))
     }
 
-    fn context(&self) -> CUcontext {
+    pub(super) fn context(&self) -> CUcontext {
         self.context as CUcontext
     }
 
@@ -222,7 +235,16 @@ impl Device {
         let Some(ordinal) = gpus.iter().position(|gpu| gpu.0 == handle) else {
             fail!(Cuda, "the current context is on a GPU that the driver does not list");
         };
-        Ok(Some(Self { gpu: Gpu(handle), ordinal: ordinal as i32, context: context as usize }))
+        // Only making something in a context shows that it is active.
+        let usable = |device| Event::new(device).map(|_| device);
+        Self::new(Gpu(handle), ordinal as i32, context).and_then(usable).map(Some).or_else(
+            |error| {
+                // CUDA 11's cudaSetDevice, and cudaDeviceReset, leave the primary one current but not
+                // active.
+                let primary = Self::primary(gpus, ordinal as i32)?;
+                if primary.context() == context { Ok(Some(primary)) } else { Err(error) }
+            },
+        )
     }
 
     /// Retained for good, as the CUDA runtime retains it.
@@ -234,6 +256,18 @@ impl Device {
         // SAFETY: the driver writes one handle.
         unsafe { (api().cuDevicePrimaryCtxRetain)(&mut context, gpu.0) }
             .or_cannot(format_args!("create a context on GPU {ordinal}"))?;
-        Ok(Self { gpu, ordinal, context: context as usize })
+        Self::new(gpu, ordinal, context)
     }
+
+    fn new(gpu: Gpu, ordinal: i32, context: CUcontext) -> Result<Self> {
+        Ok(Self { gpu, ordinal, context: context as usize, context_id: id_of(context)? })
+    }
+}
+
+#[inline]
+fn id_of(context: CUcontext) -> Result<u64> {
+    let mut id = 0;
+    // SAFETY: the driver checks the handle, and writes one integer.
+    unsafe { (api().cuCtxGetId)(context, &mut id) }.or_cannot("use the CUDA context")?;
+    Ok(id)
 }

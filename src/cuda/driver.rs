@@ -83,6 +83,7 @@ functions! {
         cuCtxGetCurrent(*mut CUcontext);
         cuCtxSetCurrent(CUcontext);
         cuCtxGetDevice(*mut CUdevice);
+        cuCtxGetId(CUcontext, *mut u64);
         cuCtxPushCurrent_v2(CUcontext);
         cuCtxPopCurrent_v2(*mut CUcontext);
         cuCtxEnablePeerAccess(CUcontext, c_uint);
@@ -109,6 +110,8 @@ functions! {
         cuStreamDestroy_v2(CUstream);
         cuStreamSynchronize(CUstream);
         cuStreamWaitEvent(CUstream, CUevent, c_uint);
+        cuStreamGetCtx(CUstream, *mut CUcontext);
+        cuStreamGetFlags(CUstream, *mut c_uint);
         cuStreamIsCapturing(CUstream, *mut c_uint);
         cuEventCreate(*mut CUevent, c_uint);
         cuEventDestroy_v2(CUevent);

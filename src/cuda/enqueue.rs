@@ -6,11 +6,17 @@
 use smallvec::SmallVec;
 
 use super::abi::{INLINE_WORDS, WORD_BYTES};
-use super::executor::{Executor, SPILL_BYTES};
+use super::executor::Executor;
+use super::layout::SPILL_BYTES;
+use super::neighbours::Launching;
+use super::retire;
 use super::stream::Stream;
 use super::work::{self, Demand};
 use crate::error::{Result, fail};
 use crate::launch::{Launch, Transfer};
+use crate::log;
+
+type Streams = SmallVec<[Stream; 2]>;
 
 /// One communicator's part of a group. The fields are a `Batch`'s.
 pub struct Share<'a> {
@@ -20,29 +26,88 @@ pub struct Share<'a> {
     pub streams: &'a [usize],
 }
 
-/// Returns without waiting for the work.
-///
-/// # Safety
-/// The addresses in the shares are valid on their GPUs until the work has run.
-pub unsafe fn enqueue(shares: &mut [Share<'_>]) -> Result<()> {
-    // Tokens order communicators alike on all ranks, in case they must take turns on a GPU.
-    shares.sort_by_key(|share| (share.executor.device, share.executor.topology.token));
-    let mut by_device = shares.chunk_by_mut(|a, b| a.executor.device == b.executor.device);
-    // SAFETY: the caller vouches for the addresses.
-    by_device.try_for_each(|shares| unsafe { enqueue_on_device(shares) })
+/// A group whose streams can be used.
+pub struct Accepted<'s, 'a> {
+    /// By device.
+    shares: &'s mut [Share<'a>],
+    _launching: Vec<Launching>,
 }
 
-unsafe fn enqueue_on_device(shares: &mut [Share<'_>]) -> Result<()> {
-    let _entered = shares[0].executor.device.enter()?;
-    let mut streams = SmallVec::<[Stream; 2]>::new();
+/// Checks a group's streams. A refusal enqueues nothing, and leaves the executors usable.
+#[inline]
+pub fn accept<'s, 'a>(shares: &'s mut [Share<'a>]) -> Result<Accepted<'s, 'a>> {
+    // Tokens order communicators alike on all ranks, in case they must take turns on a GPU.
+    shares.sort_by_key(|share| (share.executor.device, share.executor.token()));
+    let mut launching = Vec::new();
+    for shares in shares.chunk_by(on_one_device) {
+        let (_entered, streams) = (shares[0].executor.device.enter()?, streams_of(shares));
+        streams.iter().try_for_each(|&stream| check_stream(shares[0].executor, stream))?;
+        for share in shares {
+            if let Some(claims) = &share.executor.claims {
+                launching.push(claims.claim(&streams, &awaited_neighbours(share, shares))?);
+            }
+        }
+    }
+    Ok(Accepted { shares, _launching: launching })
+}
+
+impl Accepted<'_, '_> {
+    /// Returns without waiting for the work. After a failure, some of it may be on the streams.
+    ///
+    /// # Safety
+    /// The addresses in the shares are valid on their GPUs until the work has run.
+    pub unsafe fn enqueue(self) -> Result<()> {
+        let _no_freeing = retire::postpone();
+        let mut by_device = self.shares.chunk_by_mut(on_one_device);
+        // SAFETY: the caller vouches for the addresses.
+        by_device.try_for_each(|shares| unsafe { enqueue_on_device(shares) })
+    }
+}
+
+fn on_one_device(a: &Share<'_>, b: &Share<'_>) -> bool {
+    a.executor.device == b.executor.device
+}
+
+/// Each once.
+fn streams_of(shares: &[Share<'_>]) -> Streams {
+    let mut streams = Streams::new();
     for stream in shares.iter().flat_map(|share| share.streams).map(|&handle| Stream(handle)) {
         if !streams.contains(&stream) {
-            if stream.is_capturing()? {
-                fail!(InvalidUsage, "this version of oxccl cannot be captured in a CUDA graph");
-            }
             streams.push(stream);
         }
     }
+    streams
+}
+
+fn check_stream(executor: &Executor, stream: Stream) -> Result<()> {
+    if stream.is_capturing()? {
+        fail!(InvalidUsage, "this version of oxccl cannot be captured in a CUDA graph");
+    }
+    // A green context has a handle of its own, so only trying tells whether its streams will do.
+    if stream.context()? != executor.device.context() && stream.record(&executor.junction).is_err()
+    {
+        let gpu = executor.device.ordinal();
+        fail!(InvalidArgument, "the stream is not of the communicator's context on GPU {gpu}");
+    }
+    Ok(())
+}
+
+/// The neighbours that `share` may wait for, and that are not launched with it.
+fn awaited_neighbours(share: &Share<'_>, together: &[Share<'_>]) -> Vec<u32> {
+    let token = share.executor.token();
+    let is_needed = |peer| {
+        share.launches.iter().any(|launch| launch.routine.uses_links())
+            || share.transfers.iter().any(|transfer| transfer.peer == peer)
+    };
+    let is_along = |peer| {
+        together.iter().any(|s| (s.executor.token(), s.executor.topology.rank) == (token, peer))
+    };
+    let neighbours = share.executor.topology.neighbours.iter().copied();
+    neighbours.filter(|&peer| !is_along(peer) && is_needed(peer)).collect()
+}
+
+unsafe fn enqueue_on_device(shares: &mut [Share<'_>]) -> Result<()> {
+    let (_entered, streams) = (shares[0].executor.device.enter()?, streams_of(shares));
     let Some((&first, others)) = streams.split_first() else { return Ok(()) };
 
     for &other in others {
@@ -77,6 +142,7 @@ unsafe fn launch_in_waves(shares: &mut [Share<'_>], stream: Stream) -> Result<()
             shares[next..].iter().take_while(|s| s.executor.topology.token == token).count();
         let needed: u32 = demands[next..next + ranks].iter().map(Demand::least_blocks).sum();
         if blocks + needed > resident && next > start {
+            warn_of_turns(shares[next].executor);
             // SAFETY: the caller vouches for the addresses.
             unsafe { launch(&mut shares[start..next], &demands[start..next], stream) }?;
             (start, blocks) = (next, 0);
@@ -85,6 +151,19 @@ unsafe fn launch_in_waves(shares: &mut [Share<'_>], stream: Stream) -> Result<()
     }
     // SAFETY: as above.
     unsafe { launch(&mut shares[start..], &demands[start..], stream) }
+}
+
+#[cold]
+fn warn_of_turns(executor: &mut Executor) {
+    if !std::mem::replace(&mut executor.has_taken_turns, true) {
+        log::scoped(|| {
+            tracing::warn!(
+                "a group needs more blocks than GPU {} holds, so its communicators take turns; \
+                 it may hang unless all their ranks group these calls too",
+                executor.device.ordinal()
+            );
+        });
+    }
 }
 
 unsafe fn launch(shares: &mut [Share<'_>], demands: &[Demand], stream: Stream) -> Result<()> {

@@ -13,10 +13,11 @@ use super::code::{Code, Residence};
 use super::device::Device;
 use super::host_memory::{HostMemory, Pages};
 use super::kernels::Kernels;
-use super::layout::{Lane, LinkSet, Sizes};
+use super::layout::{Lane, LinkSet, SPILL_BYTES, Sizes};
 use super::links::{Connector, Ports};
+use super::neighbours::Claims;
 use super::nvml;
-use super::retire::Holdings;
+use super::retire::{self, Holdings};
 use super::stream::{Event, Stream};
 use super::topology::Topology;
 use crate::config::Settings;
@@ -26,8 +27,6 @@ use crate::launch::Routine;
 
 /// One block must be able to give a thread to the sends to, and the receives from, every peer.
 const MAX_RANKS: u32 = MAX_THREADS / 2;
-/// For work that does not fit in a launch's argument.
-pub const SPILL_BYTES: usize = 2 << 20;
 /// For compiled routines.
 const STORE_BYTES: usize = 1 << 20;
 /// How long an aborted executor waits for its kernel, which may be queued behind one that is stuck.
@@ -97,6 +96,10 @@ pub struct Executor {
     pub(super) last_launch: Arc<Event>,
     /// Joins a group's other streams into its first.
     pub(super) junction: Event,
+    /// Only for a rank that has neighbours.
+    pub(super) claims: Option<Arc<Claims>>,
+    /// Whether the log has said that this communicator takes turns with others.
+    pub(super) has_taken_turns: bool,
     pub(super) abort_word: Address,
     abort_pages: Arc<Pages>,
     /// Plans whose links are known to exist.
@@ -112,14 +115,15 @@ impl Executor {
         settings: &Settings,
         entries: &[Entry],
     ) -> Result<Self> {
-        let (kernels, last_launch) = (Kernels::of(device)?, Arc::new(Event::new(device)?));
-        let junction = Event::new(device)?;
-        let mut holdings = Holdings::new(kernels.clone(), last_launch.clone());
+        let (junction, last_launch) = (Event::new(device)?, Arc::new(Event::new(device)?));
+        // Declared first, so that on failure it is the last to let go of the kernels.
+        let mut holdings = Holdings::new(Kernels::of(device)?, last_launch.clone());
+        let kernels = Kernels::of(device)?;
         let (abort, _) = HostMemory::create(device, WORD_BYTES)?;
         let (abort_word, abort_pages) = (abort.address, abort.pages.clone());
         holdings.0.pinned.push(abort);
 
-        let topology = Topology::discover(device, kernels.resident_blocks, peers, settings)?;
+        let mut topology = Topology::discover(device, kernels.resident_blocks, peers, settings)?;
         let sizes = sizes(peers.ranks(), topology.blocks, settings)?;
         let links = LinkSet {
             common: sizes.common_lanes().collect(),
@@ -129,12 +133,14 @@ impl Executor {
         let arena = Connector {
             device,
             kernels: &kernels,
-            topology: &topology,
+            topology: &mut topology,
             sizes: &sizes,
-            held: &mut holdings.0,
+            held: &mut holdings,
             ports: &mut ports,
         }
         .connect(peers, links, private_bytes, RANK_STATE_BYTES)?;
+        topology.log(device);
+        let claims = Claims::of(device, &topology, &last_launch);
 
         Ok(Self {
             device,
@@ -147,6 +153,8 @@ impl Executor {
             words: Words::default(),
             last_launch,
             junction,
+            claims,
+            has_taken_turns: false,
             abort_word,
             abort_pages,
             admitted: Vec::new(),
@@ -162,31 +170,43 @@ impl Executor {
         &self.topology.machine
     }
 
+    /// The same for all ranks of a communicator, and for no other.
+    pub fn token(&self) -> u64 {
+        self.topology.token
+    }
+
     pub fn abort_handle(&self) -> AbortHandle {
         AbortHandle(Arc::downgrade(&self.abort_pages))
     }
 
     pub fn has_admitted(&self, entry: &Entry) -> bool {
-        let identity = |entry: &Entry| (entry.verified.digest, entry.protocol);
-        self.admitted.iter().any(|known| identity(known) == identity(entry))
+        self.admitted.iter().any(|known| known.runs_as(entry))
     }
 
-    /// Sets up the links of a plan that init did not know. Collective, if any are missing.
+    /// Collective. Checks that all ranks mean the same by a plan that init did not know, and sets up
+    /// the links that it lacks.
     pub fn admit(&mut self, peers: &mut Peers, entry: &Entry) -> Result<()> {
-        if self.has_admitted(entry) {
-            return Ok(());
+        // Allocating may wait for the GPU. Past here, every earlier call is on it for all ranks.
+        let own = (entry.verified.digest, entry.protocol.to_string(), entry.name.clone());
+        let all = peers.all_gather(&own)?;
+        let (digest, protocol, name) = &all[0];
+        if let Some(rank) = all.iter().position(|plan| (&plan.0, &plan.1) != (digest, protocol)) {
+            let (_, their_protocol, their_name) = &all[rank];
+            fail!(
+                InvalidUsage,
+                "ranks run different plans: {name} ({protocol}) on rank 0 is not the same as \
+                 {their_name} ({their_protocol}) on rank {rank}"
+            );
         }
         let mut links = LinkSet::of_plans([entry], &self.sizes);
         links.particular.retain(|link| !self.ports.particular.contains(link));
         if !links.particular.is_empty() {
-            // Allocating may wait for the GPU. Past here, every earlier call is on it for all ranks.
-            peers.all_gather(&())?;
             Connector {
                 device: self.device,
                 kernels: &self.kernels,
-                topology: &self.topology,
+                topology: &mut self.topology,
                 sizes: &self.sizes,
-                held: &mut self.holdings.0,
+                held: &mut self.holdings,
                 ports: &mut self.ports,
             }
             .connect(peers, links, 0, 0)?;
@@ -203,6 +223,7 @@ impl Executor {
         if aborted() {
             fail!(InvalidUsage, "the communicator was aborted");
         }
+        retire::sweep();
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use oxccl_plan::catalog::Entry;
 use oxccl_plan::select::Target;
 use oxccl_plan::{Capacity, Protocol};
 
-use super::abi::{MAX_BLOCKS, SLOTS};
+use super::abi::{MAX_BLOCKS, SLOTS, WORD_BYTES};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -19,9 +19,15 @@ const TRANSFER_LINKS: u32 = 32;
 const MAX_STRIPES: u32 = 16;
 /// What the Simple buffers of those links share, unless `NCCL_BUFFSIZE` sizes them.
 const SIMPLE_BUDGET: usize = 36 * MIB;
+/// And the most that they get if it does. It is often set for NCCL, which has far fewer links.
+const SIMPLE_LIMIT: usize = 4 * SIMPLE_BUDGET;
 const MAX_LL_MESSAGE: usize = 16 * KIB;
 const MAX_LL128_MESSAGE: usize = 30 * KIB;
 const MAX_SCRATCH: usize = 8 * MIB;
+/// For work that does not fit in a launch's argument.
+pub const SPILL_BYTES: usize = 2 * MIB;
+/// A plan's code may have to travel with its launch, beside the jobs and a built-in for the tail.
+const MAX_CODE_BYTES: usize = SPILL_BYTES - 64 * KIB;
 /// Each counter has a line to itself, and slots start on one.
 const LINE_BYTES: usize = 128;
 /// LL and LL128 fill a slot in pairs of rows of this size; see `kernels/protocols.cuh`.
@@ -68,9 +74,12 @@ impl Sizes {
         let blocks = (resident_blocks - 1).min(MAX_BLOCKS);
         let channels = (BUILTIN_LINKS / peers).min(blocks).clamp(2, MAX_BUILTIN_CHANNELS);
         let stripes = (TRANSFER_LINKS / peers).min(blocks).clamp(1, MAX_STRIPES);
-        let fair_share = SIMPLE_BUDGET / (peers * (channels + stripes)) as usize;
-        let buffer_bytes =
-            buffer_bytes.unwrap_or((fair_share - fair_share % (32 * KIB)).clamp(64 * KIB, MIB));
+        let share = |total: usize| {
+            let each = total / (peers * (channels + stripes)) as usize;
+            (each - each % (32 * KIB)).max(64 * KIB)
+        };
+        let buffer_bytes = buffer_bytes
+            .map_or(share(SIMPLE_BUDGET).min(MIB), |wanted| wanted.min(share(SIMPLE_LIMIT)));
         Self {
             channels,
             stripes,
@@ -86,7 +95,11 @@ impl Sizes {
             scratch_bytes: self.scratch_bytes,
             blocks: self.blocks,
         };
-        Target::Cuda { capacities: Protocol::ALL.map(capacity), channels: self.channels }
+        Target::Cuda {
+            capacities: Protocol::ALL.map(capacity),
+            channels: self.channels,
+            code_words: MAX_CODE_BYTES / WORD_BYTES,
+        }
     }
 
     pub fn message_bytes(&self, protocol: Protocol) -> usize {
@@ -195,9 +208,11 @@ mod tests {
     #[test]
     fn links_of_built_ins_take_bounded_memory() {
         for ranks in 2..=64 {
-            let sizes = Sizes::choose(ranks, 132, None);
-            let bytes = Inbox::new(&common(&sizes), &sizes, 0, 1).bytes * (ranks as usize - 1);
-            assert!(bytes <= 52 * MIB, "{ranks} ranks: {bytes} bytes");
+            for (wanted, limit) in [(None, 52), (Some(4 * MIB), 172), (Some(1024 * MIB), 172)] {
+                let sizes = Sizes::choose(ranks, 132, wanted);
+                let bytes = Inbox::new(&common(&sizes), &sizes, 0, 1).bytes * (ranks as usize - 1);
+                assert!(bytes <= limit * MIB, "{ranks} ranks, {wanted:?}: {bytes} bytes");
+            }
         }
     }
 

@@ -1,4 +1,6 @@
 //! Sets up links: allocates this rank's inboxes, maps the peers' and proves each mapping.
+//!
+//! A pair of ranks whose mapping cannot be made or proved falls back to host memory.
 
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, OwnedFd};
@@ -15,7 +17,7 @@ use super::host_memory::{HostMemory, PAGE_BYTES, Pages};
 use super::kernels::Kernels;
 use super::layout::{Inbox, Lane, LinkSet, Sizes};
 use super::memory::{DeviceMemory, Sharing, Ticket};
-use super::retire::Contents;
+use super::retire::{Contents, Holdings};
 use super::stream::{PrivateStream, Stream};
 use super::topology::{Route, Topology};
 use crate::control::Peers;
@@ -59,15 +61,17 @@ struct Pair {
     their_address: Address,
     /// Where the processor finds our inbox, if that is in host memory.
     our_pages: Option<(Arc<Pages>, usize)>,
+    /// Why the route does not work, if this rank has found that it does not.
+    fault: Option<String>,
 }
 
 /// What setting up links takes.
 pub struct Connector<'a> {
     pub device: Device,
     pub kernels: &'a Kernels,
-    pub topology: &'a Topology,
+    pub topology: &'a mut Topology,
     pub sizes: &'a Sizes,
-    pub held: &'a mut Contents,
+    pub held: &'a mut Holdings,
     pub ports: &'a mut Ports,
 }
 
@@ -81,45 +85,58 @@ impl Connector<'_> {
         private_bytes: usize,
         zeroed_bytes: usize,
     ) -> Result<Address> {
-        let (_entered, rank) = (self.device.enter()?, self.topology.rank);
+        let _entered = self.device.enter()?;
+        let private = PrivateStream::new(self.device)?;
+        let stream = private.stream;
+        let ports_offset = private_bytes.next_multiple_of(ALIGNMENT);
+        // Each turn but the last moves at least one pair to host memory.
+        loop {
+            let (mut pairs, mut attempt) = (self.pairs(&links), Holdings::default());
+            let ports: usize =
+                pairs.iter().map(|p| p.ours.incoming.len() + p.ours.outgoing.len()).sum();
+            let reserved = ports_offset + ports * size_of::<Port>();
+            let arena = self.share_memory(peers, &mut pairs, reserved, &mut attempt.0)?;
+
+            let on_device = pairs.iter().filter(|pair| pair.route != Route::Host);
+            let zeroed = on_device.map(|pair| (pair.our_address, pair.ours.zeroed_bytes));
+            for (address, bytes) in zeroed.chain([(arena, zeroed_bytes)]).filter(|r| r.1 > 0) {
+                // SAFETY: the range is in the new allocation, which no peer writes before `prove`.
+                unsafe { stream.zero(address, bytes) }?;
+            }
+            self.write_ports(stream, arena + ports_offset as u64, &pairs)?;
+            self.prove(peers, stream, &mut pairs)?;
+            if !self.fall_back(peers, &pairs)? {
+                self.held.absorb(attempt);
+                self.ports.particular.extend(links.particular);
+                return Ok(arena);
+            }
+        }
+    }
+
+    fn pairs(&self, links: &LinkSet) -> Vec<Pair> {
+        let rank = self.topology.rank;
         let pair = |peer| Pair {
             peer,
             route: self.topology.route(peer),
-            ours: Inbox::new(&links, self.sizes, rank, peer),
-            theirs: Inbox::new(&links, self.sizes, peer, rank),
+            ours: Inbox::new(links, self.sizes, rank, peer),
+            theirs: Inbox::new(links, self.sizes, peer, rank),
             our_address: 0,
             their_address: 0,
             our_pages: None,
+            fault: None,
         };
-        let mut pairs: Vec<_> = self.topology.peers().map(pair).collect();
-        let ports: usize =
-            pairs.iter().map(|p| p.ours.incoming.len() + p.ours.outgoing.len()).sum();
-        let ports_offset = private_bytes.next_multiple_of(ALIGNMENT);
-        let arena =
-            self.share_memory(peers, &mut pairs, ports_offset + ports * size_of::<Port>())?;
-
-        let private = PrivateStream::new(self.device)?;
-        let stream = private.stream;
-        let on_device = pairs.iter().filter(|pair| pair.route != Route::Host);
-        let zeroed = on_device.map(|pair| (pair.our_address, pair.ours.zeroed_bytes));
-        for (address, bytes) in zeroed.chain([(arena, zeroed_bytes)]).filter(|range| range.1 > 0) {
-            // SAFETY: the range is in the new allocation, which no peer writes before `prove`.
-            unsafe { stream.zero(address, bytes) }?;
-        }
-        self.write_ports(stream, arena + ports_offset as u64, &pairs)?;
-        self.prove(peers, stream, &pairs)?;
-        self.ports.particular.extend(links.particular);
-        Ok(arena)
+        self.topology.peers().map(pair).collect()
     }
 
     /// Allocates our inboxes after `reserved` bytes, maps theirs, and fills in both addresses.
     fn share_memory(
-        &mut self,
+        &self,
         peers: &mut Peers,
         pairs: &mut [Pair],
         reserved: usize,
+        held: &mut Contents,
     ) -> Result<Address> {
-        let (device, topology) = (self.device, self.topology);
+        let (device, topology) = (self.device, &*self.topology);
         let (mut device_bytes, mut host_bytes) = (reserved.next_multiple_of(ALIGNMENT), 0);
         let mut offsets = vec![0; topology.routes.len()];
         for pair in pairs.iter() {
@@ -133,11 +150,11 @@ impl Connector<'_> {
         let (arena, ticket, file) =
             DeviceMemory::create(device, device_bytes.max(ALIGNMENT), self.sharing(pairs))?;
         let (device_base, rank) = (arena.address, topology.rank as usize);
-        self.held.owned.push(arena);
+        held.owned.push(arena);
         let host = (host_bytes > 0).then(|| HostMemory::create(device, host_bytes));
         let (host, host_file) = host.transpose()?.unzip();
         let own_host = host.as_ref().map(|host| (host.address, host.pages.clone()));
-        self.held.pinned.extend(host);
+        held.pinned.extend(host);
         tracing::info!(
             "rank {rank} takes {} KiB of GPU memory and {} KiB of pinned host memory",
             device_bytes >> 10,
@@ -157,13 +174,17 @@ impl Connector<'_> {
                 let inbox = HostMemory::map(device, file.as_fd(), theirs, pair.theirs.bytes)?;
                 (pair.our_address, pair.their_address) = (host_base + ours, inbox.address);
                 pair.our_pages = Some((pages.clone(), ours as usize));
-                self.held.pinned.push(inbox);
+                held.pinned.push(inbox);
             } else {
                 let (ticket, near) = (&offers[peer].ticket, topology.in_this_process[peer]);
-                let arena = DeviceMemory::map(device, ticket, files[peer].take(), near)?;
-                (pair.our_address, pair.their_address) =
-                    (device_base + ours, arena.address + theirs);
-                self.held.mapped.push(arena);
+                pair.our_address = device_base + ours;
+                match DeviceMemory::map(device, ticket, files[peer].take(), near) {
+                    Ok(arena) => {
+                        pair.their_address = arena.address + theirs;
+                        held.mapped.push(arena);
+                    }
+                    Err(error) => pair.fault = Some(error.to_string()),
+                }
             }
         }
         Ok(device_base)
@@ -224,35 +245,57 @@ impl Connector<'_> {
     /// Has a kernel store a word in every peer's inbox, and checks the words that came.
     ///
     /// Some machines report peer access and then lose the stores.
-    fn prove(&self, peers: &mut Peers, stream: Stream, pairs: &[Pair]) -> Result<()> {
+    fn prove(&self, peers: &mut Peers, stream: Stream, pairs: &mut [Pair]) -> Result<()> {
         let rank = self.topology.rank;
         let proof = |from: u32, to: u32| {
             (self.topology.token | 1 << 63) ^ (u64::from(from) << 32 | u64::from(to))
         };
         // Every inbox has been cleared.
         peers.all_gather(&())?;
-        for pair in pairs {
+        for pair in pairs.iter().filter(|pair| pair.fault.is_none()) {
             // SAFETY: an inbox's first word is for this alone.
             unsafe { self.kernels.write(stream, pair.their_address, &[proof(rank, pair.peer)]) }?;
         }
         stream.synchronize()?;
-        peers.all_gather(&())?;
-        for &Pair { peer, route, our_address, ref our_pages, .. } in pairs {
-            let mut word = [0; WORD_BYTES];
-            match our_pages {
+        let unmapped: Vec<Vec<u32>> = peers.all_gather(&faulty(pairs).map(|f| f.0).collect())?;
+        for pair in pairs.iter_mut().filter(|pair| !unmapped[pair.peer as usize].contains(&rank)) {
+            let (peer, mut word) = (pair.peer, [0; WORD_BYTES]);
+            match &pair.our_pages {
                 // Relaxed: the peer's kernel ended before the exchange above.
                 Some((pages, at)) => word = pages.word(*at).load(Ordering::Relaxed).to_ne_bytes(),
-                None => stream.read(our_address, &mut word)?,
+                None => stream.read(pair.our_address, &mut word)?,
             }
             if u64::from_ne_bytes(word) != proof(peer, rank) {
-                let advice = match route {
-                    Route::Host => "",
-                    _ => "; check the IOMMU and PCIe ACS, or set NCCL_P2P_DISABLE=1",
-                };
-                fail!(System, "what rank {peer}'s GPU stores never reaches rank {rank}{advice}");
+                let lost = format!("what rank {peer}'s GPU stores never reaches rank {rank}");
+                if pair.route == Route::Host {
+                    fail!(System, "{lost}");
+                }
+                pair.fault.get_or_insert(lost + "; check the IOMMU and PCIe ACS");
             }
         }
-        // No rank starts a kernel that waits while another is still using the GPU to set up.
-        peers.all_gather(&()).map(drop)
+        Ok(())
     }
+
+    /// Routes through host memory each pair in which either rank found a fault. False, on all ranks
+    /// alike, if there is none.
+    fn fall_back(&mut self, peers: &mut Peers, pairs: &[Pair]) -> Result<bool> {
+        let rank = self.topology.rank;
+        // This also keeps a rank from starting a kernel that waits while another still sets up.
+        let faults: Vec<Vec<u32>> = peers.all_gather(&faulty(pairs).map(|f| f.0).collect())?;
+        if let Some((_, cause)) = faulty(pairs).next() {
+            let lost = &faults[rank as usize];
+            tracing::warn!("rank {rank} falls back to slower host memory for {lost:?}: {cause}");
+        }
+        for Pair { peer, fault, .. } in pairs {
+            if fault.is_some() || faults[*peer as usize].contains(&rank) {
+                self.topology.routes[*peer as usize] = Route::Host;
+            }
+        }
+        Ok(faults.iter().any(|peers| !peers.is_empty()))
+    }
+}
+
+/// Peers, each with what is wrong with the route to it.
+fn faulty(pairs: &[Pair]) -> impl Iterator<Item = (u32, &str)> {
+    pairs.iter().filter_map(|pair| Some((pair.peer, pair.fault.as_deref()?)))
 }

@@ -37,6 +37,8 @@ pub struct GpuFacts {
     pub name: String,
     pub bus_id: BusId,
     pub links: Vec<Remote>,
+    /// The GPUs in whose memory it can store, by any path.
+    pub peers: Vec<BusId>,
 }
 
 impl GpuFacts {
@@ -71,6 +73,10 @@ impl Machine {
         } else {
             "generic"
         }
+    }
+
+    pub fn can_store(&self, from: BusId, to: BusId) -> bool {
+        self.gpus.iter().any(|gpu| gpu.bus_id == from && gpu.peers.contains(&to))
     }
 
     /// Whether two GPUs are joined by NVLink, directly or through switches.
@@ -113,7 +119,12 @@ mod tests {
 
     fn machine(name: &str, count: usize, switch_links: usize) -> Machine {
         let links = vec![Remote::Switch; switch_links];
-        let gpu = |at| GpuFacts { name: name.into(), bus_id: bus(at), links: links.clone() };
+        let gpu = |at| GpuFacts {
+            name: name.into(),
+            bus_id: bus(at),
+            links: links.clone(),
+            peers: Vec::new(),
+        };
         Machine { gpus: (0..count).map(gpu).collect() }
     }
 

@@ -93,7 +93,7 @@ impl DeviceMemory {
                 let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as _;
                 // SAFETY: the driver checks the handle, and writes one address.
                 unsafe { (api().cuIpcOpenMemHandle_v2)(&mut address, handle, flags) }
-                    .or_cannot("map a peer's GPU memory; NCCL_P2P_DISABLE=1 avoids that")?;
+                    .or_cannot("map a peer's GPU memory")?;
                 Ok(Arc::new(Self { device, address, kind: Kind::Opened { _lease: lease } }))
             }
             _ => fail!(Internal, "a peer sent no handle for its GPU memory"),
@@ -113,7 +113,7 @@ impl DeviceMemory {
     ) -> Result<(Arc<Self>, Ticket, Option<OwnedFd>)> {
         let pipe = exported.then(|| pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK));
         let (leases, lease) = pipe.transpose().or_cannot("create a pipe")?.unzip();
-        let address = device.allocate(bytes.next_multiple_of(LEGACY_GRANULE))? as Address;
+        let address = device.allocate_at_once(bytes.next_multiple_of(LEGACY_GRANULE))? as Address;
         let memory = Arc::new(Self { device, address, kind: Kind::Plain { leases } });
         let mut handle = CUipcMemHandle { reserved: [0; 64] };
         if exported {
@@ -129,7 +129,8 @@ impl DeviceMemory {
     }
 
     fn find(device: Device, address: Address) -> Result<Arc<Self>> {
-        let found = PLAIN.lock().iter().filter_map(Weak::upgrade).find(|m| m.address == address);
+        // The newest: an older one with this address went with a reset of its GPU.
+        let found = PLAIN.lock().iter().filter_map(Weak::upgrade).rfind(|m| m.address == address);
         let Some(memory) = found else {
             fail!(Remote, "a rank of this process failed while its memory was being mapped");
         };
@@ -223,7 +224,7 @@ impl Handle {
         let access = CUmemAccessDesc { location: location(device), flags };
         // SAFETY: the range was just mapped, and there is one description.
         unsafe { (api.cuMemSetAccess)(address, bytes, &access, 1) }
-            .or_cannot("open GPU memory to kernels; NCCL_P2P_DISABLE=1 avoids peers' memory")?;
+            .or_cannot("open GPU memory to kernels")?;
         Ok(memory)
     }
 }

@@ -14,6 +14,7 @@ mod layout;
 mod links;
 mod machine;
 mod memory;
+mod neighbours;
 mod nvml;
 mod retire;
 mod stream;
@@ -21,6 +22,6 @@ mod topology;
 mod work;
 
 pub use device::Device;
-pub(crate) use enqueue::{Share, enqueue};
+pub(crate) use enqueue::{Share, accept};
 pub use executor::preview;
 pub(crate) use executor::{AbortHandle, Executor};

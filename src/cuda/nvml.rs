@@ -14,6 +14,10 @@ const SUCCESS: c_int = 0;
 const MAX_LINKS: c_uint = 36;
 /// `NVML_NVLINK_DEVICE_TYPE_SWITCH`
 const SWITCH: c_uint = 2;
+/// `NVML_P2P_CAPS_INDEX_WRITE`
+const WRITING: c_uint = 1;
+/// `NVML_P2P_STATUS_OK`
+const POSSIBLE: c_uint = 0;
 
 type Handle = *mut c_void;
 
@@ -44,6 +48,7 @@ functions! {
         nvmlDeviceGetHandleByIndex_v2(c_uint, *mut Handle);
         nvmlDeviceGetName(Handle, *mut c_char, c_uint);
         nvmlDeviceGetPciInfo_v3(Handle, *mut PciInfo);
+        nvmlDeviceGetP2PStatus(Handle, Handle, c_uint, *mut c_uint);
         nvmlDeviceGetNvLinkState(Handle, c_uint, *mut c_uint);
         nvmlDeviceGetNvLinkRemoteDeviceType(Handle, c_uint, *mut c_uint);
         nvmlDeviceGetNvLinkRemotePciInfo_v2(Handle, c_uint, *mut PciInfo);
@@ -67,13 +72,29 @@ fn survey() -> Option<Vec<GpuFacts>> {
     unsafe {
         succeeded((api.nvmlInit_v2)())?;
         let counted = succeeded((api.nvmlDeviceGetCount_v2)(&mut count));
-        let gpus = counted.map(|()| (0..count).filter_map(|index| gpu(&api, index)).collect());
+        let gpus = counted.map(|()| gpus(&api, count));
         (api.nvmlShutdown)();
         gpus
     }
 }
 
-fn gpu(api: &Api, index: c_uint) -> Option<GpuFacts> {
+fn gpus(api: &Api, count: c_uint) -> Vec<GpuFacts> {
+    let found: Vec<_> = (0..count).filter_map(|index| gpu(api, index)).collect();
+    let with_peers = |(from, facts): &(Handle, GpuFacts)| {
+        let peers = found.iter().filter(|(to, _)| to != from && can_store(api, *from, *to));
+        GpuFacts { peers: peers.map(|(_, peer)| peer.bus_id).collect(), ..facts.clone() }
+    };
+    found.iter().map(with_peers).collect()
+}
+
+fn can_store(api: &Api, from: Handle, to: Handle) -> bool {
+    let mut status = 0;
+    // SAFETY: the handles are NVML's, and it writes one integer.
+    let outcome = unsafe { (api.nvmlDeviceGetP2PStatus)(from, to, WRITING, &mut status) };
+    outcome == SUCCESS && status == POSSIBLE
+}
+
+fn gpu(api: &Api, index: c_uint) -> Option<(Handle, GpuFacts)> {
     let (mut handle, mut name, mut pci) = (null_mut(), [0u8; 128], PciInfo::default());
     // SAFETY: each call writes one value of its type, or no more of the name than it is allowed.
     unsafe {
@@ -81,11 +102,13 @@ fn gpu(api: &Api, index: c_uint) -> Option<GpuFacts> {
         succeeded((api.nvmlDeviceGetName)(handle, name.as_mut_ptr().cast(), 127))?;
         succeeded((api.nvmlDeviceGetPciInfo_v3)(handle, &mut pci))?;
     }
-    Some(GpuFacts {
+    let facts = GpuFacts {
         name: CStr::from_bytes_until_nul(&name).ok()?.to_string_lossy().into_owned(),
         bus_id: pci.address(),
         links: (0..MAX_LINKS).filter_map(|link| remote(api, handle, link)).collect(),
-    })
+        peers: Vec::new(),
+    };
+    Some((handle, facts))
 }
 
 /// The far end of a link that is up.

@@ -2,11 +2,12 @@
 //!
 //! Freeing GPU memory may wait for every kernel on the device. One of those may be waiting for a
 //! call that this very thread has yet to make, so nothing is freed while any communicator of the
-//! process has work in flight. What must wait is tried again whenever one is made or ends.
+//! process has work in flight. What must wait is tried again whenever one is made, is finalized or
+//! ends, and by `ncclMemAlloc`.
 
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::host_memory::HostMemory;
 use super::kernels::Kernels;
@@ -16,6 +17,15 @@ use super::stream::Event;
 static RETIRED: Mutex<Vec<Contents>> = Mutex::new(Vec::new());
 /// For each executor, live or retired, the event after its last launch.
 static LAST_LAUNCHES: Mutex<Vec<Weak<Event>>> = Mutex::new(Vec::new());
+/// Shared by launches, and held alone by a sweep. A sweep never waits for it: a launch may itself be
+/// waiting, for room in a stream, and must not hold up the launch that would make that room.
+static LAUNCHING: RwLock<()> = RwLock::new(());
+
+/// Keeps sweeps away. Held from before a launch until the event after it has been recorded.
+#[inline]
+pub fn postpone() -> RwLockReadGuard<'static, ()> {
+    LAUNCHING.read()
+}
 
 #[derive(Default)]
 pub struct Contents {
@@ -27,6 +37,7 @@ pub struct Contents {
 }
 
 /// All that an executor's kernels use. Dropping it retires it.
+#[derive(Default)]
 pub struct Holdings(pub Contents);
 
 impl Holdings {
@@ -38,6 +49,13 @@ impl Holdings {
         let (_kernels, _last_launch) = (Some(kernels), Some(last_launch));
         Self(Contents { _kernels, _last_launch, ..Contents::default() })
     }
+
+    /// Takes over the memory of `other`.
+    pub fn absorb(&mut self, mut other: Self) {
+        self.0.owned.append(&mut other.0.owned);
+        self.0.mapped.append(&mut other.0.mapped);
+        self.0.pinned.append(&mut other.0.pinned);
+    }
 }
 
 impl Drop for Holdings {
@@ -47,20 +65,20 @@ impl Drop for Holdings {
     }
 }
 
-fn sweep() {
-    // Taken out first: whatever is retired after the check below has not been checked.
-    let mut retired = std::mem::take(&mut *RETIRED.lock());
-    if !retired.is_empty() && is_idle() {
-        // Mappings go first, as they may hold the last leases on memory that is owned here.
-        retired.iter_mut().for_each(|contents| contents.mapped.clear());
-        for contents in &mut retired {
-            contents.owned.retain(|memory| memory.is_leased());
-            *contents =
-                Contents { owned: std::mem::take(&mut contents.owned), ..Contents::default() };
-        }
-        retired.retain(|contents| !contents.owned.is_empty());
+/// Frees what has been retired, unless the process has work in flight.
+pub fn sweep() {
+    let mut retired = RETIRED.lock();
+    if retired.is_empty() {
+        return;
     }
-    RETIRED.lock().append(&mut retired);
+    let Some(_no_launches) = LAUNCHING.try_write().filter(|_| is_idle()) else { return };
+    // Mappings go first, as they may hold the last leases on memory that is owned here.
+    retired.iter_mut().for_each(|contents| contents.mapped.clear());
+    for contents in retired.iter_mut() {
+        contents.owned.retain(|memory| memory.is_leased());
+        *contents = Contents { owned: std::mem::take(&mut contents.owned), ..Contents::default() };
+    }
+    retired.retain(|contents| !contents.owned.is_empty());
 }
 
 fn is_idle() -> bool {

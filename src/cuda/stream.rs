@@ -3,7 +3,7 @@
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::{
-    CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags, CUstreamCaptureStatus,
+    CUcontext, CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags, CUstreamCaptureStatus,
 };
 
 use super::abi::Address;
@@ -17,9 +17,29 @@ pub struct Stream(pub usize);
 
 impl Stream {
     pub const DEFAULT: Self = Self(0);
+    pub const LEGACY: Self = Self(1);
+    pub const PER_THREAD: Self = Self(2);
 
     pub fn handle(self) -> CUstream {
         self.0 as CUstream
+    }
+
+    #[inline]
+    pub fn context(self) -> Result<CUcontext> {
+        let mut context = null_mut();
+        // SAFETY: the driver writes one handle.
+        unsafe { (api().cuStreamGetCtx)(self.handle(), &mut context) }
+            .or_cannot("use the stream")?;
+        Ok(context)
+    }
+
+    /// Whether it takes turns with the default stream.
+    pub fn is_blocking(self) -> Result<bool> {
+        let mut flags = 0;
+        // SAFETY: the driver writes one integer.
+        unsafe { (api().cuStreamGetFlags)(self.handle(), &mut flags) }
+            .or_cannot("use the stream")?;
+        Ok(flags & CUstream_flags::CU_STREAM_NON_BLOCKING as u32 == 0)
     }
 
     #[inline]

@@ -16,6 +16,9 @@ use crate::config::Settings;
 use crate::control::Peers;
 use crate::error::Result;
 
+/// Streams beyond this many share a queue, where a kernel that waits can hold up another.
+const DEFAULT_HARDWARE_QUEUES: usize = 8;
+
 /// How the links between two ranks run. Ordered from worst to best.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Route {
@@ -61,6 +64,8 @@ pub struct Topology {
     pub routes: Vec<Route>,
     /// By peer.
     pub in_this_process: Vec<bool>,
+    /// The other ranks of this process on this GPU.
+    pub neighbours: Vec<u32>,
     /// Whether device memory is shared through cuMem. The same on all ranks, as are those below.
     pub shares_by_file: bool,
     /// Blocks that every rank can have resident while all ranks on its GPU have as many.
@@ -93,8 +98,21 @@ impl Topology {
         let in_this_process: Vec<_> = seats.iter().map(|s| s.process == own.process).collect();
         let sharers = |seat: &Seat| seats.iter().filter(|other| other.gpu == seat.gpu).count();
         let shares = seats.iter().map(|seat| seat.resident_blocks / sharers(seat) as u32);
-        let topology = Self {
+        let is_near = |seat: &Seat| (seat.process, seat.gpu) == (own.process, own.gpu);
+        let near = (0..).zip(&seats).filter(|&(peer, seat)| peer != rank && is_near(seat));
+        let neighbours: Vec<u32> = near.map(|(peer, _)| peer).collect();
+        let queues = settings.hardware_queues.unwrap_or(DEFAULT_HARDWARE_QUEUES);
+        if neighbours.len() >= queues && neighbours.iter().all(|&peer| peer > rank) {
+            tracing::warn!(
+                "{} ranks of this process share GPU {}, but CUDA_DEVICE_MAX_CONNECTIONS is \
+                 {queues}: they may hang unless one thread drives them in one group",
+                neighbours.len() + 1,
+                device.ordinal()
+            );
+        }
+        Ok(Self {
             rank,
+            neighbours,
             routes: routes.collect(),
             shares_by_file: in_this_process.contains(&false)
                 && seats.iter().all(|seat| seat.has_virtual_memory),
@@ -102,9 +120,7 @@ impl Topology {
             blocks: shares.min().unwrap_or(0),
             machine: seats[0].machine.clone(),
             token: seats[0].random,
-        };
-        topology.log(device);
-        Ok(topology)
+        })
     }
 
     /// The other ranks.
@@ -117,7 +133,7 @@ impl Topology {
         self.routes[peer as usize]
     }
 
-    fn log(&self, device: Device) {
+    pub fn log(&self, device: Device) {
         for route in [Route::SameGpu, Route::NvLink, Route::Pcie, Route::Host] {
             let peers: Vec<_> = self.peers().filter(|&peer| self.route(peer) == route).collect();
             if peers.is_empty() {
@@ -161,17 +177,19 @@ fn routes_seen(gpu: Gpu, own: &Seat, seats: &[Seat]) -> Result<Vec<Route>> {
     let visible = Gpu::all()?.into_iter().map(|gpu| Ok((gpu.uuid()?, gpu)));
     let visible = visible.collect::<Result<Vec<_>>>()?;
     let route = |seat: &Seat| {
-        let has_nvlink = |(a, b)| nvml::machine().has_nvlink(a, b);
-        Ok(match visible.iter().find(|(uuid, _)| *uuid == seat.gpu) {
-            _ if seat.gpu == own.gpu => Route::SameGpu,
-            Some(&(_, peer)) if gpu.can_access(peer)? => {
-                if own.bus_id.zip(seat.bus_id).is_some_and(has_nvlink) {
-                    Route::NvLink
-                } else {
-                    Route::Pcie
-                }
-            }
-            _ => Route::Host,
+        if seat.gpu == own.gpu {
+            return Ok(Route::SameGpu);
+        }
+        let (machine, ends) = (nvml::machine(), own.bus_id.zip(seat.bus_id));
+        let reachable = match visible.iter().find(|(uuid, _)| *uuid == seat.gpu) {
+            Some(&(_, peer)) => gpu.can_access(peer)?,
+            // CUDA_VISIBLE_DEVICES hides a GPU from CUDA's queries, but not from NVML or an import.
+            None => ends.is_some_and(|(a, b)| machine.can_store(a, b)),
+        };
+        Ok(match reachable {
+            false => Route::Host,
+            true if ends.is_some_and(|(a, b)| machine.has_nvlink(a, b)) => Route::NvLink,
+            true => Route::Pcie,
         })
     };
     seats.iter().map(route).collect()

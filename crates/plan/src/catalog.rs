@@ -1,7 +1,7 @@
 //! Verified plans, with the calls that each is meant for.
 
 use std::ops::RangeInclusive;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crate::verify::{Fault, ImpliedWait, Remark, verify};
 use crate::{Footprint, Operand, Placement, Plan, Protocol, Shape, Step, StepId, Wait};
@@ -26,6 +26,7 @@ pub struct Verified {
     /// False for a custom plan, which has no known result to compare.
     pub checked: bool,
     pub remarks: Vec<Remark>,
+    pub(crate) code_words: OnceLock<usize>,
 }
 
 impl Verified {
@@ -58,6 +59,7 @@ impl Verified {
             checked: reports.iter().all(|report| report.checked),
             proofs: reports.into_iter().map(|report| report.proof).collect(),
             remarks,
+            code_words: OnceLock::new(),
             plan,
         })
     }
@@ -74,6 +76,13 @@ pub struct Entry {
     pub bytes: RangeInclusive<u64>,
     /// The only machine type that it serves, if it names one.
     pub machine: Option<String>,
+}
+
+impl Entry {
+    /// Whether both put the same messages on the same links.
+    pub fn runs_as(&self, other: &Self) -> bool {
+        (self.verified.digest, self.protocol) == (other.verified.digest, other.protocol)
+    }
 }
 
 /// Under LL and LL128 a peer can see a message before the sending step has finished with its local

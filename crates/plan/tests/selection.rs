@@ -8,7 +8,7 @@ use oxccl_plan::{Capacity, Collective, Placement, Plan, Protocol};
 const RANKS: u32 = 4;
 const CAPACITY: Capacity = Capacity { message_bytes: 4096, scratch_bytes: 1 << 20, blocks: 8 };
 const HOST: Target = Target::Host { capacity: CAPACITY };
-const GPU: Target = Target::Cuda { capacities: [CAPACITY; 3], channels: 4 };
+const GPU: Target = Target::Cuda { capacities: [CAPACITY; 3], channels: 4, code_words: 1 << 20 };
 
 fn entry(name: &str, collective: Collective, root: u32, instances: u32) -> Entry {
     let builtin = Builtin { algorithm: Algorithm::Ring, collective, ranks: RANKS, root, instances };

@@ -40,6 +40,28 @@ impl Verified {
         let (shape, written_for) = (self.plan.shape, proof.placement);
         lower(&Source { shape, rank, program, order, written_for }, usage)
     }
+
+    /// The most code that one call gives any rank, however its buffers are used, counting two words
+    /// for a step and one for each block, operand and wait. The first use lowers all ranks.
+    pub fn code_words(&self) -> usize {
+        let Shape { collective, ranks, .. } = self.plan.shape;
+        let scalings: &[bool] = if collective.reduces() { &[false, true] } else { &[false] };
+        let words = |(rank, usage)| {
+            let program = self.lower(rank, usage);
+            let division = collective.reduces().then(|| revisit_results(&program));
+            code_words(&program) + division.as_ref().map_or(0, code_words)
+        };
+        let usages = [Placement::InPlace, Placement::OutOfPlace]
+            .into_iter()
+            .flat_map(|placement| scalings.iter().map(move |&scaled| Usage { placement, scaled }));
+        let cases = usages.flat_map(|usage| (0..ranks).map(move |rank| (rank, usage)));
+        *self.code_words.get_or_init(|| cases.map(words).max().unwrap_or(0))
+    }
+}
+
+fn code_words(program: &Program) -> usize {
+    let words = |step: &Step| 2 + step.sources.len() + step.destinations.len() + step.waits.len();
+    program.blocks.len() + program.steps().map(|(_, step)| words(step)).sum::<usize>()
 }
 
 impl Builtin {

@@ -61,6 +61,8 @@ pub enum Target {
         capacities: [Capacity; 3],
         /// Channels that built-ins may use; at least 2.
         channels: u32,
+        /// The most that [`Verified::code_words`](crate::catalog::Verified::code_words) may be.
+        code_words: usize,
     },
 }
 
@@ -137,6 +139,8 @@ pub enum PassedOver {
     Blocks { wanted: u32, resident: u32 },
     #[error(transparent)]
     Memory(#[from] Shortage),
+    #[error("a rank's steps take {wanted} words, and a launch holds only {room}")]
+    Code { wanted: usize, room: usize },
 }
 
 fn describe(range: &RangeInclusive<u64>) -> String {
@@ -239,6 +243,11 @@ impl Selector {
             return Err(PassedOver::Undivided { chunks, count });
         }
         let geometry = self.fit(call, chunks, &entry.verified.footprint, entry.protocol)?;
+        if let Target::Cuda { code_words: room, .. } = self.target
+            && entry.verified.code_words() > room
+        {
+            return Err(PassedOver::Code { wanted: entry.verified.code_words(), room });
+        }
         let origin = Origin::Plan(entry.clone());
         Ok(self.complete(Part { origin, protocol: entry.protocol, offset: 0, geometry }, call))
     }

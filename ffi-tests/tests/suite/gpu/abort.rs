@@ -92,3 +92,28 @@ fn abort_does_not_wait_for_another_communicators_kernel() {
         seat.barrier();
     });
 }
+
+#[test]
+fn a_kernel_that_starts_after_abort_leaves_the_buffers_alone() {
+    on_gpus(2).launch(|seat| {
+        let (gate, rank) = (Rank::join(seat), Rank::join(seat));
+        let [first, second] = [1, 1].map(|value| Buffer::new(&seat.device, &integers(value)));
+        if seat.index == 0 {
+            double(&first, gate.comm, seat.device.stream);
+            double(&second, rank.comm, seat.device.stream);
+            ok!(ncclCommAbort(rank.comm));
+            seat.barrier();
+            assert!(first.read() == integers(2) && second.read() == integers(1));
+        } else {
+            // Rank 0's kernel will find its message there, and have no need to wait.
+            let stream = new_stream();
+            double(&second, rank.comm, stream);
+            seat.barrier();
+            assert_waits(stream);
+            double(&first, gate.comm, seat.device.stream);
+            seat.device.synchronize();
+            ok!(ncclCommAbort(rank.comm));
+        }
+        gate.destroy();
+    });
+}

@@ -76,7 +76,7 @@ fn communicators_that_do_not_fit_together_take_turns() {
     if !is_simulated() {
         return;
     }
-    small_gpus(2, "3").launch(|seat| {
+    let outcome = small_gpus(2, "3").launch(|seat| {
         let ranks: Vec<_> = (0..6).map(|_| Rank::join(seat)).collect();
         let mut calls: Vec<_> = ranks.iter().map(|rank| floats(200_000).prepare(rank)).collect();
         seeded(seat.index).shuffle(&mut calls);
@@ -84,6 +84,8 @@ fn communicators_that_do_not_fit_together_take_turns() {
         calls.into_iter().for_each(Call::check);
         ranks.into_iter().for_each(Rank::destroy);
     });
+    let Some(Outcome { output, .. }) = outcome else { return };
+    assert!(output.contains("its communicators take turns"), "{output}");
 }
 
 #[test]

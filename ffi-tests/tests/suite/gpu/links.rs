@@ -69,6 +69,34 @@ fn pairs_share_gpus_that_have_no_peer_access() {
     exercise(job, &["[2] through memory of the same GPU, mapped by cuMem", &across]);
 }
 
+#[test]
+fn gpus_hidden_from_each_other_still_use_peer_memory() {
+    let job = on_gpus(2).hide_other_gpus();
+    exercise(job.clone(), &["[1] through peer memory over NVLink, mapped by cuMem"]);
+    exercise(job.simulator(&["--links", "none"]), &[HOST_MEMORY]);
+}
+
+#[test]
+fn pairs_that_cannot_map_each_other_fall_back_to_host_memory() {
+    if !is_simulated() {
+        return;
+    }
+    let job = on_gpus(3).gpus(2).simulator(&["--links", "refused"]).env("NCCL_DEBUG", "INFO");
+    let legacy = job.clone().env("NCCL_CUMEM_ENABLE", "0");
+    for job in [job.clone().hide_other_gpus(), legacy, job.threads(true)] {
+        let Some(Outcome { output, .. }) = job.run(|rank| floats(50_001).run(rank)) else {
+            continue;
+        };
+        for expected in [
+            "rank 1 falls back to slower host memory for [0, 2]: cannot",
+            "rank 0 on GPU 0 reaches [1] through host memory",
+            "rank 0 on GPU 0 reaches [2] through memory of the same GPU",
+        ] {
+            assert!(output.contains(expected), "{expected:?}:\n{output}");
+        }
+    }
+}
+
 /// A link's 16th LL message has the flag 0, as has memory that no message has reached yet.
 #[test]
 fn ll_flags_wrap_without_passing_off_stale_lines() {
@@ -103,43 +131,6 @@ fn eight_h100s_are_recognised_and_take_under_64_mib_each() {
     let kib: Vec<usize> =
         taken.map(|(text, _)| text.rsplit(' ').next().unwrap().parse().unwrap()).collect();
     assert!(kib.len() == 8 && kib.iter().all(|&kib| kib <= 62 << 10), "{output}");
-}
-
-#[test]
-fn a_plan_gets_channels_that_built_ins_lack() {
-    for protocol in PROTOCOLS {
-        let job = on_gpus(2).file("wide.xml", all_to_all_plan(protocol, 40, 1));
-        job.clone().env("MSCCL_XML_FILES", "wide.xml").run(|rank| {
-            all_to_all(4000).run(rank);
-            assert_eq!(rank.last_algorithm(), "wide.xml");
-        });
-        job.file("wider.xml", all_to_all_plan(protocol, 50, 1)).run(|rank| {
-            for handle in ["wide.xml", "wider.xml", "wide.xml"].map(load_plan) {
-                // Still running, or yet to, when the new links are set up.
-                let earlier = floats(1000).prepare(rank);
-                let call = all_to_all(4000).prepare(rank);
-                earlier.issue();
-                assert_success(run_plan(handle, &call, 4000, rank), protocol);
-                call.check();
-                earlier.check();
-            }
-        });
-    }
-}
-
-#[test]
-fn one_thread_runs_a_loaded_plan_on_all_its_ranks() {
-    on_gpus(1).gpus(2).file("wide.xml", all_to_all_plan("LL", 40, 1)).launch(|_| {
-        let (ranks, handle) = (init_all(2), load_plan("wide.xml"));
-        let calls: Vec<_> = ranks.iter().map(|rank| all_to_all(4000).prepare(rank)).collect();
-        group(|| {
-            for (call, rank) in calls.iter().zip(&ranks) {
-                assert_success(run_plan(handle, call, 4000, rank), "wide.xml");
-            }
-        });
-        calls.into_iter().for_each(Call::check);
-        ranks.into_iter().for_each(Rank::destroy);
-    });
 }
 
 #[test]

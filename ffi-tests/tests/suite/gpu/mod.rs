@@ -2,8 +2,10 @@
 
 mod abort;
 mod arithmetic;
+mod contexts;
 mod launches;
 mod links;
+mod plans;
 mod streams;
 
 use std::ffi::CString;
@@ -39,6 +41,26 @@ fn assert_waits(stream: Stream) {
     thread::sleep(Duration::from_millis(150));
     // SAFETY: a live stream.
     assert_eq!(unsafe { (cuda::driver().cuStreamQuery)(stream) }, cuda::NOT_READY);
+}
+
+fn new_stream() -> Stream {
+    let mut stream = std::ptr::null_mut();
+    cuda!(cuStreamCreate(&mut stream, cuda::STREAM_NON_BLOCKING));
+    stream
+}
+
+/// Doubles the 256 integers in `buffer`, which are the same on both ranks.
+fn try_double(buffer: &Buffer, comm: Comm, stream: Stream) -> Code {
+    call!(ncclAllReduce(buffer.at(0), buffer.at(0), 256, Type::U32 as i32, 0, comm, stream))
+}
+
+#[track_caller]
+fn double(buffer: &Buffer, comm: Comm, stream: Stream) {
+    assert_success(try_double(buffer, comm, stream), "an all-reduce");
+}
+
+fn integers(value: u64) -> Vec<u8> {
+    Type::U32.pack([value; 256])
 }
 
 /// `ranks` ranks of one communicator for this thread to drive, each with a stream of its own.

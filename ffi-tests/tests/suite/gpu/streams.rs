@@ -10,21 +10,6 @@ fn current_context() -> cuda::Context {
     context
 }
 
-fn new_stream() -> Stream {
-    let mut stream = null_mut();
-    cuda!(cuStreamCreate(&mut stream, cuda::STREAM_NON_BLOCKING));
-    stream
-}
-
-/// Doubles the 256 integers in `buffer`, which are the same on both ranks.
-fn double(buffer: &Buffer, comm: Comm, stream: Stream) {
-    ok!(ncclAllReduce(buffer.at(0), buffer.at(0), 256, Type::U32 as i32, 0, comm, stream));
-}
-
-fn integers(value: u64) -> Vec<u8> {
-    Type::U32.pack([value; 256])
-}
-
 #[test]
 fn a_call_returns_before_its_peer_has_made_it() {
     on_gpus(2).launch(|seat| {
@@ -177,5 +162,67 @@ fn communicators_come_and_go_while_another_waits() {
         }
         call.check();
         rank.destroy();
+    });
+}
+
+#[test]
+fn a_rank_is_refused_a_place_behind_a_neighbour_that_waits_for_it() {
+    on_gpus(2).gpus(1).threads(true).launch(|seat| {
+        let (rank, own) = (Rank::join(seat), seat.device.stream);
+        let mut blocking = null_mut();
+        cuda!(cuStreamCreate(&mut blocking, 0));
+        let firsts = seat.exchange(&(own as usize).to_ne_bytes()).swap_remove(0);
+        let firsts = usize::from_ne_bytes(firsts.try_into().unwrap()) as Stream;
+        for streams in [[firsts; 2], [null_mut(); 2], [null_mut(), blocking]] {
+            let buffer = Buffer::new(&rank.device, &integers(1));
+            seat.barrier();
+            if seat.index == 0 {
+                double(&buffer, rank.comm, streams[0]);
+            }
+            seat.barrier();
+            if seat.index == 1 {
+                let code = try_double(&buffer, rank.comm, streams[1]);
+                assert_failure(code, INVALID_USAGE, &["behind rank 0", "stream of its own"]);
+                double(&buffer, rank.comm, own);
+            }
+            cuda!(cuStreamSynchronize(streams[0]));
+            assert!(buffer.read() == integers(2));
+        }
+        rank.destroy();
+    });
+}
+
+#[test]
+fn more_ranks_on_a_gpu_than_hardware_queues_are_warned_of() {
+    for (queues, warnings) in [("3", 0), ("2", 1)] {
+        let job = on_gpus(3).gpus(1).threads(true).env("CUDA_DEVICE_MAX_CONNECTIONS", queues);
+        let Some(Outcome { output, .. }) = job.run(|_| ()) else { continue };
+        assert_eq!(output.matches("3 ranks of this process share").count(), warnings, "{output}");
+    }
+}
+
+#[test]
+fn a_bad_stream_enqueues_nothing_and_leaves_the_communicator_usable() {
+    // A real driver may crash on a stale handle.
+    if !is_simulated() {
+        return;
+    }
+    on_gpus(1).gpus(2).launch(|_| {
+        let (ranks, stale) = (init_all(2), new_stream());
+        cuda!(cuStreamDestroy_v2(stale));
+        let buffers: Vec<_> = ranks.iter().map(|r| Buffer::new(&r.device, &integers(1))).collect();
+        let both = |second: Stream| {
+            ok!(ncclGroupStart());
+            double(&buffers[0], ranks[0].comm, ranks[0].device.stream);
+            double(&buffers[1], ranks[1].comm, second);
+            call!(ncclGroupEnd())
+        };
+        for bad in [stale, ranks[0].device.stream] {
+            assert_ne!(try_double(&buffers[1], ranks[1].comm, bad), SUCCESS);
+            assert_ne!(both(bad), SUCCESS);
+        }
+        assert_success(both(ranks[1].device.stream), "the group");
+        assert!(buffers.iter().all(|buffer| buffer.read() == integers(2)));
+        ranks.into_iter().for_each(Rank::destroy);
     });
 }

@@ -1,0 +1,103 @@
+//! Contexts that come and go, and the memory that communicators leave in them.
+
+use std::ptr::null_mut;
+
+use super::*;
+
+fn free_bytes() -> usize {
+    let (mut free, mut total) = (0, 0);
+    cuda!(cuMemGetInfo_v2(&mut free, &mut total));
+    free
+}
+
+/// Ends a communicator while another's kernel waits, so that rank 0 cannot free its memory yet.
+/// Returns the other, now idle, and how much memory was free at the time.
+fn leave_memory_behind(seat: &Seat) -> (Rank, usize) {
+    let (rank, doomed) = (Rank::join(seat), Rank::join(seat));
+    let call = floats(100).prepare(&rank);
+    if seat.index == 0 {
+        call.issue();
+    }
+    doomed.destroy();
+    let free = free_bytes();
+    seat.barrier();
+    if seat.index == 1 {
+        call.issue();
+    }
+    seat.device.synchronize();
+    // Its buffers stay, so as not to count as memory that has come back.
+    std::mem::forget(call);
+    (rank, free)
+}
+
+#[test]
+fn a_primary_context_that_is_current_but_inactive_is_started() {
+    on_gpus(1).launch(|seat| {
+        let mut memory = null_mut();
+        cuda!(cuDevicePrimaryCtxRelease_v2(0));
+        ok!(ncclMemAlloc(&mut memory, 100));
+        ok!(ncclMemFree(memory));
+
+        cuda!(cuDevicePrimaryCtxRelease_v2(0));
+        let mut rank = Rank::join(seat);
+        rank.device.stream = new_stream();
+        floats(100).run(&rank);
+        rank.destroy();
+    });
+}
+
+#[test]
+fn finalize_and_allocation_free_what_was_put_off() {
+    if !is_simulated() {
+        return;
+    }
+    for by_finalize in [true, false] {
+        on_gpus(2).env("NCCL_CUMEM_ENABLE", "0").launch(|seat| {
+            let (rank, free) = leave_memory_behind(seat);
+            if by_finalize {
+                ok!(ncclCommFinalize(rank.comm));
+            } else {
+                ok!(ncclMemAlloc(&mut null_mut(), 100));
+            }
+            assert!(seat.index == 1 || free_bytes() > free + (32 << 20));
+            rank.destroy();
+        });
+    }
+}
+
+#[test]
+fn nothing_from_before_a_reset_is_used_or_freed_after_it() {
+    let outcome = on_gpus(2).env("NCCL_CUMEM_ENABLE", "0").launch(|seat| {
+        let (old, _) = leave_memory_behind(seat);
+        seat.barrier();
+        cuda!(cuDevicePrimaryCtxReset_v2(seat.device.ordinal as i32));
+        let device = Device::open(Executor::Cuda, seat.index, seat.ranks);
+        let code = try_double(&Buffer::new(&device, &integers(1)), old.comm, device.stream);
+        assert_failure(code, CUDA_ERROR, &["has been reset"]);
+
+        let rank = Rank { device, ..Rank::join(seat) };
+        ok!(ncclCommAbort(old.comm));
+        floats(100).run(&rank);
+        rank.destroy();
+    });
+    // The simulator reports each use of a stale handle or address.
+    let Some(Outcome { output, .. }) = outcome else { return };
+    assert!(!output.contains("gpusim:"), "{output}");
+}
+
+#[test]
+fn one_thread_ends_a_communicator_while_another_launches() {
+    let job = on_gpus(2).gpus(1).threads(true).deadline(Duration::from_secs(60));
+    job.env("NCCL_BUFFSIZE", "8192").launch(|seat| {
+        let (rank, buffer) = (Rank::join(seat), Buffer::new(&seat.device, &integers(1)));
+        for round in 0..30 {
+            Rank::join(seat).destroy();
+            // Aims the launch at different moments of the other thread's freeing.
+            thread::sleep(Duration::from_micros(10 * round));
+            double(&buffer, rank.comm, rank.device.stream);
+            rank.device.synchronize();
+        }
+        assert!(buffer.read() == integers(1 << 30));
+        rank.destroy();
+    });
+}
