@@ -1,7 +1,8 @@
 # make build                 the library, the `oxccl` command and `gpusim`, in target/release
 # make demo                  verifies a plan and runs it, on host memory and on simulated GPUs
 # make test [ONLY=FILTER]    formatting, lints and all tests; or only the tests that match
-# make install [PREFIX=DIR]  the library under NCCL's name, its headers, and the command
+# make install [PREFIX=DIR]  the library under NCCL's name, its headers, and the command; as root,
+#                            after building as yourself: `sudo make -o build install`
 #
 # Needs Rust, a C and C++ compiler, and Python with pip. Other tools are fetched from PyPI into
 # $(TOOLS), unless NVCC or LIBCLANG_PATH name your own.
@@ -10,6 +11,9 @@ PREFIX ?= /usr/local
 CARGO ?= cargo
 PYTHON ?= python3
 TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/oxccl
+ifneq ($(words $(TOOLS)),1)
+$(error make cannot use the folder '$(TOOLS)'; give TOOLS=DIR, with no space in it)
+endif
 
 RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
 # Every cargo command takes the same packages and profile, so that each reuses the others' work.
@@ -62,7 +66,9 @@ test: $(if $(ONLY),,lint) | $(BUILD_TOOLS) $(TEST_TOOLS)
 	$(CARGO) build $(CARGO_FLAGS) --all-targets
 	$(CARGO) test $(CARGO_FLAGS) --no-fail-fast -- $(ONLY)
 
-ROOT := $(DESTDIR)$(abspath $(PREFIX))
+# Not make's `abspath`, which splits at spaces. Some shells leave a `~` after `=` alone.
+FULL_PREFIX = $(shell realpath -ms -- '$(if $(filter ~ ~/%,$(firstword $(PREFIX))),$(subst ~,$(HOME),$(PREFIX)),$(PREFIX))')
+ROOT = $(DESTDIR)$(FULL_PREFIX)
 
 install: build
 	install -D -m 755 $(RELEASE)/oxccl '$(ROOT)/bin/oxccl'
@@ -71,7 +77,7 @@ install: build
 	install -D -m 644 -t '$(ROOT)/include' include/*.h
 	install -D -m 644 -t '$(ROOT)/lib/cmake/NCCL' packaging/*.cmake
 	install -d '$(ROOT)/lib/pkgconfig'
-	{ echo 'prefix=$(abspath $(PREFIX))'; cat packaging/nccl.pc.in; } > '$(ROOT)/lib/pkgconfig/nccl.pc'
+	{ echo 'prefix=$(FULL_PREFIX)'; cat packaging/nccl.pc.in; } > '$(ROOT)/lib/pkgconfig/nccl.pc'
 
 # A folder of the wheels in the variable of its name. It appears whole or not at all.
 $(TOOLS)/%:

@@ -95,3 +95,9 @@ fn under_a_launcher_each_process_is_one_rank() {
     assert_eq!(other, (0, vec![], String::new()));
     assert!(first.0 == 0 && first.1[0].starts_with("1024 128 float"), "{first:?}");
 }
+
+#[test]
+fn a_plan_that_only_one_rank_could_read_is_refused() {
+    let (code, _, errors) = bench("allreduce -n 4 --plan /dev/null");
+    assert!(code == 1 && errors.contains("not a regular file"), "{errors}");
+}

@@ -17,6 +17,13 @@ fn make(arguments: &[&str]) -> String {
     run_to_success(make.args(arguments), DEADLINE)
 }
 
+#[test]
+fn a_prefix_may_have_spaces_or_a_tilde() {
+    let commands =
+        make(&["--dry-run", "install", "HOME=/home/a b", "TOOLS=/x", "PREFIX=~/my prefix"]);
+    assert!(commands.contains("'/home/a b/my prefix/lib/libnccl.so.2'"), "{commands}");
+}
+
 fn install() -> TempDir {
     let prefix = TempDir::new().unwrap();
     make(&["install", &format!("PREFIX={}", prefix.path().display())]);

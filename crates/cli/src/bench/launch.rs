@@ -4,7 +4,7 @@ use std::os::unix::process::parent_id;
 use std::process::{Child, Command, ExitCode};
 use std::{env, io};
 
-use rustix::process::{Signal, WaitId, WaitIdOptions, set_parent_process_death_signal, waitid};
+use rustix::process::{Signal, set_parent_process_death_signal};
 
 use super::Result;
 use crate::Outcome;
@@ -117,7 +117,8 @@ struct Ranks(Vec<(u32, Child)>);
 impl Ranks {
     fn next_to_exit(&mut self) -> io::Result<(u32, Child)> {
         loop {
-            waitid(WaitId::All, WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)?;
+            // Waiting for any child would also see those that a shell's `exec` left to us.
+            std::thread::sleep(std::time::Duration::from_millis(20));
             for at in 0..self.0.len() {
                 if self.0[at].1.try_wait()?.is_some() {
                     return Ok(self.0.remove(at));

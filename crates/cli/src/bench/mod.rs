@@ -16,8 +16,8 @@ use oxccl::arithmetic::DataType;
 use oxccl_plan::Placement;
 use oxccl_plan::catalog::Entry;
 
-use crate::Outcome;
 use crate::size::parse_bytes;
+use crate::{Outcome, printable};
 use launch::Seat;
 use library::{Buffer, Communicator};
 use table::{Measurement, Row};
@@ -99,7 +99,8 @@ pub fn run(args: &Args) -> Outcome {
         let measurements = [measure(Placement::OutOfPlace)?, measure(Placement::InPlace)?];
         let (algorithm, protocol) = communicator.last_algorithm();
         wrong += measurements.iter().map(|measurement| measurement.wrong).sum::<u64>();
-        plan_ran |= plan.as_ref().is_some_and(|entry| entry.name == algorithm);
+        plan_ran |= by_plan && plan.as_ref().is_some_and(|entry| entry.name == algorithm);
+        let algorithm = printable(&algorithm);
         writeln!(out, "{}", Row { workload: &workload, measurements, algorithm, protocol })?;
     }
     writeln!(out, "# Wrong elements: {wrong}")?;
@@ -133,6 +134,13 @@ impl Args {
 
     fn load_plan(&self, ranks: u32) -> Result<Option<Entry>> {
         let Some(path) = &self.plan else { return Ok(None) };
+        if path.metadata().is_ok_and(|file| !file.is_file()) {
+            return Err(format!(
+                "{} is not a regular file, and each rank must read it",
+                path.display()
+            )
+            .into());
+        }
         let entry = oxccl::plans::load_file(path)?;
         let shape = entry.verified.plan.shape;
         if (Operation::Collective(shape.collective), shape.ranks) != (self.collective, ranks) {
@@ -157,7 +165,7 @@ fn measure(
 ) -> Result<Measurement> {
     let rank = team.rank;
     let (input_bytes, output_bytes) = workload.buffer_bytes();
-    // In place, a message could overwrite what has yet to be sent.
+    // Sends and receives have no in-place form, so both their runs use separate buffers.
     let (allocation, input_at, output_at) = match (placement, workload.in_place_offsets(rank)) {
         (Placement::InPlace, Some((input, output))) => {
             (input_bytes.max(output_bytes), input, output)
