@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 use crate::api::{Address, Stream};
 
 pub type Context = *mut c_void;
+pub type Handle = *mut c_void;
 
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const NOT_READY: c_int = 600;
@@ -24,6 +25,15 @@ crate::c_functions!(Driver {
     fn cuStreamDestroy_v2(Stream) -> c_int;
     fn cuStreamQuery(Stream) -> c_int;
     fn cuStreamSynchronize(Stream) -> c_int;
+    fn cuStreamWaitEvent(Stream, Handle, c_uint) -> c_int;
+    fn cuEventCreate(*mut Handle, c_uint) -> c_int;
+    fn cuEventRecord(Handle, Stream) -> c_int;
+    fn cuStreamBeginCapture_v2(Stream, c_uint) -> c_int;
+    fn cuStreamEndCapture(Stream, *mut Handle) -> c_int;
+    fn cuGraphInstantiateWithFlags(*mut Handle, Handle, u64) -> c_int;
+    fn cuGraphLaunch(Handle, Stream) -> c_int;
+    fn cuGraphDestroy(Handle) -> c_int;
+    fn cuGraphExecDestroy(Handle) -> c_int;
     fn cuMemGetInfo_v2(*mut usize, *mut usize) -> c_int;
     fn cuMemAlloc_v2(*mut Address, usize) -> c_int;
     fn cuMemFree_v2(Address) -> c_int;

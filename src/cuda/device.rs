@@ -1,10 +1,12 @@
 //! A GPU, and the context in which a communicator uses it.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute, CUresult, CUuuid};
+use cudarc::driver::sys::{
+    CUcontext, CUdevice, CUdevice_attribute, CUresult, CUstreamCaptureMode, CUuuid,
+};
 
 use super::driver::{self, Status, api};
 use super::stream::{Event, Stream};
@@ -88,10 +90,18 @@ pub struct Device {
 }
 
 /// Keeps a device's context current on this thread, then restores the one before it.
-pub(super) struct Entered(PhantomData<*const ()>);
+pub(super) struct Entered {
+    /// To restore as well.
+    capture_mode: Option<c_uint>,
+    on_this_thread: PhantomData<*const ()>,
+}
 
 impl Drop for Entered {
     fn drop(&mut self) {
+        if let Some(mode) = &mut self.capture_mode {
+            // SAFETY: the driver swaps one integer.
+            let _ = unsafe { (api().cuThreadExchangeStreamCaptureMode)(mode) };
+        }
         // SAFETY: this pops what `enter` pushed, on the same thread.
         let _ = unsafe { (api().cuCtxPopCurrent_v2)(&mut null_mut()) };
     }
@@ -194,15 +204,27 @@ impl Device {
         Stream::DEFAULT.synchronize()
     }
 
+    /// Also lets this thread allocate, free, query and wait. Otherwise those would spoil a stream
+    /// capture that the program has under way, even on another thread.
+    pub(super) fn enter(&self) -> Result<Entered> {
+        let mut entered = self.enter_to_launch()?;
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as c_uint;
+        // SAFETY: the driver swaps one integer.
+        unsafe { (api().cuThreadExchangeStreamCaptureMode)(&mut mode) }
+            .or_cannot("set the capture mode")?;
+        entered.capture_mode = Some(mode);
+        Ok(entered)
+    }
+
     /// Fails once the context has been reset or destroyed.
     #[inline]
-    pub(super) fn enter(&self) -> Result<Entered> {
+    pub(super) fn enter_to_launch(&self) -> Result<Entered> {
         if id_of(self.context())? != self.context_id {
             fail!(Cuda, "GPU {} has been reset since oxccl began to use it", self.ordinal);
         }
         // SAFETY: the context is a live one.
         unsafe { (api().cuCtxPushCurrent_v2)(self.context()) }.or_cannot("enter a CUDA context")?;
-        Ok(Entered(PhantomData))
+        Ok(Entered { capture_mode: None, on_this_thread: PhantomData })
     }
 
     /// Lets this device's kernels use what `peer` has allocated.

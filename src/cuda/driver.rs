@@ -7,9 +7,10 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::{
-    CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction, CUipcMemHandle,
-    CUmemAccessDesc, CUmemAllocationGranularity_flags, CUmemAllocationHandleType,
-    CUmemAllocationProp, CUmemGenericAllocationHandle, CUmodule, CUresult, CUstream, CUuuid,
+    CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction, CUgraph,
+    CUipcMemHandle, CUmemAccessDesc, CUmemAllocationGranularity_flags, CUmemAllocationHandleType,
+    CUmemAllocationProp, CUmemGenericAllocationHandle, CUmodule, CUresult, CUstream, CUuserObject,
+    CUuuid,
 };
 use libloading::Library;
 
@@ -112,10 +113,19 @@ functions! {
         cuStreamWaitEvent(CUstream, CUevent, c_uint);
         cuStreamGetCtx(CUstream, *mut CUcontext);
         cuStreamGetFlags(CUstream, *mut c_uint);
-        cuStreamIsCapturing(CUstream, *mut c_uint);
+        cuStreamGetCaptureInfo_v2(
+            CUstream, *mut c_uint, *mut u64, *mut CUgraph, *mut *const c_void, *mut usize
+        );
+        cuThreadExchangeStreamCaptureMode(*mut c_uint);
+        cuUserObjectCreate(
+            *mut CUuserObject, *mut c_void, unsafe extern "C" fn(*mut c_void), c_uint, c_uint
+        );
+        cuUserObjectRelease(CUuserObject, c_uint);
+        cuGraphRetainUserObject(CUgraph, CUuserObject, c_uint, c_uint);
         cuEventCreate(*mut CUevent, c_uint);
         cuEventDestroy_v2(CUevent);
         cuEventRecord(CUevent, CUstream);
+        cuEventRecordWithFlags(CUevent, CUstream, c_uint);
         cuEventQuery(CUevent);
     }
 }

@@ -1,4 +1,4 @@
-//! Puts a group's work on the callers' streams, with one launch for each GPU.
+//! Puts a group's work on the callers' streams, with one launch for each GPU and capture.
 //!
 //! Separate launches on one stream would run in turn, and the first could wait for ever for a peer
 //! that needs the second.
@@ -6,11 +6,12 @@
 use smallvec::SmallVec;
 
 use super::abi::{INLINE_WORDS, WORD_BYTES};
+use super::device::Device;
 use super::executor::Executor;
 use super::layout::SPILL_BYTES;
 use super::neighbours::Launching;
 use super::retire;
-use super::stream::Stream;
+use super::stream::{Capture, Stream};
 use super::work::{self, Demand};
 use crate::error::{Result, fail};
 use crate::launch::{Launch, Transfer};
@@ -28,7 +29,7 @@ pub struct Share<'a> {
 
 /// A group whose streams can be used.
 pub struct Accepted<'s, 'a> {
-    /// By device.
+    /// By destination.
     shares: &'s mut [Share<'a>],
     _launching: Vec<Launching>,
 }
@@ -36,15 +37,16 @@ pub struct Accepted<'s, 'a> {
 /// Checks a group's streams. A refusal enqueues nothing, and leaves the executors usable.
 #[inline]
 pub fn accept<'s, 'a>(shares: &'s mut [Share<'a>]) -> Result<Accepted<'s, 'a>> {
+    shares.iter_mut().try_for_each(check_streams)?;
     // Tokens order communicators alike on all ranks, in case they must take turns on a GPU.
-    shares.sort_by_key(|share| (share.executor.device, share.executor.token()));
+    shares.sort_by_key(|share| (destination(share), share.executor.token()));
     let mut launching = Vec::new();
-    for shares in shares.chunk_by(on_one_device) {
-        let (_entered, streams) = (shares[0].executor.device.enter()?, streams_of(shares));
-        streams.iter().try_for_each(|&stream| check_stream(shares[0].executor, stream))?;
+    for shares in shares.chunk_by(go_together) {
         for share in shares {
             if let Some(claims) = &share.executor.claims {
-                launching.push(claims.claim(&streams, &awaited_neighbours(share, shares))?);
+                let (awaited, (_, capture)) =
+                    (awaited_neighbours(share, shares), destination(share));
+                launching.push(claims.claim(&streams_of(shares), capture, &awaited)?);
             }
         }
     }
@@ -58,14 +60,18 @@ impl Accepted<'_, '_> {
     /// The addresses in the shares are valid on their GPUs until the work has run.
     pub unsafe fn enqueue(self) -> Result<()> {
         let _no_freeing = retire::postpone();
-        let mut by_device = self.shares.chunk_by_mut(on_one_device);
+        let mut by_destination = self.shares.chunk_by_mut(go_together);
         // SAFETY: the caller vouches for the addresses.
-        by_device.try_for_each(|shares| unsafe { enqueue_on_device(shares) })
+        by_destination.try_for_each(|shares| unsafe { enqueue_together(shares) })
     }
 }
 
-fn on_one_device(a: &Share<'_>, b: &Share<'_>) -> bool {
-    a.executor.device == b.executor.device
+fn destination(share: &Share<'_>) -> (Device, Option<Capture>) {
+    (share.executor.device, share.executor.sequence.capture)
+}
+
+fn go_together(a: &Share<'_>, b: &Share<'_>) -> bool {
+    destination(a) == destination(b)
 }
 
 /// Each once.
@@ -79,15 +85,26 @@ fn streams_of(shares: &[Share<'_>]) -> Streams {
     streams
 }
 
-fn check_stream(executor: &Executor, stream: Stream) -> Result<()> {
-    if stream.is_capturing()? {
-        fail!(InvalidUsage, "this version of oxccl cannot be captured in a CUDA graph");
-    }
-    // A green context has a handle of its own, so only trying tells whether its streams will do.
-    if stream.context()? != executor.device.context() && stream.record(&executor.junction).is_err()
-    {
-        let gpu = executor.device.ordinal();
-        fail!(InvalidArgument, "the stream is not of the communicator's context on GPU {gpu}");
+/// Also notes which capture they are part of.
+fn check_streams(Share { executor, streams, .. }: &mut Share<'_>) -> Result<()> {
+    let _entered = executor.device.enter_to_launch()?;
+    for (index, &handle) in streams.iter().enumerate() {
+        let stream = Stream(handle);
+        let capture = stream.capture()?;
+        if index > 0 && capture != executor.sequence.capture {
+            fail!(
+                InvalidUsage,
+                "the streams of one communicator in a group must all be captured in the same \
+                 graph, or none of them captured"
+            );
+        }
+        executor.sequence.capture = capture;
+        // Trying is what tells: a green context's streams may do, and a capture restricts queries.
+        let is_ours = capture.is_none() && stream.context()? == executor.device.context();
+        if !is_ours && stream.record(&executor.junction).is_err() {
+            let gpu = executor.device.ordinal();
+            fail!(InvalidArgument, "the stream is not of the communicator's context on GPU {gpu}");
+        }
     }
     Ok(())
 }
@@ -106,24 +123,24 @@ fn awaited_neighbours(share: &Share<'_>, together: &[Share<'_>]) -> Vec<u32> {
     neighbours.filter(|&peer| !is_along(peer) && is_needed(peer)).collect()
 }
 
-unsafe fn enqueue_on_device(shares: &mut [Share<'_>]) -> Result<()> {
-    let (_entered, streams) = (shares[0].executor.device.enter()?, streams_of(shares));
+unsafe fn enqueue_together(shares: &mut [Share<'_>]) -> Result<()> {
+    let (_entered, streams) = (shares[0].executor.device.enter_to_launch()?, streams_of(shares));
     let Some((&first, others)) = streams.split_first() else { return Ok(()) };
 
     for &other in others {
         other.record(&shares[0].executor.junction)?;
         first.wait_for(&shares[0].executor.junction)?;
     }
-    for share in shares.iter() {
-        first.wait_for(&share.executor.last_launch)?;
+    for share in shares.iter_mut() {
+        share.executor.sequence.precede(first)?;
     }
     // SAFETY: the caller vouches for the addresses.
     let launched = unsafe { launch_in_waves(shares, first) };
     // Even after a failure, some kernels may be on the stream and need the executors' memory.
     for share in shares.iter() {
-        first.record(&share.executor.last_launch)?;
+        share.executor.sequence.advance(first)?;
     }
-    others.iter().try_for_each(|other| other.wait_for(&shares[0].executor.last_launch))?;
+    others.iter().try_for_each(|other| shares[0].executor.sequence.precede(*other))?;
     launched
 }
 

@@ -18,6 +18,7 @@ use super::links::{Connector, Ports};
 use super::neighbours::Claims;
 use super::nvml;
 use super::retire::{self, Holdings};
+use super::sequence::Sequence;
 use super::stream::{Event, Stream};
 use super::topology::Topology;
 use crate::config::Settings;
@@ -92,8 +93,7 @@ pub struct Executor {
     pub(super) codes: Vec<Option<Code>>,
     /// Kept between launches, so that describing one allocates nothing.
     pub(super) words: Words,
-    /// Recorded after each launch. The next waits for it, since it may be on another stream.
-    pub(super) last_launch: Arc<Event>,
+    pub(super) sequence: Sequence,
     /// Joins a group's other streams into its first.
     pub(super) junction: Event,
     /// Only for a rank that has neighbours.
@@ -115,9 +115,9 @@ impl Executor {
         settings: &Settings,
         entries: &[Entry],
     ) -> Result<Self> {
-        let (junction, last_launch) = (Event::new(device)?, Arc::new(Event::new(device)?));
+        let (junction, sequence) = (Event::new(device)?, Sequence::new(device)?);
         // Declared first, so that on failure it is the last to let go of the kernels.
-        let mut holdings = Holdings::new(Kernels::of(device)?, last_launch.clone());
+        let mut holdings = Holdings::new(Kernels::of(device)?, sequence.last_launch.clone());
         let kernels = Kernels::of(device)?;
         let (abort, _) = HostMemory::create(device, WORD_BYTES)?;
         let (abort_word, abort_pages) = (abort.address, abort.pages.clone());
@@ -140,7 +140,7 @@ impl Executor {
         }
         .connect(peers, links, private_bytes, RANK_STATE_BYTES)?;
         topology.log(device);
-        let claims = Claims::of(device, &topology, &last_launch);
+        let claims = Claims::of(device, &topology, &sequence.last_launch);
 
         Ok(Self {
             device,
@@ -151,7 +151,7 @@ impl Executor {
             private: Private::at(arena, &sizes).0,
             codes: Vec::new(),
             words: Words::default(),
-            last_launch,
+            sequence,
             junction,
             claims,
             has_taken_turns: false,
@@ -230,7 +230,7 @@ impl Executor {
     /// Polls, since a thread blocked in the driver could not be released.
     fn wait_for_last_launch(&self, give_up: impl Fn() -> bool) -> Result<()> {
         let mut pause = Duration::from_micros(10);
-        while !self.last_launch.is_done()? && !give_up() {
+        while !self.sequence.last_launch.is_done()? && !give_up() {
             std::thread::sleep(pause);
             pause = (2 * pause).min(Duration::from_millis(2));
         }
@@ -264,7 +264,8 @@ impl Executor {
             let end = address + size_of_val(words.as_slice()) as u64;
             if end <= self.private.store_end {
                 // SAFETY: nothing else has been given this part of the store.
-                unsafe { self.kernels.write(stream, address, words) }?;
+                let store = |stream| unsafe { self.kernels.write(stream, address, words) };
+                self.sequence.run_once(stream, store)?;
                 (self.private.store_next, code.residence) = (end, Residence::Device(address));
             }
         }

@@ -17,6 +17,7 @@ mod memory;
 mod neighbours;
 mod nvml;
 mod retire;
+mod sequence;
 mod stream;
 mod topology;
 mod work;

@@ -8,7 +8,7 @@ use std::thread::{self, ThreadId};
 use parking_lot::Mutex;
 
 use super::device::Device;
-use super::stream::{Event, Stream};
+use super::stream::{Capture, Event, Stream};
 use super::topology::Topology;
 use crate::error::{Result, fail};
 
@@ -22,10 +22,15 @@ enum Order {
     PerThread(ThreadId),
     Blocking(Stream),
     NonBlocking(Stream),
+    /// Its work runs only when the graph does, so it is never finished.
+    Captured(Stream, Capture),
 }
 
 impl Order {
-    fn of(stream: Stream) -> Result<Self> {
+    fn of(stream: Stream, capture: Option<Capture>) -> Result<Self> {
+        if let Some(capture) = capture {
+            return Ok(Self::Captured(stream, capture));
+        }
         Ok(match stream {
             Stream::DEFAULT | Stream::LEGACY => Self::Default,
             Stream::PER_THREAD => Self::PerThread(thread::current().id()),
@@ -37,7 +42,7 @@ impl Order {
     fn follows(self, earlier: Self) -> bool {
         match (self, earlier) {
             (Self::Default, other) | (other, Self::Default) => {
-                !matches!(other, Self::NonBlocking(_))
+                !matches!(other, Self::NonBlocking(_) | Self::Captured(..))
             }
             _ => self == earlier,
         }
@@ -86,8 +91,15 @@ impl Claims {
 
     /// Notes that work on `streams` will wait for `awaited`. Refuses if one of those has unfinished
     /// work ahead of it that waits for this rank.
-    pub fn claim(self: &Arc<Self>, streams: &[Stream], awaited: &[u32]) -> Result<Launching> {
-        let orders = streams.iter().map(|&stream| Order::of(stream)).collect::<Result<Vec<_>>>()?;
+    pub fn claim(
+        self: &Arc<Self>,
+        streams: &[Stream],
+        capture: Option<Capture>,
+        awaited: &[u32],
+    ) -> Result<Launching> {
+        let _entered = self.home.0.enter_to_launch()?;
+        let orders =
+            streams.iter().map(|&stream| Order::of(stream, capture)).collect::<Result<Vec<_>>>()?;
         let all = ALL.lock();
         let is_awaited =
             |other: &Arc<Self>| other.home == self.home && awaited.contains(&other.rank);
@@ -96,7 +108,7 @@ impl Claims {
         };
         for other in all.iter().filter_map(Weak::upgrade).filter(is_awaited) {
             let state = other.state.lock();
-            if state.waits.iter().any(is_ahead) && other.is_busy(&state) {
+            if state.waits.iter().any(is_ahead) && (capture.is_some() || other.is_busy(&state)) {
                 fail!(
                     InvalidUsage,
                     "rank {} would be queued behind rank {}, which shares its GPU and waits for \
@@ -108,7 +120,9 @@ impl Claims {
         }
         let mut state = self.state.lock();
         if !state.waits.is_empty() && !self.is_busy(&state) {
-            state.waits.clear();
+            state
+                .waits
+                .retain(|wait| matches!(wait.0, Order::Captured(_, of) if Some(of) == capture));
         }
         for wait in orders.iter().flat_map(|&order| awaited.iter().map(move |&rank| (order, rank)))
         {

@@ -5,14 +5,19 @@
 //! process has work in flight. What must wait is tried again whenever one is made, is finalized or
 //! ends, and by `ncclMemAlloc`.
 
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
+use cudarc::driver::sys::{CUgraph, CUuserObject_flags};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
+use super::driver::api;
 use super::host_memory::HostMemory;
 use super::kernels::Kernels;
 use super::memory::DeviceMemory;
-use super::stream::Event;
+use super::stream::{Capture, Event};
+use crate::error::Result;
 
 static RETIRED: Mutex<Vec<Contents>> = Mutex::new(Vec::new());
 /// For each executor, live or retired, the event after its last launch.
@@ -25,6 +30,46 @@ static LAUNCHING: RwLock<()> = RwLock::new(());
 #[inline]
 pub fn postpone() -> RwLockReadGuard<'static, ()> {
     LAUNCHING.read()
+}
+
+/// Relaxed: it rises only while sweeps are postponed, and a fall that is seen late does no harm.
+static GRAPH_HOLDS: AtomicUsize = AtomicUsize::new(0);
+
+/// Keeps sweeps away for as long as a graph exists. The program may replay it at any moment without
+/// our knowing, even after its communicator has ended.
+pub struct GraphHold(());
+
+impl GraphHold {
+    /// Gives a hold to the graph, which shares it with its copies and executables. The caller has
+    /// postponed sweeps.
+    pub fn attach(capture: Capture) -> Result<Weak<Self>> {
+        /// Runs on a thread of the driver's, where it may neither call the driver nor block.
+        unsafe extern "C" fn release(hold: *mut c_void) {
+            // SAFETY: this is the pointer from `into_raw` below, and it is released once.
+            drop(unsafe { Arc::from_raw(hold.cast::<GraphHold>()) });
+        }
+
+        GRAPH_HOLDS.fetch_add(1, Ordering::Relaxed);
+        let hold = Arc::new(Self(()));
+        let (weak, raw) = (Arc::downgrade(&hold), Arc::into_raw(hold).cast_mut().cast());
+        let flags = CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as _;
+        let (mut object, action) = (std::ptr::null_mut(), "tie the communicator to the graph");
+        // SAFETY: the object owns `raw` if it is created. The graph is live while it is captured,
+        // and takes a reference of its own.
+        unsafe {
+            let created = (api().cuUserObjectCreate)(&mut object, raw, release, 1, flags);
+            created.or_cannot(action).inspect_err(|_| release(raw))?;
+            let retained = (api().cuGraphRetainUserObject)(capture.graph as CUgraph, object, 1, 0);
+            let _ = (api().cuUserObjectRelease)(object, 1);
+            retained.or_cannot(action).map(|()| weak)
+        }
+    }
+}
+
+impl Drop for GraphHold {
+    fn drop(&mut self) {
+        GRAPH_HOLDS.fetch_sub(1, Ordering::Relaxed);
+    }
 }
 
 #[derive(Default)]
@@ -65,7 +110,7 @@ impl Drop for Holdings {
     }
 }
 
-/// Frees what has been retired, unless the process has work in flight.
+/// Frees what has been retired, unless the process has work in flight or in a graph.
 pub fn sweep() {
     let mut retired = RETIRED.lock();
     if retired.is_empty() {
@@ -82,6 +127,9 @@ pub fn sweep() {
 }
 
 fn is_idle() -> bool {
+    if GRAPH_HOLDS.load(Ordering::Relaxed) > 0 {
+        return false;
+    }
     let events: Vec<_> = LAST_LAUNCHES.lock().iter().filter_map(Weak::upgrade).collect();
     // A context that has failed runs nothing any more.
     events.iter().all(|event| event.is_done().unwrap_or(true))

@@ -3,13 +3,22 @@
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::{
-    CUcontext, CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags, CUstreamCaptureStatus,
+    CUcontext, CUevent, CUevent_flags, CUevent_record_flags, CUevent_wait_flags, CUresult,
+    CUstream, CUstream_flags, CUstreamCaptureStatus,
 };
 
 use super::abi::Address;
 use super::device::Device;
 use super::driver::api;
-use crate::error::Result;
+use crate::error::{Result, fail};
+
+/// A stream capture that is under way.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Capture {
+    /// Never reused in a process.
+    id: u64,
+    pub graph: usize,
+}
 
 /// A stream that someone else owns.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,13 +51,37 @@ impl Stream {
         Ok(flags & CUstream_flags::CU_STREAM_NON_BLOCKING as u32 == 0)
     }
 
+    /// The capture that the stream is part of, if any.
     #[inline]
-    pub fn is_capturing(self) -> Result<bool> {
-        let mut status = 0;
-        // SAFETY: the driver writes one integer.
-        unsafe { (api().cuStreamIsCapturing)(self.handle(), &mut status) }
+    pub fn capture(self) -> Result<Option<Capture>> {
+        const NONE: u32 = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as u32;
+        const ACTIVE: u32 = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE as u32;
+        let (get, stream) = (api().cuStreamGetCaptureInfo_v2, self.handle());
+        let (mut status, mut id, mut graph) = (0, 0, null_mut());
+        // SAFETY: the driver writes one value through each pointer that is not null.
+        unsafe { get(stream, &mut status, &mut id, &mut graph, null_mut(), null_mut()) }
             .or_cannot("use the stream")?;
-        Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as u32)
+        match status {
+            NONE => Ok(None),
+            ACTIVE => Ok(Some(Capture { id, graph: graph as usize })),
+            _ => fail!(InvalidUsage, "an earlier error has invalidated the stream's capture"),
+        }
+    }
+
+    /// On a capturing stream: makes each replay wait for the event as it is when the replay starts.
+    pub fn wait_in_replays(self, event: &Event) -> Result<()> {
+        let external = CUevent_wait_flags::CU_EVENT_WAIT_EXTERNAL as _;
+        // SAFETY: the event is live.
+        unsafe { (api().cuStreamWaitEvent)(self.handle(), event.handle(), external) }
+            .or_cannot("make the graph wait for an event")
+    }
+
+    /// On a capturing stream: makes each replay record the event, and leaves it as it is for now.
+    pub fn record_in_replays(self, event: &Event) -> Result<()> {
+        let external = CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as _;
+        // SAFETY: the event is live.
+        unsafe { (api().cuEventRecordWithFlags)(event.handle(), self.handle(), external) }
+            .or_cannot("make the graph record an event")
     }
 
     #[inline]
@@ -100,7 +133,7 @@ impl Stream {
     }
 }
 
-/// A stream for setting up, which waits for no other, not even the default one.
+/// A stream of the library's own, which waits for no other, not even the default one.
 pub struct PrivateStream {
     device: Device,
     pub stream: Stream,

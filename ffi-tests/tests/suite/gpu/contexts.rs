@@ -4,12 +4,6 @@ use std::ptr::null_mut;
 
 use super::*;
 
-fn free_bytes() -> usize {
-    let (mut free, mut total) = (0, 0);
-    cuda!(cuMemGetInfo_v2(&mut free, &mut total));
-    free
-}
-
 /// Ends a communicator while another's kernel waits, so that rank 0 cannot free its memory yet.
 /// Returns the other, now idle, and how much memory was free at the time.
 fn leave_memory_behind(seat: &Seat) -> (Rank, usize) {

@@ -3,6 +3,7 @@
 mod abort;
 mod arithmetic;
 mod contexts;
+mod graphs;
 mod launches;
 mod links;
 mod plans;
@@ -41,6 +42,12 @@ fn assert_waits(stream: Stream) {
     thread::sleep(Duration::from_millis(150));
     // SAFETY: a live stream.
     assert_eq!(unsafe { (cuda::driver().cuStreamQuery)(stream) }, cuda::NOT_READY);
+}
+
+fn free_bytes() -> usize {
+    let (mut free, mut total) = (0, 0);
+    cuda!(cuMemGetInfo_v2(&mut free, &mut total));
+    free
 }
 
 fn new_stream() -> Stream {

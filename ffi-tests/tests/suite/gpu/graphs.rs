@@ -1,0 +1,255 @@
+//! Calls that are captured in CUDA graphs and replayed.
+
+use std::ptr::null_mut;
+
+use super::*;
+use crate::properties::seeded;
+use crate::transfers::Message;
+
+const GLOBAL: u32 = 0;
+const THREAD_LOCAL: u32 = 1;
+const RELAXED: u32 = 2;
+
+/// An executable graph. The graph that it came from is destroyed at once, as PyTorch does.
+struct Graph(cuda::Handle);
+
+impl Graph {
+    fn capture(stream: Stream, mode: u32, calls: impl FnOnce()) -> Self {
+        cuda!(cuStreamBeginCapture_v2(stream, mode));
+        calls();
+        Self::end_capture(stream)
+    }
+
+    fn end_capture(stream: Stream) -> Self {
+        let (mut graph, mut executable) = (null_mut(), null_mut());
+        cuda!(cuStreamEndCapture(stream, &mut graph));
+        cuda!(cuGraphInstantiateWithFlags(&mut executable, graph, 0));
+        cuda!(cuGraphDestroy(graph));
+        Self(executable)
+    }
+
+    fn replay(&self, stream: Stream) {
+        cuda!(cuGraphLaunch(self.0, stream));
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        cuda!(cuGraphExecDestroy(self.0));
+    }
+}
+
+/// Makes `later` wait for what is on `earlier`. In a capture, this forks or joins.
+fn order(earlier: Stream, later: Stream) {
+    let mut event = null_mut();
+    cuda!(cuEventCreate(&mut event, 0));
+    cuda!(cuEventRecord(event, earlier));
+    cuda!(cuStreamWaitEvent(later, event, 0));
+}
+
+#[test]
+fn a_communicators_first_calls_are_captured_in_every_mode() {
+    on_gpus(3).env("NCCL_BUFFSIZE", "8192").launch(|seat| {
+        for mode in [GLOBAL, THREAD_LOCAL, RELAXED] {
+            let (rank, mut rng) = (Rank::join(seat), seeded(30 + mode as usize));
+            let calls: Vec<_> =
+                (0..60).map(|_| Case::random(&mut rng, 3, 8 << 10).prepare(&rank)).collect();
+            let ring = [0, 1, 2].map(|from| Message::new(&rank, from, (from + 1) % 3, 50_000, 0));
+            let graph = Graph::capture(seat.device.stream, mode, || {
+                calls[..10].iter().for_each(Call::issue);
+                // Too long for a kernel's argument.
+                group(|| {
+                    calls[10..].iter().for_each(Call::issue);
+                    ring.iter().for_each(Message::issue);
+                });
+            });
+            graph.replay(seat.device.stream);
+            calls.into_iter().for_each(Call::check);
+            ring.iter().for_each(Message::check);
+            rank.destroy();
+        }
+    });
+}
+
+#[test]
+fn a_thousand_replays_take_new_inputs_between_eager_calls() {
+    for protocol in PROTOCOLS {
+        on_gpus(2).threads(true).env("NCCL_PROTO", protocol).run(|rank| {
+            let (stream, other) = (rank.device.stream, new_stream());
+            let buffer = Buffer::new(&rank.device, &integers(1));
+            let graph = Graph::capture(stream, THREAD_LOCAL, || double(&buffer, rank.comm, stream));
+            // This runs steps that were first needed in the capture, which has yet to be replayed.
+            double(&buffer, rank.comm, stream);
+            assert!(buffer.read() == integers(2));
+            for round in 0..1000 {
+                buffer.write(&integers(round + rank.index as u64));
+                let mut expected = 2 * round + 1;
+                graph.replay(other);
+                // One rank replays what the other calls directly.
+                if round % 3 == 0 {
+                    expected *= 2;
+                    match rank.index {
+                        0 => double(&buffer, rank.comm, stream),
+                        _ => graph.replay(stream),
+                    }
+                } else {
+                    order(other, stream);
+                }
+                assert!(buffer.read() == integers(expected), "{protocol}, round {round}");
+            }
+        });
+    }
+}
+
+#[test]
+fn replays_and_eager_calls_keep_their_order_across_streams() {
+    on_gpus(2).launch(|seat| {
+        let (rank, stream) = (Rank::join(seat), seat.device.stream);
+        let buffer = Buffer::new(&rank.device, &integers(1));
+        let [first, second] =
+            [(); 2].map(|()| Graph::capture(stream, GLOBAL, || double(&buffer, rank.comm, stream)));
+        // All of rank 0's kernels are enqueued while the first cannot finish.
+        if seat.index == 1 {
+            seat.barrier();
+        }
+        double(&buffer, rank.comm, new_stream());
+        first.replay(new_stream());
+        second.replay(new_stream());
+        double(&buffer, rank.comm, new_stream());
+        first.replay(stream);
+        if seat.index == 0 {
+            assert_waits(stream);
+            seat.barrier();
+        }
+        // Finalize waits for replays too.
+        ok!(ncclCommFinalize(rank.comm));
+        assert!(buffer.read() == integers(32));
+        rank.destroy();
+    });
+}
+
+#[test]
+fn one_graph_holds_several_streams_and_communicators() {
+    on_gpus(2).launch(|seat| {
+        let ranks = [Rank::join(seat), Rank::join(seat)];
+        let buffers = [1, 1].map(|value| Buffer::new(&seat.device, &integers(value)));
+        let (origin, forks) = (seat.device.stream, [new_stream(), new_stream()]);
+        let call = |at: usize, stream| double(&buffers[at], ranks[at].comm, stream);
+        let graph = Graph::capture(origin, GLOBAL, || {
+            forks.iter().for_each(|&fork| order(origin, fork));
+            // Nothing but the communicator orders its calls on different streams.
+            [origin, forks[0], forks[1]].into_iter().for_each(|stream| call(0, stream));
+            call(1, forks[0]);
+            group(|| {
+                call(0, origin);
+                call(1, forks[1]);
+                call(0, forks[0]);
+            });
+            forks.iter().for_each(|&fork| order(fork, origin));
+        });
+        for round in 1..=20 {
+            buffers.iter().for_each(|buffer| buffer.write(&integers(round)));
+            graph.replay(origin);
+            assert!(buffers[0].read() == integers(32 * round));
+            assert!(buffers[1].read() == integers(4 * round));
+        }
+        ranks.into_iter().for_each(Rank::destroy);
+    });
+}
+
+#[test]
+fn one_thread_captures_a_graph_for_each_of_its_ranks() {
+    for gpus in [2, 1] {
+        on_gpus(1).gpus(gpus).launch(|_| {
+            let ranks = init_all(2);
+            let calls: Vec<_> = ranks.iter().map(|rank| floats(20_000).prepare(rank)).collect();
+            let streams = || ranks.iter().map(|rank| rank.device.stream);
+            streams().for_each(|stream| cuda!(cuStreamBeginCapture_v2(stream, THREAD_LOCAL)));
+            group(|| calls.iter().for_each(Call::issue));
+            let graphs: Vec<_> = streams().map(Graph::end_capture).collect();
+            graphs.iter().zip(streams()).for_each(|(graph, stream)| graph.replay(stream));
+            streams().for_each(|stream| cuda!(cuStreamSynchronize(stream)));
+            calls.into_iter().for_each(Call::check);
+            ranks.into_iter().for_each(Rank::destroy);
+        });
+    }
+}
+
+#[test]
+fn setting_up_and_ending_do_not_spoil_a_capture() {
+    on_gpus(2).file("wide.xml", all_to_all_plan("LL", 40, 1)).launch(|seat| {
+        let (rank, stream) = (Rank::join(seat), seat.device.stream);
+        let call = all_to_all(4000).prepare(&rank);
+        let graph = Graph::capture(stream, GLOBAL, || {
+            let mut memory = null_mut();
+            Rank::join(seat).destroy();
+            ok!(ncclMemAlloc(&mut memory, 100));
+            ok!(ncclMemFree(memory));
+            assert_success(run_plan(load_plan("wide.xml"), &call, 4000, &rank), "wide.xml");
+        });
+        graph.replay(stream);
+        call.check();
+        rank.destroy();
+    });
+}
+
+#[test]
+fn captures_that_could_never_run_are_refused() {
+    on_gpus(1).launch(|_| {
+        let ranks = init_all(2);
+        let buffers = [1, 1].map(|value| Buffer::new(&ranks[0].device, &integers(value)));
+        let (stream, fork) = (ranks[0].device.stream, ranks[1].device.stream);
+        let graph = Graph::capture(stream, GLOBAL, || {
+            ok!(ncclGroupStart());
+            double(&buffers[0], ranks[0].comm, stream);
+            double(&buffers[0], ranks[0].comm, fork);
+            assert_failure(call!(ncclGroupEnd()), INVALID_USAGE, &["the same graph"]);
+
+            order(stream, fork);
+            double(&buffers[0], ranks[0].comm, stream);
+            let code = try_double(&buffers[1], ranks[1].comm, stream);
+            assert_failure(code, INVALID_USAGE, &["behind rank 0"]);
+            double(&buffers[1], ranks[1].comm, fork);
+            order(fork, stream);
+        });
+        graph.replay(stream);
+        assert!(buffers.iter().all(|buffer| buffer.read() == integers(2)));
+        ranks.into_iter().for_each(Rank::destroy);
+    });
+}
+
+#[test]
+fn abort_ends_a_replay_and_the_memory_goes_with_the_graph() {
+    if !is_simulated() {
+        return;
+    }
+    on_gpus(2).env("NCCL_CUMEM_ENABLE", "0").launch(|seat| {
+        let (rank, stream) = (Rank::join(seat), seat.device.stream);
+        if seat.index == 1 {
+            seat.barrier();
+            rank.destroy();
+            return seat.barrier();
+        }
+        let buffer = Buffer::new(&rank.device, &integers(1));
+        let graph = Graph::capture(stream, GLOBAL, || double(&buffer, rank.comm, stream));
+        let free = free_bytes();
+        graph.replay(stream);
+        assert_waits(stream);
+        seat.barrier();
+        seat.barrier();
+        ok!(ncclCommAbort(rank.comm));
+        graph.replay(stream);
+        assert!(buffer.read() == integers(1) && free_bytes() == free);
+
+        // The driver tells of a graph's end some time later.
+        drop(graph);
+        let is_freed = |_| {
+            let mut memory = null_mut();
+            thread::sleep(Duration::from_millis(10));
+            ok!(ncclMemAlloc(&mut memory, 100));
+            ok!(ncclMemFree(memory));
+            free_bytes() > free + (32 << 20)
+        };
+        assert!((0..1000).any(is_freed));
+    });
+}
