@@ -131,12 +131,36 @@ pub(crate) enum Op {
     Barrier(Barrier),
 }
 
+/// The threads that an access or fence is meant to meet. A plain access counts as having its block's.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Scope {
+    Block,
+    Gpu,
+    System,
+}
+
 /// How a memory instruction reaches memory.
 #[derive(Clone, Copy)]
 pub(crate) struct Access {
     pub space: Space,
     /// Volatile, relaxed, acquire or release: meant to meet accesses by other threads.
     pub strong: bool,
+    pub scope: Scope,
+    pub acquires: bool,
+    pub releases: bool,
+}
+
+impl Access {
+    /// `order` is a modifier such as `relaxed` or `acq_rel`, which a plain access lacks.
+    pub fn new(space: Space, order: Option<&str>, scope: Scope) -> Self {
+        Self {
+            space,
+            strong: order.is_some(),
+            scope: if order.is_some() { scope } else { Scope::Block },
+            acquires: matches!(order, Some("acquire" | "acq_rel" | "sc")),
+            releases: matches!(order, Some("release" | "acq_rel" | "sc")),
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -165,7 +189,7 @@ impl Insn {
             results: results.len() as u8,
             guard: Operand::TRUE,
             guard_negated: false,
-            access: Access { space: Space::Generic, strong: false },
+            access: Access::new(Space::Generic, None, Scope::Block),
             publishes: false,
             immediate: 0,
             line,

@@ -24,6 +24,8 @@ pub enum FaultKind {
     /// Misuse of a barrier or a warp-wide operation, or a branch or call to nowhere.
     IllegalInstruction,
     Trap,
+    /// A wait that only ends if memory is stronger than PTX promises.
+    EndlessPoll,
     Assert,
     /// The kernel may be right, but the interpreter cannot run it.
     Unsupported,

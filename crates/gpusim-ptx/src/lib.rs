@@ -17,9 +17,11 @@ mod minifloat;
 mod module;
 mod parse;
 mod types;
+mod weak;
 
 pub use exec::{Activity, Block, Launch, Pool, Port};
 pub use fault::{Fault, FaultKind, PtxError};
 pub use lanes::host_is_supported;
 pub use memory::{GARBAGE, GlobalMemory, Home, PageLocks, Span};
 pub use module::{Global, Kernel, Module, Param};
+pub use weak::{BlockId, WeakMemory};

@@ -45,6 +45,8 @@ pub struct Span {
     pub writable: bool,
     /// Whether the link to this memory carries atomic operations.
     pub atomics: bool,
+    /// Whether that link delivers a strong store to a 128-byte line in one piece.
+    pub whole_lines: bool,
 }
 
 impl Span {

@@ -42,6 +42,7 @@ codes! {
     NotFound = 500, c"CUDA_ERROR_NOT_FOUND", c"cudaErrorSymbolNotFound", c"no symbol has this name";
     NotReady = 600, c"CUDA_ERROR_NOT_READY", c"cudaErrorNotReady", c"the work has not finished";
     IllegalAddress = 700, c"CUDA_ERROR_ILLEGAL_ADDRESS", c"cudaErrorIllegalAddress", c"a kernel made an illegal memory access";
+    LaunchTimeout = 702, c"CUDA_ERROR_LAUNCH_TIMEOUT", c"cudaErrorLaunchTimeout", c"a kernel would never end";
     PeerAccessAlreadyEnabled = 704, c"CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED", c"cudaErrorPeerAccessAlreadyEnabled", c"peer access is already enabled";
     PeerAccessNotEnabled = 705, c"CUDA_ERROR_PEER_ACCESS_NOT_ENABLED", c"cudaErrorPeerAccessNotEnabled", c"peer access is not enabled";
     ContextIsDestroyed = 709, c"CUDA_ERROR_CONTEXT_IS_DESTROYED", c"cudaErrorContextIsDestroyed", c"the context was destroyed";
@@ -81,6 +82,7 @@ impl From<FaultKind> for Code {
             FaultKind::MisalignedAddress => Self::MisalignedAddress,
             FaultKind::IllegalInstruction => Self::IllegalInstruction,
             FaultKind::Trap => Self::LaunchFailed,
+            FaultKind::EndlessPoll => Self::LaunchTimeout,
             FaultKind::Assert => Self::Assert,
             FaultKind::Unsupported => Self::InvalidPtx,
         }

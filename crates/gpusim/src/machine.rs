@@ -42,6 +42,18 @@ pub struct Machine {
     /// Print where each warp is once a process's kernels have all waited this long
     #[arg(long, value_name = "SECONDS", default_value_t = 30)]
     pub stall_report: u64,
+
+    /// Run blocks and warps in a random order, drawn from this seed
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
+
+    /// Delay, reorder and tear stores, and let loads be stale, where PTX allows it [implies --seed]
+    #[arg(long)]
+    pub weak_memory: bool,
+
+    /// Replace text in all PTX, to see whether a test notices; may be repeated
+    #[arg(long, value_name = "OLD=NEW", value_parser = rewrite)]
+    pub rewrite_ptx: Vec<(String, String)>,
 }
 
 fn capability(text: &str) -> Result<u32, String> {
@@ -53,18 +65,38 @@ fn capability(text: &str) -> Result<u32, String> {
     }
 }
 
+fn rewrite(text: &str) -> Result<(String, String), String> {
+    let (old, new) =
+        text.split_once('=').filter(|(old, _)| !old.is_empty()).ok_or("expected OLD=NEW")?;
+    Ok((old.into(), new.into()))
+}
+
 impl Machine {
     pub(crate) const MEMORY_BYTES: u64 = 80 << 30;
 
     /// The options that describe this machine, separated by NULs.
     pub(crate) fn encode(&self) -> String {
-        let Self { gpus, compute_capability, sms, name, links, stall_report } = self;
+        let Self {
+            gpus,
+            compute_capability,
+            sms,
+            name,
+            links,
+            stall_report,
+            seed,
+            weak_memory,
+            rewrite_ptx,
+        } = self;
         let (major, minor) = (compute_capability / 10, compute_capability % 10);
         let links = links.to_possible_value().expect("no variant is skipped");
         let links = links.get_name();
-        format!(
+        let mut text = format!(
             "--gpus={gpus}\0--compute-capability={major}.{minor}\0--sms={sms}\0--name={name}\0--links={links}\0--stall-report={stall_report}"
-        )
+        );
+        text.extend(seed.map(|seed| format!("\0--seed={seed}")));
+        text.extend(weak_memory.then_some("\0--weak-memory"));
+        text.extend(rewrite_ptx.iter().map(|(old, new)| format!("\0--rewrite-ptx={old}={new}")));
+        text
     }
 
     pub(crate) fn decode(text: &str) -> Result<Self, clap::Error> {
@@ -75,6 +107,12 @@ impl Machine {
             machine: Machine,
         }
         Options::try_parse_from(text.split('\0')).map(|options| options.machine)
+    }
+
+    /// The source of a GPU's random choices, if it makes any.
+    pub(crate) fn randomness(&self, gpu: Gpu) -> Option<fastrand::Rng> {
+        let seed = self.seed.or(self.weak_memory.then_some(0))?;
+        Some(fastrand::Rng::with_seed(seed.rotate_left(8) ^ u64::from(gpu.0)).fork())
     }
 
     /// Whether two different GPUs can map each other's memory.

@@ -5,12 +5,20 @@ use std::sync::atomic::{self, Ordering};
 use super::builder::Name;
 use super::float::{Codec, extremum};
 use super::{Builder, UNSUPPORTED_TYPE};
-use crate::code::{Access, Class, Handler, Op, Operand};
+use crate::code::{Access, Class, Handler, Op, Operand, Scope};
 use crate::minifloat::{Rounding, sticky_sum};
 use crate::parse::{Arg, Instruction, Parsed};
 use crate::types::{Space, Type};
 
-const SCOPES: &[&str] = &["cta", "cluster", "gpu", "sys"];
+/// No launch has clusters, so each block is its own.
+fn take_scope(i: &mut Instruction) -> Option<Scope> {
+    i.take_with(|name| match name {
+        "cta" | "cluster" => Some(Scope::Block),
+        "gpu" | "gl" => Some(Scope::Gpu),
+        "sys" => Some(Scope::System),
+        _ => None,
+    })
+}
 
 /// Modifiers that only advise the caches.
 const CACHE_HINTS: &[&str] = &[
@@ -55,9 +63,9 @@ fn address<'t>(b: &mut Builder<'t>, arg: &Arg<'t>, stated: Space) -> Parsed<(Spa
 pub(super) fn transfer<'t>(b: &mut Builder<'t>, i: &mut Instruction<'t>) -> Parsed<()> {
     let ty = i.take_type()?;
     let stated = i.take_space();
-    let strong = i.take_any(&["volatile", "relaxed", "acquire", "release", "cv"]).is_some();
+    let order = i.take_any(&["volatile", "relaxed", "acquire", "release", "cv"]);
     i.take_any(&["weak", "mmio"]);
-    i.take_any(SCOPES);
+    let scope = take_scope(i).unwrap_or(Scope::System);
     while i.take_any(CACHE_HINTS).is_some() {}
     let count = i.take_with(|name| name.strip_prefix('v')?.parse().ok()).unwrap_or(1);
 
@@ -76,7 +84,7 @@ pub(super) fn transfer<'t>(b: &mut Builder<'t>, i: &mut Instruction<'t>) -> Pars
     operands.push(base);
     let (results, inputs) = operands.split_at(if stores { 0 } else { count });
     let insn = b.emit(Op::Lanes(handler), results, inputs);
-    insn.access = Access { space, strong };
+    insn.access = Access::new(space, order, scope);
     insn.immediate = displacement;
     insn.publishes = stores && space != Space::Local;
     Ok(())
@@ -109,8 +117,8 @@ fn mover(stores: bool, ty: Type, count: usize) -> Option<Handler> {
 pub(super) fn atomic<'t>(b: &mut Builder<'t>, i: &mut Instruction<'t>) -> Parsed<()> {
     let ty = i.take_type()?;
     let stated = i.take_space();
-    i.take_any(&["relaxed", "acquire", "release", "acq_rel"]);
-    i.take_any(SCOPES);
+    let order = i.take_any(&["relaxed", "acquire", "release", "acq_rel"]).or(Some("relaxed"));
+    let scope = take_scope(i).unwrap_or(Scope::Gpu);
     i.take("noftz");
     let name =
         i.require(&["add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas"])?;
@@ -154,20 +162,22 @@ pub(super) fn atomic<'t>(b: &mut Builder<'t>, i: &mut Instruction<'t>) -> Parsed
     let inputs = [b.input(x, ty)?, b.input(y, ty)?, base, b.constant(Class::Narrow, operation)];
     let result = b.result(result, ty)?;
     let insn = b.emit(Op::Lanes(handler), &[result], &inputs);
-    insn.access = Access { space, strong: true };
+    insn.access = Access::new(space, order, scope);
     insn.immediate = displacement;
     Ok(())
 }
 
 pub(super) fn fence<'t>(b: &mut Builder<'t>, i: &mut Instruction<'t>) -> Parsed<()> {
-    i.take_any(&["sc", "acq_rel", "acquire", "release"]);
-    i.require(&["cta", "cluster", "gpu", "gl", "sys"])?;
+    let order = i.take_any(&["sc", "acq_rel", "acquire", "release"]).or(Some("acq_rel"));
+    let scope = take_scope(i).ok_or("expected a scope")?;
     i.exactly::<0>()?;
-    let fence = handler!(|_exec, _insn, _mask| {
+    let fence = handler!(|exec, insn, _mask| {
+        exec.release(insn.access);
         // Orders this process's simulated accesses as other processes and host threads see them.
         atomic::fence(Ordering::SeqCst);
+        exec.acquire(insn.access);
         Ok(())
     });
-    b.emit(Op::Lanes(fence), &[], &[]);
+    b.emit(Op::Lanes(fence), &[], &[]).access = Access::new(Space::Generic, order, scope);
     Ok(())
 }

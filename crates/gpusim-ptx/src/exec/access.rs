@@ -1,4 +1,4 @@
-//! Loads, stores and atomics. Every byte of simulated memory is read and written here.
+//! Loads, stores and atomics. Unless memory is weak, every byte of it is read and written here.
 //!
 //! A warp's access is split into parts that each lie in one region. A strong access is further split by
 //! page and takes that page's lock, so that no other warp, in any process, sees a part of a line.
@@ -16,14 +16,14 @@ use crate::lanes::{LANES, Lane, Lanes, first_lane};
 use crate::memory::PageLock;
 use crate::{Home, PageLocks};
 
-type Addresses = [u64; LANES];
+pub(super) type Addresses = [u64; LANES];
 
 /// Lanes whose accesses are all aligned, permitted and within `region`.
-struct Part<'m> {
-    region: Region,
-    lanes: u32,
+pub(super) struct Part<'m> {
+    pub region: Region,
+    pub lanes: u32,
     /// The address of the first lane.
-    address: u64,
+    pub address: u64,
     lock: Option<&'m PageLock>,
 }
 
@@ -96,6 +96,27 @@ impl<'m> Exec<'_, 'm> {
     /// Operands: `N` results, then the address.
     #[inline(always)]
     pub fn load<T: Lane, const N: usize>(&mut self, insn: &Insn, mask: u32) -> Step {
+        if self.port.weak.is_some() {
+            self.load_weakly::<T, N>(insn, mask)
+        } else {
+            self.load_as::<T, N, false>(insn, mask)
+        }
+    }
+
+    /// Out of line, so that it costs ordinary memory one branch.
+    #[inline(never)]
+    fn load_weakly<T: Lane, const N: usize>(&mut self, insn: &Insn, mask: u32) -> Step {
+        self.load_as::<T, N, true>(insn, mask)?;
+        self.acquire(insn.access);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn load_as<T: Lane, const N: usize, const WEAK: bool>(
+        &mut self,
+        insn: &Insn,
+        mask: u32,
+    ) -> Step {
         let request = Request { insn, intent: Intent::Load, size: size_of::<[T; N]>() as u64 };
         let addresses = self.addresses(insn, insn.operands[N]);
         let first = addresses[first_lane(mask)];
@@ -105,7 +126,7 @@ impl<'m> Exec<'_, 'm> {
             || lanes_where!(|lane| addresses[lane] != first) & mask == 0;
         if is_uniform && (N == 1 || !insn.access.strong) {
             let region = self.region(request, first_lane(mask), first)?;
-            if region.lane_stride == 0 {
+            if region.lane_stride == 0 && (!WEAK || region.span.home == Home::Block) {
                 if watches {
                     self.watch(
                         &Part { region, lanes: mask, address: first, lock: None },
@@ -139,6 +160,15 @@ impl<'m> Exec<'_, 'm> {
             let is_contiguous = part.is_contiguous(&addresses, request.size);
             let mut raw = [[T::zeroed(); N]; LANES];
             loop {
+                if WEAK && part.region.span.home != Home::Block {
+                    self.read_weakly(
+                        request,
+                        &part,
+                        &addresses,
+                        bytemuck::cast_slice_mut(raw.as_flattened_mut()),
+                    )?;
+                    break;
+                }
                 let version = part.lock.map(PageLock::settled);
                 // SAFETY: the lanes' accesses were checked against the region.
                 unsafe {
@@ -168,6 +198,25 @@ impl<'m> Exec<'_, 'm> {
     /// Operands: `N` values, then the address.
     #[inline(always)]
     pub fn store<T: Lane, const N: usize>(&mut self, insn: &Insn, mask: u32) -> Step {
+        if self.port.weak.is_some() {
+            self.store_weakly::<T, N>(insn, mask)
+        } else {
+            self.store_as::<T, N, false>(insn, mask)
+        }
+    }
+
+    #[inline(never)]
+    fn store_weakly<T: Lane, const N: usize>(&mut self, insn: &Insn, mask: u32) -> Step {
+        self.release(insn.access);
+        self.store_as::<T, N, true>(insn, mask)
+    }
+
+    #[inline(always)]
+    fn store_as<T: Lane, const N: usize, const WEAK: bool>(
+        &mut self,
+        insn: &Insn,
+        mask: u32,
+    ) -> Step {
         let request = Request { insn, intent: Intent::Store, size: size_of::<[T; N]>() as u64 };
         let addresses = self.addresses(insn, insn.operands[N]);
         let mut pending = mask;
@@ -181,6 +230,19 @@ impl<'m> Exec<'_, 'm> {
                 for element in 0..N {
                     raw[element] = T::from_word(values[element][lane] ^ scramble);
                 }
+            }
+            if part.region.lane_stride == 0 {
+                self.poll.reset();
+            }
+            pending &= !part.lanes;
+            if WEAK && part.region.span.home != Home::Block {
+                self.write_weakly(
+                    request,
+                    &part,
+                    &addresses,
+                    bytemuck::cast_slice(raw.as_flattened()),
+                );
+                continue;
             }
             let is_contiguous = part.is_contiguous(&addresses, request.size);
             if let Some(lock) = part.lock {
@@ -198,10 +260,6 @@ impl<'m> Exec<'_, 'm> {
                 lock.unlock();
                 self.port.written |= part.region.span.home.bit();
             }
-            if part.region.lane_stride == 0 {
-                self.poll.reset();
-            }
-            pending &= !part.lanes;
         }
         Ok(())
     }
@@ -215,6 +273,7 @@ impl<'m> Exec<'_, 'm> {
         // An atomic that changes nothing, like a failed attempt to take a lock, is a poll.
         let watches = self.poll.before_load(insn.line, addresses[first_lane(mask)], mask)?;
         let mut changed = false;
+        self.release(insn.access);
         for lane in Lanes(mask) {
             let part = self.part(request, &addresses, 1 << lane)?;
             if part.region.lane_stride != 0 {
@@ -226,6 +285,9 @@ impl<'m> Exec<'_, 'm> {
                         "local memory has no atomics",
                     )
                     .into());
+            }
+            if self.port.weak.is_some() && part.region.span.home != Home::Block {
+                self.write_through(&part);
             }
             if watches {
                 self.watch(&part, &addresses, size);
@@ -262,6 +324,7 @@ impl<'m> Exec<'_, 'm> {
             changed |= outcome.is_ok();
             self.registers.set_lane(result, lane, outcome.unwrap_or_else(|old| old));
         }
+        self.acquire(insn.access);
         if changed {
             self.poll.reset();
         }

@@ -118,7 +118,9 @@ impl Block {
             self.ready |= std::mem::take(&mut self.parked);
         }
         let mut worked = false;
-        for turn in 0..TURNS_PER_VISIT {
+        let turns =
+            port.scheduler.as_mut().map_or(TURNS_PER_VISIT, |rng| rng.usize(1..=TURNS_PER_VISIT));
+        for turn in 0..turns {
             let changed = Lanes(self.parked).filter(|&warp| self.warps[warp].poll.has_changed());
             let runnable = changed.fold(self.ready, |warps, warp| warps | 1 << warp);
             let spinning = if turn == 0 && free_turns > 0 { self.parked & !runnable } else { 0 };
@@ -126,7 +128,8 @@ impl Block {
                 break;
             }
             worked |= runnable != 0;
-            for warp in Lanes(runnable | spinning) {
+            let some = port.scheduler.as_mut().map(|rng| runnable & rng.u32(..) & rng.u32(..));
+            for warp in Lanes(some.filter(|&some| some != 0).unwrap_or(runnable) | spinning) {
                 let free_turns = if spinning >> warp & 1 != 0 { free_turns } else { 0 };
                 self.run_warp(launch, port, pool, warp, free_turns)
                     .map_err(|fault| self.explain(launch, warp, &fault))?;

@@ -7,8 +7,11 @@ mod frame;
 mod poll;
 mod resolve;
 mod warp;
+mod weak_access;
 
 use std::sync::Arc;
+
+use fastrand::Rng;
 
 pub use block::{Activity, Block};
 pub use frame::Pool;
@@ -16,7 +19,8 @@ pub use frame::Pool;
 use crate::code::Function;
 use crate::fault::LaneFault;
 use crate::lanes::Registers;
-use crate::{GlobalMemory, Module, PageLocks, Span};
+use crate::weak::Outlook;
+use crate::{BlockId, GlobalMemory, Module, PageLocks, Span, WeakMemory};
 
 /// Each function's local memory has a slot of this many addresses.
 pub(crate) const LOCAL_SLOT: u64 = 1 << 20;
@@ -67,6 +71,9 @@ pub struct Port<'m> {
     locks: &'m PageLocks,
     generation: u64,
     recent: Vec<Span>,
+    weak: Option<Outlook<'m>>,
+    /// If set, it decides which warps run and for how long.
+    pub scheduler: Option<&'m mut Rng>,
     /// A bit for each [`crate::Home`] that got a volatile or atomic write.
     pub written: u32,
     /// A bit for each [`crate::Home`] that a parked warp watches.
@@ -83,9 +90,20 @@ impl<'m> Port<'m> {
             locks: memory.locks(),
             generation: memory.generation(),
             recent: Vec::new(),
+            weak: None,
+            scheduler: None,
             written: 0,
             watched: 0,
         }
+    }
+
+    /// Sends the global accesses of `block` through its GPU's weak memory.
+    ///
+    /// # Safety
+    /// Each span's bytes must be aligned as its start is up to 128 bytes, and the whole of each line that
+    /// it touches must be readable. `weak` must be flushed before a span or the locks go away.
+    pub unsafe fn weaken(&mut self, weak: &'m mut WeakMemory, block: BlockId) {
+        self.weak = Some(weak.outlook(block));
     }
 }
 

@@ -51,6 +51,7 @@ impl Region {
                 home: Home::Block,
                 writable,
                 atomics: true,
+                whole_lines: true,
             },
             lane_stride: 0,
         }

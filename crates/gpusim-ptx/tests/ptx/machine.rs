@@ -23,8 +23,15 @@ struct Memory {
 unsafe impl GlobalMemory for Memory {
     fn resolve(&self, address: u64) -> Result<Span, String> {
         let (len, bytes) = (8 * self.words.len() as u64, self.words.as_ptr().cast_mut().cast());
-        let span =
-            Span { start: BASE, len, bytes, home: Home::Host, writable: true, atomics: true };
+        let span = Span {
+            start: BASE,
+            len,
+            bytes,
+            home: Home::Host,
+            writable: true,
+            atomics: true,
+            whole_lines: true,
+        };
         (BASE..BASE + len).contains(&address).then_some(span).ok_or("unmapped".into())
     }
 

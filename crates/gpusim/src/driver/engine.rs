@@ -97,7 +97,7 @@ impl Engine {
         Self {
             driver,
             queues: Vec::new(),
-            resources: Resources::default(),
+            resources: Resources::new(driver.machine()),
             last_progress: now,
             next_nudge: now,
             has_reported_stall: false,
@@ -120,8 +120,13 @@ impl Engine {
                 }
             }
             self.queues.retain(|queue| !queue.is_empty());
-            if Instant::now() >= self.next_nudge {
+            // Nudges go by the clock, which must not disturb a seeded order while there is work.
+            if Instant::now() >= self.next_nudge && !(pass.progressed && self.resources.is_seeded())
+            {
                 self.nudge(&mut pass);
+            }
+            if self.driver.machine().weak_memory {
+                self.move_stores(&mut pass);
             }
             if pass.written != 0 {
                 doorbell.ring(pass.written);
@@ -143,6 +148,13 @@ impl Engine {
                 &rings,
                 (!self.queues.is_empty()).then_some(nap),
             );
+        }
+    }
+
+    fn move_stores(&self, pass: &mut Pass) {
+        for weak in self.driver.memory.read().weak.lock().values_mut() {
+            pass.progressed |= weak.tick();
+            pass.written |= weak.take_written();
         }
     }
 
@@ -205,7 +217,7 @@ impl Work {
         let is_finished = match &mut self.task {
             Task::Delegated => return self.done.is_done(),
             Task::Kernel(grid) if is_cancelled => {
-                grid.cancel(resources);
+                grid.cancel(driver, resources);
                 true
             }
             _ if is_cancelled => true,

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use gpusim_ptx::Module;
 use parking_lot::Mutex;
 
+use crate::Machine;
 use crate::error::{Code, Result};
 
 const FATBIN_MAGIC: [u8; 4] = 0xba55_ed50_u32.to_le_bytes();
@@ -80,8 +81,9 @@ impl Image<'_> {
 
     /// The newest PTX that a device of this compute capability can run. Equal images share one module,
     /// so that each kernel is decoded once per process.
-    pub fn module(self, capability: u32) -> Result<Arc<Module>> {
+    pub fn module(self, machine: &Machine) -> Result<Arc<Module>> {
         static MODULES: Mutex<BTreeMap<u64, Arc<Module>>> = Mutex::new(BTreeMap::new());
+        let capability = machine.compute_capability;
         let entry = self.entry(capability)?;
         let mut hasher = DefaultHasher::new();
         entry.payload.hash(&mut hasher);
@@ -89,7 +91,8 @@ impl Image<'_> {
         if let Some(module) = modules.get(&hasher.finish()) {
             return Ok(module.clone());
         }
-        let module = Module::parse(entry.text()?)
+        let rewrite = |text: String, (old, new): &(String, String)| text.replace(old, new);
+        let module = Module::parse(machine.rewrite_ptx.iter().fold(entry.text()?, rewrite))
             .map_err(|error| Code::InvalidPtx.because(error.to_string()))?;
         if module.target() > capability {
             return Err(Code::InvalidPtx.because(format!(

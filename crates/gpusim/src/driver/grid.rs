@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use gpusim_ptx::{Activity, Block, Launch, Pool, Port};
+use fastrand::Rng;
+use gpusim_ptx::{Activity, Block, BlockId, Fault, Launch, Pool, Port, WeakMemory};
 
-use super::Driver;
 use super::context::Context;
 use super::memory::View;
+use super::{Driver, Handle};
 use crate::error::report;
-use crate::machine::MAX_GPUS;
+use crate::machine::{MAX_GPUS, Machine};
 
 /// One multiprocessor, in units that every occupancy from 1 to 16, 24 and 32 divides.
 const WHOLE_SM: u64 = 1_441_440;
@@ -21,14 +22,27 @@ const MOST_FREE_TURNS: u32 = 1024;
 pub(super) struct Resources {
     pool: Pool,
     occupied: [u64; MAX_GPUS],
+    /// One for each GPU, if the order of work is random.
+    schedulers: Vec<Rng>,
     /// Each resident block is nudged once per round.
     pub nudge_round: u64,
 }
 
-impl Default for Resources {
-    fn default() -> Self {
-        Self { pool: Pool::default(), occupied: [0; MAX_GPUS], nudge_round: 0 }
+impl Resources {
+    pub fn new(machine: &Machine) -> Self {
+        let schedulers = machine.all_gpus().filter_map(|gpu| machine.randomness(gpu)).collect();
+        Self { pool: Pool::default(), occupied: [0; MAX_GPUS], schedulers, nudge_round: 0 }
     }
+
+    pub fn is_seeded(&self) -> bool {
+        !self.schedulers.is_empty()
+    }
+}
+
+/// How many passes a block sits out: mostly few, but now and then enough to fall far behind.
+fn pause(rng: &mut Rng) -> u32 {
+    let longest = if rng.u8(..16) == 0 { 64 } else { 3 };
+    rng.u32(..=longest)
 }
 
 /// What happened in one pass over all streams.
@@ -42,23 +56,34 @@ pub(super) struct Pass {
 
 struct Resident {
     block: Block,
+    id: BlockId,
+    /// Passes left to sit out.
+    pause: u32,
     nudged_in_round: u64,
     /// Doubles with each nudge that finds the block still waiting.
     free_turns: u32,
 }
 
 pub struct Grid {
+    id: Handle,
     launch: Launch,
     context: Arc<Context>,
     /// The part of a multiprocessor that one block takes.
     share: u64,
     unstarted: u64,
     resident: Vec<Resident>,
+    /// The order in which blocks start is turned by this many places.
+    rotation: u64,
+    /// Passes since the last block finished.
+    lingered: u32,
 }
 
 impl Grid {
     pub fn new(launch: Launch, context: Arc<Context>, blocks_per_sm: u32) -> Self {
         Self {
+            id: Handle::unique(),
+            rotation: 0,
+            lingered: 0,
             unstarted: launch.blocks(),
             launch,
             context,
@@ -69,6 +94,18 @@ impl Grid {
 
     fn occupied<'r>(&self, resources: &'r mut Resources) -> &'r mut u64 {
         &mut resources.occupied[self.context.gpu.0 as usize]
+    }
+
+    fn scheduler<'r>(&self, resources: &'r mut Resources) -> Option<&'r mut Rng> {
+        resources.schedulers.get_mut(self.context.gpu.0 as usize)
+    }
+
+    fn with_weak_memory(&self, driver: &Driver, action: impl FnOnce(&mut WeakMemory)) {
+        let (machine, gpu) = (driver.machine(), self.context.gpu);
+        if machine.weak_memory {
+            let new = || WeakMemory::new(machine.randomness(gpu).map_or(0, |mut rng| rng.u64(..)));
+            action(driver.memory.read().weak.lock().entry(gpu.0).or_insert_with(new));
+        }
     }
 
     /// Runs each resident block once, starts more if they fit, and returns whether all have finished.
@@ -90,17 +127,36 @@ impl Grid {
                 break;
             }
             *self.occupied(resources) += self.share;
+            let blocks = self.launch.blocks();
+            if self.unstarted == blocks {
+                self.rotation = self.scheduler(resources).map_or(0, |rng| rng.u64(..blocks));
+                self.with_weak_memory(driver, WeakMemory::begin_grid);
+            }
             // CUDA promises no order, so blocks start in the one that a program is least likely to assume.
             self.unstarted -= 1;
-            let block = Block::new(&self.launch, self.unstarted);
+            let number = (self.unstarted + self.rotation) % blocks;
             self.resident.push(Resident {
-                block,
+                block: Block::new(&self.launch, number),
+                id: BlockId { grid: self.id.0, number },
+                pause: self.scheduler(resources).map_or(0, pause),
                 nudged_in_round: resources.nudge_round,
                 free_turns: 1,
             });
             self.visit(driver, resources, pass, self.resident.len() - 1, 0);
         }
-        self.unstarted == 0 && self.resident.is_empty()
+        self.unstarted == 0 && self.resident.is_empty() && self.finish(driver, pass)
+    }
+
+    /// The end of a kernel lands all its stores, which would hide a missing fence before its last flag.
+    /// So with weak memory it is put off until others have had the chance to see the flag alone.
+    fn finish(&mut self, driver: &Driver, pass: &mut Pass) -> bool {
+        self.lingered += 1;
+        if driver.machine().weak_memory && self.lingered <= WeakMemory::SETTLING_TICKS {
+            pass.progressed = true;
+            return false;
+        }
+        self.with_weak_memory(driver, |weak| weak.end_grid(self.id.0));
+        true
     }
 
     /// Lets parked warps spin, and returns whether every block has had this round's turn by the deadline.
@@ -137,38 +193,61 @@ impl Grid {
         index: usize,
         free_turns: u32,
     ) -> bool {
-        let space = driver.memory.read();
-        let view = View { space: &space, session: driver.session, context: &self.context };
-        let mut port = Port::new(&view);
-        let activity = self.resident[index].block.run(
-            &self.launch,
-            &mut port,
-            &mut resources.pool,
-            free_turns,
-        );
-        pass.written |= port.written;
-        pass.watched |= port.watched;
+        if self.resident[index].pause > 0 {
+            self.resident[index].pause -= 1;
+            pass.progressed = true;
+            return true;
+        }
+        let activity = self.run_block(driver, resources, pass, index, free_turns);
         pass.progressed |= !matches!(activity, Ok(Activity::Waiting));
         match activity {
             Ok(Activity::Waiting) => return true,
             Ok(Activity::Worked) => {
                 self.resident[index].free_turns = 1;
+                self.resident[index].pause = self.scheduler(resources).map_or(0, pause);
                 return true;
             }
             Ok(Activity::Finished) => {
-                self.resident.swap_remove(index);
+                let id = self.resident.swap_remove(index).id;
+                self.with_weak_memory(driver, |weak| weak.end_block(id));
                 *self.occupied(resources) -= self.share;
             }
             Err(fault) => {
                 report(&format!("GPU {}: {}", self.context.gpu.0, fault.message));
                 self.context.fail(fault.kind.into());
-                self.cancel(resources);
+                self.cancel(driver, resources);
             }
         }
         false
     }
 
-    pub(super) fn cancel(&mut self, resources: &mut Resources) {
+    fn run_block(
+        &mut self,
+        driver: &Driver,
+        resources: &mut Resources,
+        pass: &mut Pass,
+        index: usize,
+        free_turns: u32,
+    ) -> Result<Activity, Fault> {
+        let (gpu, resident) = (self.context.gpu.0, &mut self.resident[index]);
+        let space = driver.memory.read();
+        let mut weak = driver.machine().weak_memory.then(|| space.weak.lock());
+        let view = View { space: &space, session: driver.session, context: &self.context };
+        let mut port = Port::new(&view);
+        port.scheduler = resources.schedulers.get_mut(gpu as usize);
+        if let Some(weak) = weak.as_mut().and_then(|weak| weak.get_mut(&gpu)) {
+            // SAFETY: a mapping's bytes lie in whole pages, at the same offsets as its addresses. The
+            // address space flushes before it unmaps, and the locks last as long as the process.
+            unsafe { port.weaken(weak, resident.id) };
+        }
+        let activity = resident.block.run(&self.launch, &mut port, &mut resources.pool, free_turns);
+        pass.written |= port.written;
+        pass.watched |= port.watched;
+        activity
+    }
+
+    pub(super) fn cancel(&mut self, driver: &Driver, resources: &mut Resources) {
+        self.with_weak_memory(driver, |weak| weak.end_grid(self.id.0));
         *self.occupied(resources) -= self.share * self.resident.len() as u64;
         self.resident.clear();
         self.unstarted = 0;

@@ -85,7 +85,7 @@ impl Function {
 impl Driver {
     pub fn load_module(&self, image: Image) -> Result<Handle> {
         let context = self.current()?;
-        let code = image.module(self.machine().compute_capability)?;
+        let code = image.module(self.machine())?;
         let mut space = self.memory.write();
         let globals =
             code.globals().iter().map(|global| space.allocate(&context, global.size.max(1) as u64));

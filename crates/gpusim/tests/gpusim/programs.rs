@@ -58,6 +58,42 @@ cases!(graphs {
     replay_after_free: "cuGraphLaunch: 4 bytes at", "an event that the graph uses was destroyed";
 });
 
+cases!(ordering {
+    message_passing_needs_both_fences_in_scope("--gpus 2 --weak-memory");
+    release_and_acquire_are_cumulative("--gpus 2 --weak-memory");
+    only_fences_forbid_store_buffering("--gpus 2 --weak-memory");
+    one_location_stays_coherent("--gpus 2 --weak-memory");
+    nvlink_keeps_lines_whole_and_host_memory_does_not("--gpus 2 --weak-memory");
+    pcie_tears_lines("--gpus 2 --weak-memory --links pcie");
+    a_plain_poll_never_ends("--weak-memory"): "polls with a plain load";
+    memory_is_freed_under_held_stores("--gpus 2 --weak-memory");
+});
+
+#[test]
+fn correct_programs_pass_with_weak_memory() {
+    for name in [
+        "ring_of_gpus",
+        "processes_over_ipc",
+        "lines_are_indivisible",
+        "a_rare_abort_check_is_reached",
+        "lanes_of_one_warp_share_a_lock",
+    ] {
+        expect("concurrency", name, "--gpus 8 --weak-memory", 0, &[]);
+    }
+    for name in ["integers", "control_flow_and_large_arguments", "state_spaces"] {
+        expect("language", name, "--weak-memory", 0, &[]);
+    }
+}
+
+#[test]
+fn a_seed_decides_the_order_of_warps() {
+    let order = |options| Some(finish(&mut case("ordering", "print_order", options)?, 0).0);
+    let Some(first) = order("--seed 1") else { return };
+    assert_eq!(order("--seed 1").unwrap(), first);
+    assert_ne!(order("--seed 2").unwrap(), first);
+    assert_ne!(order("").unwrap(), first);
+}
+
 cases!(mistakes {
     misaligned_vector_store: "GPU 0: kernel _Z10put_vectorPc, PTX line ", "thread [0, 0, 0]: 16-byte store at 0x", "misaligned";
     one_past_the_end: "thread [100, 0, 0]", "out of bounds, 0 bytes after the 400 bytes";

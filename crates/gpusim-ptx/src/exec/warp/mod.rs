@@ -87,7 +87,10 @@ impl Warp {
         }
         self.unpark(free_turns > 0);
         // Free turns must not use up the budget, or the spin would pass for work.
-        let mut budget = LOOPS_PER_TURN + free_turns * LANES as u32;
+        let scheduler = around.port.scheduler.as_mut().filter(|_| free_turns == 0);
+        let loops = scheduler
+            .map_or(LOOPS_PER_TURN, |rng| LOOPS_PER_TURN >> rng.u32(..=LOOPS_PER_TURN.ilog2()));
+        let mut budget = loops + free_turns * LANES as u32;
         while budget > 0 {
             self.poll.free_turns = free_turns;
             if let Some((group, next_pc)) = self.take_next() {

@@ -12,8 +12,10 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use gpusim_ptx::GARBAGE;
+use gpusim_ptx::WeakMemory;
 use memmap2::{MmapMut, MmapRaw};
 pub use pages::{DeviceMemory, IpcHandle};
+use parking_lot::Mutex;
 pub use transfer::Transfer;
 pub(super) use view::View;
 pub use virtual_memory::{GRANULARITY, Protection};
@@ -81,6 +83,8 @@ pub struct AddressSpace {
     /// Pairs of contexts, of which the first may access the second's allocations.
     peers: HashSet<(Handle, Handle)>,
     generation: u64,
+    /// The weak memory of each GPU that has run a kernel with it. It points into the mappings.
+    pub(in crate::driver) weak: Mutex<BTreeMap<u32, WeakMemory>>,
 }
 
 impl AddressSpace {
@@ -132,16 +136,21 @@ impl AddressSpace {
     fn remove(&mut self, start: u64, expected: impl Fn(&Backing) -> bool) -> bool {
         let found = self.mappings.get(&start).is_some_and(|mapping| expected(&mapping.backing));
         if found {
+            self.before_unmapping();
             self.mappings.remove(&start);
-            self.generation += 1;
         }
         found
     }
 
+    fn before_unmapping(&mut self) {
+        self.weak.get_mut().values_mut().for_each(WeakMemory::flush);
+        self.generation += 1;
+    }
+
     pub fn forget_context(&mut self, context: Handle) {
+        self.before_unmapping();
         self.mappings.retain(|_, mapping| mapping.context != context);
         self.peers.retain(|&(from, to)| from != context && to != context);
-        self.generation += 1;
     }
 
     pub fn allocate(&mut self, context: &Context, len: u64) -> Result<u64> {

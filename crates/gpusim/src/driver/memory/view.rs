@@ -30,6 +30,7 @@ unsafe impl GlobalMemory for View<'_> {
             home: Home::Host,
             writable: true,
             atomics: true,
+            whole_lines: false,
         };
         let Context { handle, gpu, .. } = *self.context;
         let (memory, writable) = match &mapping.backing {
@@ -58,11 +59,12 @@ unsafe impl GlobalMemory for View<'_> {
             }
             Backing::Allocated(memory) | Backing::Imported(memory, _) => (memory, true),
         };
-        let atomics = memory.gpu == gpu || self.session.machine.links == Links::Nvlink;
+        let is_near = memory.gpu == gpu || self.session.machine.links == Links::Nvlink;
         Ok(Span {
             home: Home::Device { gpu: memory.gpu.0, position: memory.position },
             writable,
-            atomics,
+            atomics: is_near,
+            whole_lines: is_near,
             ..span
         })
     }
