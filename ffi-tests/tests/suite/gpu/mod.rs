@@ -6,6 +6,7 @@ mod contexts;
 mod graphs;
 mod launches;
 mod links;
+mod ordering;
 mod plans;
 mod streams;
 

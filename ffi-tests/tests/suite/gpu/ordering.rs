@@ -1,0 +1,203 @@
+//! The kernels under gpusim's weak memory, and the proof that it would notice a mistake in them.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::*;
+use crate::properties::seeded;
+use crate::transfers::Message;
+
+const WRONG_RESULT: &str = "elements are wrong";
+const ENDLESS_POLL: &str = "need never see the new value";
+
+/// Small buffers, so that a short call uses each slot many times.
+fn weak(job: Job, protocol: &str, seed: u64) -> Job {
+    job.simulator(&["--weak-memory", "--seed", &seed.to_string()])
+        .env("NCCL_PROTO", protocol)
+        .env("NCCL_BUFFSIZE", "8192")
+}
+
+fn over_pcie(job: Job) -> Job {
+    job.simulator(&["--links", "pcie"])
+}
+
+fn broadcast(count: usize) -> Case {
+    Case { count, ..Case::new(Collective::Broadcast) }
+}
+
+/// In the broadcast some blocks only receive, so no fence of theirs makes up for a missing acquire.
+fn collectives(rank: &Rank) {
+    broadcast(30_000).run(rank);
+    floats(10_001).run(rank);
+}
+
+/// One group, in which the second call's blocks read what other blocks wrote in the first.
+fn dependent_calls(rank: &Rank) {
+    for seed in 0..4 {
+        let first = Case { seed, ..broadcast(6000 * rank.ranks) }.prepare(rank);
+        let mut second = Case { seed, count: 6000, ..Case::new(Collective::Scatter) }.prepare(rank);
+        second.send = first.recv;
+        group(|| [&first, &second].map(Call::issue));
+        first.check();
+        second.check();
+    }
+}
+
+/// An all-to-all among two ranks, in which one block hands a chunk to another through scratch.
+fn with_relay_plan(job: Job) -> Job {
+    let step = |index, kind, (from, source), (to, target), waits_for, is_awaited| {
+        format!(
+            r#"<step s="{index}" type="{kind}" srcbuf="{from}" srcoff="{source}" dstbuf="{to}"
+               dstoff="{target}" cnt="1" depid="{waits_for}" deps="{waits_for}" hasdep="{is_awaited}"/>"#
+        )
+    };
+    let gpu = |rank, peer| {
+        let put = step(0, "cpy", ("i", rank), ("s", 0), -1, 1);
+        let take = step(0, "cpy", ("s", 0), ("o", rank), 0, 0);
+        let send = step(0, "s", ("i", peer), ("o", rank), -1, 0);
+        let receive = step(1, "r", ("i", rank), ("o", peer), -1, 0);
+        format!(
+            r#"<gpu id="{rank}" i_chunks="2" o_chunks="2" s_chunks="1">
+               <tb id="0" send="-1" recv="-1" chan="0">{put}</tb>
+               <tb id="1" send="-1" recv="-1" chan="0">{take}</tb>
+               <tb id="2" send="{peer}" recv="{peer}" chan="0">{send}{receive}</tb></gpu>"#
+        )
+    };
+    let plan = format!(
+        r#"<algo name="relay" coll="alltoall" inplace="0" proto="LL" nchannels="1"
+           nchunksperloop="2" ngpus="2">{}{}</algo>"#,
+        gpu(0, 1),
+        gpu(1, 0)
+    );
+    job.file("relay.xml", plan).env("MSCCL_XML_FILES", "relay.xml")
+}
+
+fn relay(rank: &Rank) {
+    all_to_all(8000).run(rank);
+    assert_eq!(rank.last_algorithm(), "relay.xml");
+}
+
+fn passes_under_each_protocol(job: Job) {
+    if !is_simulated() {
+        return;
+    }
+    let seed = seeded(30).u64(..);
+    for protocol in PROTOCOLS {
+        weak(job.clone(), protocol, seed).run(|rank| {
+            collectives(rank);
+            dependent_calls(rank);
+            let mut rng = seeded(31);
+            let calls: Vec<_> = (0..6)
+                .map(|_| Case::random(&mut rng, rank.ranks, 32 << 10).prepare(rank))
+                .collect();
+            let ring = |from| Message::new(rank, from, (from + 1) % rank.ranks, 60_000, 0);
+            let messages: Vec<_> = (0..rank.ranks).map(ring).collect();
+            group(|| {
+                calls.iter().for_each(Call::issue);
+                messages.iter().for_each(Message::issue);
+            });
+            calls.into_iter().for_each(Call::check);
+            messages.iter().for_each(Message::check);
+        });
+    }
+}
+
+#[test]
+fn nvlink_between_threads() {
+    passes_under_each_protocol(on_gpus(3).threads(true));
+}
+
+#[test]
+fn nvlink_between_processes() {
+    passes_under_each_protocol(on_gpus(2));
+}
+
+#[test]
+fn pcie() {
+    passes_under_each_protocol(over_pcie(on_gpus(3).threads(true)));
+}
+
+#[test]
+fn host_memory() {
+    passes_under_each_protocol(on_gpus(3).threads(true).env("NCCL_P2P_DISABLE", "1"));
+}
+
+#[test]
+fn one_gpu() {
+    passes_under_each_protocol(on_gpus(3).threads(true).gpus(1));
+}
+
+#[test]
+fn blocks_that_wait_for_each_other() {
+    if is_simulated() {
+        weak(with_relay_plan(pair()), "LL", seeded(30).u64(..)).run(relay);
+    }
+}
+
+/// Threads share one engine, so what they see of each other does not depend on the host's scheduler.
+fn pair() -> Job {
+    on_gpus(2).threads(true).deadline(Duration::from_secs(60))
+}
+
+fn mutated(job: Job, protocol: &str, rewrite: &str, seed: u64) -> Job {
+    weak(job, protocol, seed).simulator(&["--rewrite-ptx", rewrite])
+}
+
+/// The host's timing also shapes a run, so a mutation gets a few.
+fn assert_caught(job: Job, protocol: &str, body: fn(&Rank), rewrite: &str, symptom: &str) {
+    if !is_simulated() || !Executor::Cuda.is_available() {
+        return;
+    }
+    let failure = (0..4).find_map(|attempt| {
+        let job = mutated(job.clone(), protocol, rewrite, seeded(32 + attempt).u64(..));
+        catch_unwind(AssertUnwindSafe(|| job.run(body))).err()
+    });
+    let failure = failure.unwrap_or_else(|| panic!("`{rewrite}` went unnoticed"));
+    let message = failure.downcast_ref::<String>().unwrap();
+    assert!(message.contains(symptom), "`{rewrite}` failed in another way:\n{message}");
+}
+
+macro_rules! mutations {
+    ($($name:ident: $job:expr, $protocol:literal, $body:ident, $rewrite:literal => $symptom:ident;)*) => {
+        mod catches {
+            use super::*;
+            $(
+                #[test]
+                fn $name() {
+                    assert_caught($job, $protocol, $body, $rewrite, $symptom);
+                }
+            )*
+        }
+    };
+}
+
+mutations! {
+    simple_without_its_fence: pair(), "Simple", collectives, "fence.acq_rel.sys;=" => WRONG_RESULT;
+    simple_with_a_narrow_fence: pair(), "Simple", collectives, "fence.acq_rel.sys=fence.acq_rel.gpu" => WRONG_RESULT;
+    simple_without_its_acquire: pair(), "Simple", collectives, "ld.acquire.sys=ld.relaxed.sys" => WRONG_RESULT;
+    simple_with_a_narrow_poll: pair(), "Simple", collectives, "ld.acquire.sys=ld.acquire.gpu" => ENDLESS_POLL;
+    simple_with_a_plain_poll: pair(), "Simple", collectives, "ld.acquire.sys=ld" => ENDLESS_POLL;
+    a_plain_poll_for_room: pair(), "LL", collectives, "ld.relaxed.sys=ld" => ENDLESS_POLL;
+    ll_with_a_plain_poll: pair(), "LL", collectives, "ld.volatile.global=ld.global" => ENDLESS_POLL;
+    ll_with_a_narrow_poll: pair(), "LL", collectives, "ld.volatile.global=ld.relaxed.gpu.global" => ENDLESS_POLL;
+    ll128_with_a_plain_poll: pair(), "LL128", collectives, "ld.volatile.global=ld.global" => ENDLESS_POLL;
+    ll128_with_a_narrow_poll: pair(), "LL128", collectives, "ld.volatile.global=ld.relaxed.gpu.global" => ENDLESS_POLL;
+    ll128_with_plain_stores: pair(), "LL128", collectives, "st.volatile.global=st.global" => WRONG_RESULT;
+    ll128_without_a_fence_on_pcie: over_pcie(pair()), "LL128", collectives, "fence.acq_rel.sys;=" => WRONG_RESULT;
+    ll128_with_a_narrow_fence_in_host_memory: pair().env("NCCL_P2P_DISABLE", "1"), "LL128", collectives, "fence.acq_rel.sys=fence.acq_rel.gpu" => WRONG_RESULT;
+    progress_without_a_release: with_relay_plan(pair()), "LL", relay, "st.release.gpu=st.relaxed.gpu" => WRONG_RESULT;
+    progress_with_a_narrow_release: with_relay_plan(pair()), "LL", relay, "st.release.gpu=st.release.cta" => WRONG_RESULT;
+    progress_without_an_acquire: with_relay_plan(pair()), "LL", relay, "ld.acquire.gpu=ld.relaxed.gpu" => WRONG_RESULT;
+    progress_with_a_plain_poll: with_relay_plan(pair()), "LL", relay, "ld.acquire.gpu=ld" => ENDLESS_POLL;
+    jobs_without_fences_between_them: pair(), "LL", dependent_calls, "fence.acq_rel.gpu;=" => WRONG_RESULT;
+    jobs_with_narrow_fences_between_them: pair(), "LL", dependent_calls, "fence.acq_rel.gpu=fence.acq_rel.cta" => WRONG_RESULT;
+}
+
+/// So it is the torn lines that LL128 fails on above, and not rewriting as such.
+#[test]
+fn flags_need_no_fence_where_they_arrive_with_their_data() {
+    for (job, protocol) in [(pair(), "LL128"), (over_pcie(pair()), "LL")] {
+        if is_simulated() {
+            mutated(job, protocol, "fence.acq_rel.sys;=", 0).run(collectives);
+        }
+    }
+}
