@@ -26,6 +26,7 @@ crate::c_functions!(Driver {
     fn cuStreamQuery(Stream) -> c_int;
     fn cuStreamSynchronize(Stream) -> c_int;
     fn cuStreamWaitEvent(Stream, Handle, c_uint) -> c_int;
+    fn cuLaunchHostFunc(Stream, extern "C" fn(usize), usize) -> c_int;
     fn cuEventCreate(*mut Handle, c_uint) -> c_int;
     fn cuEventRecord(Handle, Stream) -> c_int;
     fn cuStreamBeginCapture_v2(Stream, c_uint) -> c_int;

@@ -4,6 +4,7 @@
 //! does: cuMem counts references itself, ranks of one process share an `Arc`, and a mapping by
 //! legacy IPC holds a *lease*, the writing end of a pipe whose other end the owner watches.
 
+use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::{Arc, Weak};
@@ -28,8 +29,8 @@ const FILE_HANDLE: CUmemAllocationHandleType =
 /// The driver packs smaller allocations together, and a legacy handle would expose them all.
 const LEGACY_GRANULE: usize = 2 << 20;
 
-/// This process's plain allocations, for its other ranks to find.
-static PLAIN: Mutex<Vec<Weak<DeviceMemory>>> = Mutex::new(Vec::new());
+/// This process's plain allocations, by address, for its other ranks to find.
+static PLAIN: Mutex<BTreeMap<Address, Weak<DeviceMemory>>> = Mutex::new(BTreeMap::new());
 
 /// Who will map an allocation.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -122,15 +123,14 @@ impl DeviceMemory {
                 .or_cannot("share GPU memory; NCCL_P2P_DISABLE=1 avoids that")?;
         }
         let mut plain = PLAIN.lock();
-        plain.retain(|known| known.strong_count() > 0);
-        plain.push(Arc::downgrade(&memory));
+        plain.retain(|_, known| known.strong_count() > 0);
+        plain.insert(address, Arc::downgrade(&memory));
         let ipc_handle = exported.then(|| bytemuck::cast(handle.reserved));
         Ok((memory, Ticket::Plain { address, ipc_handle }, lease))
     }
 
     fn find(device: Device, address: Address) -> Result<Arc<Self>> {
-        // The newest: an older one with this address went with a reset of its GPU.
-        let found = PLAIN.lock().iter().filter_map(Weak::upgrade).rfind(|m| m.address == address);
+        let found = PLAIN.lock().get(&address).and_then(Weak::upgrade);
         let Some(memory) = found else {
             fail!(Remote, "a rank of this process failed while its memory was being mapped");
         };

@@ -81,17 +81,25 @@ fn nothing_from_before_a_reset_is_used_or_freed_after_it() {
 
 #[test]
 fn one_thread_ends_a_communicator_while_another_launches() {
-    let job = on_gpus(2).gpus(1).threads(true).deadline(Duration::from_secs(60));
-    job.env("NCCL_BUFFSIZE", "8192").launch(|seat| {
-        let (rank, buffer) = (Rank::join(seat), Buffer::new(&seat.device, &integers(1)));
-        for round in 0..30 {
-            Rank::join(seat).destroy();
-            // Aims the launch at different moments of the other thread's freeing.
-            thread::sleep(Duration::from_micros(10 * round));
-            double(&buffer, rank.comm, rank.device.stream);
-            rank.device.synchronize();
+    extern "C" fn pause(milliseconds: usize) {
+        thread::sleep(Duration::from_millis(milliseconds as u64));
+    }
+
+    on_gpus(2).gpus(1).threads(true).deadline(Duration::from_secs(60)).launch(|seat| {
+        let (rank, doomed) = (Rank::join(seat), Rank::join(seat));
+        let buffer = Buffer::new(&seat.device, &integers(1));
+        if seat.index == 0 {
+            seat.barrier();
+            // The first free waits for this. The next would wait for rank 1's kernel, and so for us.
+            cuda!(cuLaunchHostFunc(new_stream(), pause, 500));
+            doomed.destroy();
+        } else {
+            doomed.destroy();
+            seat.barrier();
+            pause(200);
         }
-        assert!(buffer.read() == integers(1 << 30));
+        double(&buffer, rank.comm, rank.device.stream);
+        assert!(buffer.read() == integers(2));
         rank.destroy();
     });
 }
