@@ -138,7 +138,7 @@ typedef enum {
 } ncclNvlsHostMode_t;
 
 /* Start from NCCL_CONFIG_INITIALIZER, which leaves every setting undefined. The structure grows at
- * its end; `size` and `version` tell the library which fields the caller's copy has. */
+ * its end; `size` tells the library which fields the caller's copy has. */
 typedef struct ncclConfig_v23100 {
   size_t size;
   unsigned int magic;
@@ -197,7 +197,8 @@ NCCL_DECLARE_(ncclResult_t, ncclMemFree, (void* buffer));
 /* One rank makes the id and passes it to the others by its own means. */
 NCCL_DECLARE_(ncclResult_t, ncclGetUniqueId, (ncclUniqueId* id));
 
-/* Waits for all ranks. A thread that creates several ranks must do so inside one group. */
+/* Waits for all ranks, unless the config says not to block. A thread that creates several blocking
+ * ranks must do so inside one group. */
 NCCL_DECLARE_(ncclResult_t, ncclCommInitRank,
               (ncclComm_t* comm, int ranks, ncclUniqueId id, int rank));
 NCCL_DECLARE_(ncclResult_t, ncclCommInitRankConfig,
@@ -206,8 +207,8 @@ NCCL_DECLARE_(ncclResult_t, ncclCommInitRankConfig,
 /* Creates all ranks in this process: rank i on devices[i], or on device i if `devices` is NULL. */
 NCCL_DECLARE_(ncclResult_t, ncclCommInitAll, (ncclComm_t* comms, int ranks, const int* devices));
 
-/* Finalize waits for the rank's queued work. Destroy does that too, and frees the rank. Abort frees
- * it without waiting, and may be called while another thread waits in one of its calls. */
+/* Finalize waits for the rank's queued work. Destroy does that too, and frees the rank. Abort ends
+ * the work instead, and may be called while another thread waits in one of its calls. */
 NCCL_DECLARE_(ncclResult_t, ncclCommFinalize, (ncclComm_t comm));
 NCCL_DECLARE_(ncclResult_t, ncclCommDestroy, (ncclComm_t comm));
 NCCL_DECLARE_(ncclResult_t, ncclCommAbort, (ncclComm_t comm));
@@ -216,7 +217,8 @@ NCCL_DECLARE_(ncclResult_t, ncclCommCount, (const ncclComm_t comm, int* ranks));
 NCCL_DECLARE_(ncclResult_t, ncclCommUserRank, (const ncclComm_t comm, int* rank));
 NCCL_DECLARE_(ncclResult_t, ncclCommCuDevice, (const ncclComm_t comm, int* device));
 
-/* The failure, if any, that has stopped the communicator. Any thread may ask. */
+/* The failure, if any, that has stopped the communicator, or ncclInProgress while it or a child is
+ * being set up without blocking. Being revoked is no failure. Any thread may ask. */
 NCCL_DECLARE_(ncclResult_t, ncclCommGetAsyncError, (ncclComm_t comm, ncclResult_t* error));
 
 /* NVIDIA declares this with its device-side interface, none of which oxccl supports. */

@@ -45,6 +45,11 @@ pub struct Communicator {
     /// Set once the communicator is ready.
     lineage: OnceLock<Lineage>,
     revoked: AtomicBool,
+    is_blocking: AtomicBool,
+    /// Those being made from this one, and some that were.
+    children: Mutex<Vec<&'static Self>>,
+    /// The process that made it. A fork's copy shares its links and kernels, and must leave them be.
+    owner: u32,
     aborted: Arc<AtomicBool>,
     /// Kernels watch a word of their own.
     kernel_abort: OnceLock<AbortHandle>,
@@ -63,6 +68,9 @@ impl Communicator {
             device,
             lineage: OnceLock::new(),
             revoked: false.into(),
+            is_blocking: true.into(),
+            children: Mutex::default(),
+            owner: std::process::id(),
             aborted: Arc::default(),
             kernel_abort: OnceLock::new(),
             failure: OnceLock::new(),
@@ -119,9 +127,43 @@ impl Communicator {
         match self.failure() {
             _ if self.revoked.load(Ordering::Relaxed) => Ok(()),
             Some(failure) => Err(failure.clone()),
-            None if self.lineage.get().is_none() => Err(super::init::in_progress()),
+            None if self.is_pending()
+                || self
+                    .children
+                    .lock()
+                    .iter()
+                    .any(|child| child.is_pending() && !child.is_blocking()) =>
+            {
+                Err(super::init::in_progress())
+            }
             None => Ok(()),
         }
+    }
+
+    pub(super) fn is_blocking(&self) -> bool {
+        // Relaxed: the flag is the whole message.
+        self.is_blocking.load(Ordering::Relaxed)
+    }
+
+    pub fn set_blocking(&self, is_blocking: bool) {
+        // Relaxed: as above.
+        self.is_blocking.store(is_blocking, Ordering::Relaxed);
+    }
+
+    /// Whether its init has yet to end.
+    fn is_pending(&self) -> bool {
+        self.lineage.get().is_none() && self.failure().is_none()
+    }
+
+    /// Until `child` is ready, aborting this one ends its init.
+    pub(super) fn adopt(&self, child: &'static Self) {
+        let mut children = self.children.lock();
+        children.retain(|earlier| earlier.is_pending());
+        children.push(child);
+    }
+
+    fn is_forked_copy(&self) -> bool {
+        self.owner != std::process::id()
     }
 
     pub(super) fn abort_flag(&self) -> Arc<AtomicBool> {
@@ -269,6 +311,9 @@ impl Communicator {
 
     /// Waits for outstanding work, then frees the state.
     pub(super) fn destroy(&self) -> Result<()> {
+        if self.is_forked_copy() {
+            return Ok(());
+        }
         // The handle stays live while this waits, so that an abort can end the wait.
         let state = self.state.lock().take().filter(|_| self.failure().is_none());
         let drained = state.map_or(Ok(()), |mut state| state.engine.drain());
@@ -290,7 +335,7 @@ impl Communicator {
     pub fn stop(&self, reason: Error) {
         self.fail(reason);
         self.interrupt();
-        if let Some(kernels) = self.kernel_abort.get() {
+        if let Some(kernels) = self.kernel_abort.get().filter(|_| !self.is_forked_copy()) {
             kernels.abort();
         }
     }
@@ -306,6 +351,9 @@ impl Communicator {
 
     pub fn abort(&self) -> Result<()> {
         self.stop(Error::new(Code::InvalidUsage, "the communicator was aborted"));
+        for child in self.children.lock().iter().filter(|child| child.is_pending()) {
+            child.stop(Error::new(Code::InvalidUsage, "the parent communicator was aborted"));
+        }
         self.destroy()
     }
 }

@@ -6,7 +6,7 @@ use std::mem::ManuallyDrop;
 use std::sync::OnceLock;
 
 use oxccl_plan::catalog::Entry;
-use parking_lot::MappedMutexGuard;
+use parking_lot::{MappedMutexGuard, Mutex};
 
 use super::communicator::State;
 use super::engine::Engine;
@@ -139,8 +139,7 @@ fn close_now((communicator, closing): (&Communicator, Closing)) -> Result<()> {
 
 /// In the background if none of them is blocking. Their failures are then their own to report.
 fn start_inits(inits: Vec<Init>) -> Result<()> {
-    // A rank that stays out of a split has no handle to poll.
-    if inits.is_empty() || inits.iter().any(|init| init.is_blocking || init.result().is_none()) {
+    if inits.is_empty() || inits.iter().any(|init| init.communicator.is_blocking()) {
         return run_inits(inits);
     }
     init_thread().spawn(|| run_inits(inits)).or_cannot(START_THREAD)?;
@@ -156,13 +155,14 @@ fn run_inits(inits: Vec<Init>) -> Result<()> {
 }
 
 /// Each on a thread of its own, since they may be ranks that wait for each other. For the same
-/// reason, one that fails by itself interrupts the rest.
+/// reason, one that fails by itself stops those that have not finished.
 fn side_by_side<T: Send>(
     mut ranks: Vec<(&'static Communicator, T)>,
     run: impl Fn(T) -> Result<()> + Sync,
 ) -> Result<()> {
-    let communicators: Vec<_> = ranks.iter().map(|(communicator, _)| *communicator).collect();
-    let Some((_, last)) = ranks.pop() else { return Ok(()) };
+    let unfinished =
+        Mutex::new(ranks.iter().map(|(communicator, _)| *communicator).collect::<Vec<_>>());
+    let Some(last) = ranks.pop() else { return Ok(()) };
     // A rank that failed by itself knows the cause better than one that only heard of it.
     let (cause, hearsay) = (OnceLock::new(), OnceLock::new());
     let record = |outcome: Result<()>| match outcome {
@@ -170,14 +170,17 @@ fn side_by_side<T: Send>(
         Err(error) if error.code() == Code::Remote => drop(hearsay.set(error)),
         Err(error) => {
             let error = cause.get_or_init(|| error);
-            for communicator in &communicators {
+            for communicator in unfinished.lock().iter() {
                 communicator.stop(error.clone());
             }
         }
     };
-    let attempt = |rank| record(catch(|| run(rank)));
+    let attempt = |(own, rank): (&Communicator, T)| {
+        let finish = |()| unfinished.lock().retain(|other| !std::ptr::eq(*other, own));
+        record(catch(|| run(rank)).map(finish));
+    };
     std::thread::scope(|scope| {
-        for (_, rank) in ranks {
+        for rank in ranks {
             record(
                 init_thread()
                     .spawn_scoped(scope, || attempt(rank))

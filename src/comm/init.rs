@@ -27,7 +27,6 @@ pub struct Init {
     device: Result<Option<Device>>,
     /// In a split, the ranks of the parent first vote on who goes where.
     ballot: Option<Ballot>,
-    pub(super) is_blocking: bool,
 }
 
 impl Init {
@@ -36,9 +35,12 @@ impl Init {
         Self::on(|settings| Device::find(settings.device, ordinal), id, rank, ranks)
     }
 
-    /// On the device of `parent`.
+    /// On the device of `parent`, and as blocking as that.
     pub(super) fn beside(parent: &Communicator, id: UniqueId, rank: u32, ranks: u32) -> Self {
-        Self::on(|_| Ok(parent.device), id, rank, ranks)
+        let init = Self::on(|_| Ok(parent.device), id, rank, ranks);
+        init.communicator.set_blocking(parent.is_blocking());
+        parent.adopt(init.communicator);
+        init
     }
 
     fn on(
@@ -50,15 +52,11 @@ impl Init {
         let settings = Settings::from_env();
         let device = settings.clone().and_then(find);
         let communicator = Communicator::allocate(rank, ranks, device.clone().ok().flatten());
-        Self { communicator, id, settings, device, ballot: None, is_blocking: true }
+        Self { communicator, id, settings, device, ballot: None }
     }
 
     pub(super) fn after_vote(self, ballot: Ballot) -> Self {
         Self { ballot: Some(ballot), ..self }
-    }
-
-    pub fn blocking(self, is_blocking: bool) -> Self {
-        Self { is_blocking, ..self }
     }
 
     /// The communicator that the caller gets, unless it stays out of a split.
@@ -80,7 +78,12 @@ impl Init {
         let mut peers = join(&self.id)?;
         if let Some(ballot) = self.ballot {
             let (rank, ranks) = seat_after_split(&peers.all_gather(&ballot)?, peers.rank());
-            let Some(color) = ballot.color else { return Ok(()) };
+            let Some(color) = ballot.color else {
+                // Nobody holds this communicator, but its parent must see that it is no longer pending.
+                communicator
+                    .fail(Error::new(Code::InvalidUsage, "the rank stayed out of the split"));
+                return Ok(());
+            };
             communicator.reseat(rank, ranks);
             peers = join(&self.id.derive(&format!("colour {color}")))?;
         }

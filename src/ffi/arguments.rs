@@ -17,6 +17,13 @@ pub unsafe fn communicator(handle: ncclComm_t) -> Result<&'static Communicator> 
     unsafe { Communicator::from_handle(handle.cast()) }
 }
 
+/// Until its init has ended, a communicator may not know its rank or size.
+pub unsafe fn ready_communicator(handle: ncclComm_t) -> Result<&'static Communicator> {
+    // SAFETY: the caller passes null or a handle.
+    let communicator = unsafe { communicator(handle) }?;
+    communicator.lineage().map(|_| communicator)
+}
+
 pub fn handle(communicator: &'static Communicator) -> ncclComm_t {
     std::ptr::from_ref(communicator).cast_mut().cast()
 }
@@ -76,14 +83,14 @@ pub unsafe fn struct_size<T>(pointer: *const T, initializer: &str) -> Result<usi
 }
 
 /// Reads the one field that every layout has; the later ones only tune.
-pub unsafe fn is_blocking(config: *const ncclConfig_t) -> Result<bool> {
+pub unsafe fn is_blocking(config: *const ncclConfig_t) -> Result<Option<bool>> {
     if config.is_null() {
-        return Ok(true);
+        return Ok(None);
     }
     // SAFETY: the pointer is to a config, and any size that passes covers the field.
     match unsafe { struct_size(config, "NCCL_CONFIG_INITIALIZER").map(|_| (*config).blocking) }? {
-        0 => Ok(false),
-        1 | NCCL_CONFIG_UNDEF_INT => Ok(true),
+        NCCL_CONFIG_UNDEF_INT => Ok(None),
+        flag @ (0 | 1) => Ok(Some(flag == 1)),
         other => {
             fail!(InvalidArgument, "the config's blocking field is {other}; it must be 0 or 1")
         }

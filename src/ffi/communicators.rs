@@ -6,7 +6,7 @@ use super::abi::{
     self, ncclComm_t, ncclCommProperties_t, ncclDataType_t, ncclRedOp_t, ncclResult_t,
     ncclScalarResidence_t,
 };
-use super::arguments::{self, communicator, non_null, store, struct_size};
+use super::arguments::{self, communicator, non_null, ready_communicator, store, struct_size};
 use super::boundary::{exports, remember};
 use crate::arithmetic::Scale;
 use crate::comm::Communicator;
@@ -76,12 +76,12 @@ exports! {
 
     fn ncclCommCount(comm: ncclComm_t, count: *mut c_int) {
         // SAFETY: both are null or valid.
-        unsafe { store("count", count, communicator(comm)?.ranks().cast_signed()) }
+        unsafe { store("count", count, ready_communicator(comm)?.ranks().cast_signed()) }
     }
 
     fn ncclCommUserRank(comm: ncclComm_t, rank: *mut c_int) {
         // SAFETY: both are null or valid.
-        unsafe { store("rank", rank, communicator(comm)?.rank().cast_signed()) }
+        unsafe { store("rank", rank, ready_communicator(comm)?.rank().cast_signed()) }
     }
 
     fn ncclCommCuDevice(comm: ncclComm_t, device: *mut c_int) {

@@ -35,8 +35,9 @@ unsafe fn create(
     // SAFETY: the caller vouches for the pointers.
     let checked = || unsafe {
         store("the new communicator's place", comm, std::ptr::null_mut())?;
-        let blocking = is_blocking(config)?;
-        start(comm, vec![init()?.blocking(blocking)])
+        let (blocking, init) = (is_blocking(config)?, init()?);
+        blocking.inspect(|&blocking| init.communicator.set_blocking(blocking));
+        start(comm, vec![init])
     };
     checked().inspect_err(group::spoil)
 }

@@ -85,8 +85,6 @@ pub struct Region {
     rank: u32,
     ranks: u32,
     layout: Layout,
-    /// The process that joined, as opposed to a child that it has forked since.
-    owner: u32,
     /// A doorbell for each rank, then the [`Roll`].
     header: Mapping,
     plane_bytes: usize,
@@ -108,16 +106,7 @@ impl Region {
         };
         let header = Mapping::new(&file, 0, header_bytes)?;
         let planes = (0..=TRANSFER_CHANNEL).map(|_| None).collect();
-        Ok(Self {
-            file,
-            owner: std::process::id(),
-            rank,
-            ranks,
-            layout,
-            header,
-            plane_bytes,
-            planes,
-        })
+        Ok(Self { file, rank, ranks, layout, header, plane_bytes, planes })
     }
 
     pub fn doorbell(&self) -> &Doorbell {
@@ -181,9 +170,7 @@ impl Drop for Region {
     /// The last rank to leave frees the pages, which forked children would otherwise keep alive.
     fn drop(&mut self) {
         // AcqRel: every rank's last use of its links precedes the freeing.
-        if self.owner == std::process::id()
-            && self.roll().departed.fetch_add(1, Ordering::AcqRel) + 1 == self.ranks
-        {
+        if self.roll().departed.fetch_add(1, Ordering::AcqRel) + 1 == self.ranks {
             let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             let _ = fallocate(&self.file, hole, 0, i64::MAX.cast_unsigned());
         }

@@ -182,6 +182,49 @@ fn abort_ends_the_thread_of_a_non_blocking_init() {
 }
 
 #[test]
+fn aborting_the_parent_ends_a_split_that_a_peer_never_joins() {
+    Job::new(Executor::Host, 2).deadline(Duration::from_secs(30)).launch(|seat| {
+        let (parent, mut child) = (Rank::join(seat).comm as usize, null_mut());
+        let watchdog = thread::spawn(move || {
+            thread::sleep(Duration::from_secs(1));
+            ok!(ncclCommAbort(parent as Comm));
+        });
+        if seat.index == 0 {
+            let code = call!(ncclCommSplit(parent as Comm, 0, 0, &mut child, null()));
+            assert_failure(code, INVALID_USAGE, &["parent", "aborted"]);
+        }
+        watchdog.join().unwrap();
+    });
+}
+
+#[test]
+fn one_thread_splits_its_non_blocking_ranks_in_turn() {
+    Job::new(Executor::Host, 1).deadline(Duration::from_secs(30)).launch(|seat| {
+        let (id, mut parents, mut children) = (seat.unique_id(), [null_mut(); 2], [null_mut(); 2]);
+        let settle = |comms: [Comm; 2]| {
+            while comms.iter().any(|&comm| Rank::at(seat, comm).async_error() == IN_PROGRESS) {
+                thread::sleep(Duration::from_millis(1));
+            }
+        };
+        for (index, parent) in (0..).zip(&mut parents) {
+            let code =
+                call!(ncclCommInitRankConfig(parent, 2, id, index, NON_BLOCKING.as_ptr().cast()));
+            assert_eq!(code, IN_PROGRESS);
+        }
+        settle(parents);
+        assert_eq!(call!(ncclCommSplit(parents[1], 0, 0, &mut children[1], null())), IN_PROGRESS);
+        assert_failure(call!(ncclCommCount(children[1], &mut 0)), INVALID_USAGE, &["not ready"]);
+        assert_eq!(
+            call!(ncclCommSplit(parents[0], NO_COLOR, 0, &mut children[0], null())),
+            IN_PROGRESS
+        );
+        settle(parents);
+        assert!(children[0].is_null());
+        use_and_destroy(seat.device, children[1], 0, 1);
+    });
+}
+
+#[test]
 fn bad_requests_for_children_name_their_cause() {
     Job::new(Executor::Host, 1).run(|rank| {
         let mut child = rank.comm;

@@ -147,3 +147,20 @@ fn preloading_starts_no_thread_opens_no_file_and_keeps_the_exit_status() {
     assert!(plain[0] == "0" && preloaded[0] != "0", "{preloaded:?}");
     assert_eq!(plain[1..], preloaded[1..]);
 }
+
+on_both_executors! {
+    fn a_forked_child_that_aborts_its_copy_harms_nobody(executor) {
+        Job::new(executor, 2).deadline(Duration::from_secs(60)).run(|rank| {
+            let mut status = -1;
+            // SAFETY: the child makes one call and ends, and the parent waits for that child.
+            unsafe {
+                match libc::fork() {
+                    0 => libc::_exit((nccl().ncclCommAbort)(rank.comm)),
+                    child => libc::waitpid(child, &mut status, 0),
+                };
+            }
+            assert_eq!(status, 0);
+            Case::new(Collective::AllReduce).run(rank);
+        });
+    }
+}
