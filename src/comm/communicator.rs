@@ -123,20 +123,14 @@ impl Communicator {
 
     /// What `ncclCommGetAsyncError` reports.
     pub fn status(&self) -> Result<()> {
-        // Relaxed: the flag is the whole message.
+        // First, so that an init that fails meanwhile is not taken for one that has succeeded.
+        let in_background = |child: &&Self| child.is_pending() && !child.is_blocking();
+        let in_progress = self.is_pending() || self.children.lock().iter().any(in_background);
         match self.failure() {
-            _ if self.revoked.load(Ordering::Relaxed) => Ok(()),
-            Some(failure) => Err(failure.clone()),
-            None if self.is_pending()
-                || self
-                    .children
-                    .lock()
-                    .iter()
-                    .any(|child| child.is_pending() && !child.is_blocking()) =>
-            {
-                Err(super::init::in_progress())
-            }
-            None => Ok(()),
+            // Relaxed: `failure` orders it, as `revoke` sets that afterwards.
+            Some(failure) if !self.revoked.load(Ordering::Relaxed) => Err(failure.clone()),
+            _ if in_progress => Err(super::init::in_progress()),
+            _ => Ok(()),
         }
     }
 
@@ -342,7 +336,7 @@ impl Communicator {
 
     /// Stops the communicator with no error to report, leaving it fit to split, shrink or destroy.
     pub fn revoke(&self) {
-        // Relaxed: the flag is the whole message.
+        // Relaxed: the failure set below publishes it.
         self.revoked.store(true, Ordering::Relaxed);
         self.stop(Error::new(Code::InvalidUsage, "the communicator has been revoked"));
         // A host call on another thread has left the caller's buffers once it has let go of this.
