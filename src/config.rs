@@ -22,6 +22,12 @@ pub enum DeviceKind {
     Cuda,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    V4,
+    V6,
+}
+
 /// Read afresh for each communicator. A variable that is empty counts as unset.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -47,6 +53,16 @@ pub struct Settings {
     pub hardware_queues: Option<usize>,
     /// `MSCCL_XML_FILES`, `MSCCL_CONFIG` and `MSCCL_ALGO_DIR`
     pub plan_sources: Sources,
+    /// `NCCL_HOSTID`: replaces the host's name.
+    pub host_id: Option<String>,
+    /// `NCCL_SOCKET_IFNAME`
+    pub interface_names: Option<String>,
+    /// `NCCL_SOCKET_FAMILY`
+    pub socket_family: Option<Family>,
+    /// `NCCL_COMM_ID`: where rank 0 listens, as `HOST:PORT`.
+    pub root: Option<String>,
+    /// `OXCCL_PORT_RANGE`: the lowest and highest port to listen on.
+    pub port_range: Option<(u16, u16)>,
 }
 
 impl Settings {
@@ -67,6 +83,19 @@ impl Settings {
                 config: raw("MSCCL_CONFIG").map(PathBuf::from),
                 algo_dir: raw("MSCCL_ALGO_DIR").map(PathBuf::from),
             },
+            ..Self::for_joining()?
+        })
+    }
+
+    /// Only those without which a rank cannot reach the others, not even to tell them of a bad one.
+    pub fn for_joining() -> Result<Self> {
+        Ok(Self {
+            host_id: text("NCCL_HOSTID"),
+            interface_names: text("NCCL_SOCKET_IFNAME"),
+            socket_family: parsed("NCCL_SOCKET_FAMILY", parse_family)?,
+            root: parsed("NCCL_COMM_ID", parse_root)?,
+            port_range: parsed("OXCCL_PORT_RANGE", parse_port_range)?,
+            ..Self::default()
         })
     }
 
@@ -115,6 +144,30 @@ fn parse_device(text: &str) -> Result<DeviceKind, &'static str> {
         "cuda" => Ok(DeviceKind::Cuda),
         _ => Err("expected host or cuda"),
     }
+}
+
+fn parse_family(text: &str) -> Result<Family, &'static str> {
+    match text.to_ascii_uppercase().as_str() {
+        "AF_INET" => Ok(Family::V4),
+        "AF_INET6" => Ok(Family::V6),
+        _ => Err("expected AF_INET or AF_INET6"),
+    }
+}
+
+fn parse_port(text: &str) -> Option<u16> {
+    text.trim().parse().ok().filter(|&port| port != 0)
+}
+
+fn parse_root(text: &str) -> Result<String, &'static str> {
+    match text.rsplit_once(':') {
+        Some((host, port)) if !host.is_empty() && parse_port(port).is_some() => Ok(text.into()),
+        _ => Err("expected HOST:PORT, IPV4:PORT or [IPV6]:PORT"),
+    }
+}
+
+fn parse_port_range(text: &str) -> Result<(u16, u16), &'static str> {
+    let range = text.split_once('-').and_then(|(low, high)| parse_port(low).zip(parse_port(high)));
+    range.filter(|(low, high)| low <= high).ok_or("expected LOW-HIGH, both from 1 to 65535")
 }
 
 fn parse_switch(text: &str) -> Result<bool, &'static str> {

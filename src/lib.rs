@@ -8,7 +8,8 @@ pub mod arithmetic;
 pub mod comm;
 #[doc(hidden)]
 pub mod config;
-mod control;
+#[doc(hidden)]
+pub mod control;
 #[doc(hidden)]
 pub mod cuda;
 mod descriptor;

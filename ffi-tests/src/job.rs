@@ -67,6 +67,8 @@ pub struct Job {
     gpus: usize,
     as_threads: bool,
     hides_gpus: bool,
+    /// The host of each rank, if there are several.
+    hosts: Vec<usize>,
     deadline: Duration,
     simulator: Vec<String>,
     environment: Vec<(String, OsString)>,
@@ -88,6 +90,7 @@ impl Job {
             gpus: ranks,
             as_threads: false,
             hides_gpus: false,
+            hosts: Vec::new(),
             deadline: Duration::from_secs(executor.choose(120, 300)),
             simulator: Vec::new(),
             environment: Vec::new(),
@@ -107,6 +110,18 @@ impl Job {
     /// Each process sees only its own GPU, as under Slurm.
     pub fn hide_other_gpus(self) -> Self {
         Self { hides_gpus: true, ..self }
+    }
+
+    /// Gives the first `counts[0]` ranks one `NCCL_HOSTID`, the next `counts[1]` another, and so on.
+    pub fn hosts(self, counts: &[usize]) -> Self {
+        let hosts = counts.iter().enumerate().flat_map(|(host, &count)| vec![host; count]);
+        self.hosts_by_rank(&hosts.collect::<Vec<_>>())
+    }
+
+    /// Puts rank `r` on host `hosts[r]`. The ranks must be processes.
+    pub fn hosts_by_rank(self, hosts: &[usize]) -> Self {
+        assert_eq!(hosts.len(), self.ranks, "every rank needs one host");
+        Self { hosts: hosts.to_vec(), ..self }
     }
 
     pub fn deadline(self, deadline: Duration) -> Self {
@@ -156,6 +171,7 @@ impl Job {
 
     #[track_caller]
     fn supervise(&self, number: &str) -> Outcome {
+        assert!(self.hosts.is_empty() || !self.as_threads, "threads share their host");
         let folder = TempDir::new().unwrap();
         for (path, contents) in &self.files {
             let path = folder.path().join(path);
@@ -206,6 +222,9 @@ impl Job {
         let mut command = Command::new(env::current_exe().unwrap());
         if self.hides_gpus {
             command.env("CUDA_VISIBLE_DEVICES", (index % self.gpus).to_string());
+        }
+        if let Some(host) = self.hosts.get(index) {
+            command.env("NCCL_HOSTID", format!("host{host}"));
         }
         let status =
             command.args(env::args_os().skip(1)).env(RANK, index.to_string()).status().unwrap();

@@ -12,6 +12,7 @@ use super::operators::Operators;
 use super::planner::Planner;
 use super::{PlanChoice, Request, group, loaded};
 use crate::arithmetic::{DataType, Scale};
+use crate::control::Membership;
 use crate::cuda::{AbortHandle, Device};
 use crate::error::{Code, Error, Result, fail};
 use crate::launch::Transfer;
@@ -28,6 +29,8 @@ pub(super) struct State {
     pub planner: Planner,
     pub operators: Operators,
     pub finalized: bool,
+    /// Last, as the engine may post mail while it is dropped.
+    pub _membership: Arc<Membership>,
 }
 
 /// What an `ncclComm_t` points to.

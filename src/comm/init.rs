@@ -93,6 +93,7 @@ impl Init {
             Ok((state, Lineage::new(peers.all_gather(&UniqueId::generate()?)?[0])))
         });
         let (mut state, lineage) = ready.inspect_err(|error| peers.report(error))?;
+        peers.mailbox().on_failure(move |error| communicator.stop(error));
         state.engine.keep(peers);
         communicator.start(state, lineage)
     }
@@ -132,6 +133,7 @@ fn set_up(
         planner: Planner::new(rank, selector),
         operators: Operators::new(ranks),
         finalized: false,
+        _membership: peers.membership(),
     })
 }
 

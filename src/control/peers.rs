@@ -11,7 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use super::channel::Channel;
 use super::deadline::Deadline;
-use super::{UniqueId, join};
+use super::hosts::HostId;
+use super::{Hosts, Key, Mailbox, Membership, UniqueId, join};
+use crate::config::Settings;
 use crate::error::{Code, Error, OrSystem, Result};
 
 /// Members outwait rank 0 by this, so that its account of who is missing reaches them.
@@ -35,6 +37,10 @@ pub struct Peers {
     channels: Vec<(u32, Channel)>,
     /// Whether the failure at hand already names the rank that it came from.
     failure_is_remote: bool,
+    hosts: Hosts,
+    link_key: Key,
+    mailbox: Mailbox,
+    membership: Arc<Membership>,
 }
 
 impl Peers {
@@ -52,9 +58,56 @@ impl Peers {
             _ => join::call_on_leader(id, rank, ranks, timeout, &aborted)
                 .map(|leader| channels.push((0, leader))),
         };
-        let mut peers = Self { rank, ranks, timeout, aborted, channels, failure_is_remote: false };
+        let (mailbox, membership) =
+            Mailbox::open(id, rank, ranks, false).or_cannot("open a mailbox")?;
+        let (hosts, link_key, membership) = (Hosts::new([0]), id.link_key(), membership.into());
+        let mut peers = Self {
+            rank,
+            ranks,
+            timeout,
+            aborted,
+            channels,
+            failure_is_remote: false,
+            hosts,
+            link_key,
+            mailbox,
+            membership,
+        };
         joined.inspect_err(|error| peers.announce(error.code(), error.to_string()))?;
+        peers.hosts = Hosts::new(peers.all_gather(&HostId::own(&Settings::for_joining()?))?);
+        if peers.hosts.count() > 1 {
+            let (mailbox, membership) =
+                Mailbox::open(id, rank, ranks, true).or_cannot("open a mailbox")?;
+            (peers.mailbox, peers.membership) = (mailbox, membership.into());
+            peers.all_gather(&())?;
+        }
         Ok(peers)
+    }
+
+    pub fn hosts(&self) -> &Hosts {
+        &self.hosts
+    }
+
+    /// The same on all ranks, and on no other communicator.
+    pub fn link_key(&self) -> Key {
+        self.link_key
+    }
+
+    pub fn mailbox(&self) -> Mailbox {
+        self.mailbox.clone()
+    }
+
+    /// Keeps the mailbox working after this is dropped.
+    pub fn membership(&self) -> Arc<Membership> {
+        self.membership.clone()
+    }
+
+    /// Collective: gives every rank a copy of the `file` of its host's lowest rank.
+    pub fn share_fd(&mut self, file: Option<BorrowedFd<'_>>) -> Result<OwnedFd> {
+        let lowest = self.hosts.ranks_of(self.hosts.of(self.rank))[0];
+        let mut files = self.all_gather_fds(file.filter(|_| self.rank == lowest))?;
+        let missing = || Error::new(Code::Internal, format!("rank {lowest} shared no descriptor"));
+        files.swap_remove(lowest as usize).ok_or_else(missing)
     }
 
     pub fn rank(&self) -> u32 {
@@ -72,11 +125,12 @@ impl Peers {
         parcels.iter().map(|(bytes, _)| postcard::from_bytes(bytes).map_err(garbled)).collect()
     }
 
-    /// A copy of every rank's file descriptor, by rank.
+    /// A copy of every rank's file descriptor, by rank; `None` for the ranks of other hosts.
     pub fn all_gather_fds(&mut self, file: Option<BorrowedFd<'_>>) -> Result<Vec<Option<OwnedFd>>> {
         let file = file.map(|file| file.try_clone_to_owned()).transpose();
         let parcels = self.exchange((Vec::new(), file.or_cannot("copy a file descriptor")?))?;
-        Ok(parcels.into_iter().map(|(_, file)| file).collect())
+        let is_local = |rank| self.hosts.of(rank) == self.hosts.of(self.rank);
+        Ok((0..).zip(parcels).map(|(rank, (_, file))| file.filter(|_| is_local(rank))).collect())
     }
 
     /// Makes the other ranks' current or next exchange fail with this rank's `error`.

@@ -2,10 +2,9 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use rustix::io::retry_on_intr;
-use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
+use super::Key;
 use crate::error::{OrSystem, Result, fail};
 
 const MAGIC: [u8; 8] = *b"oxccl\0id";
@@ -18,16 +17,14 @@ pub struct UniqueId {
     magic: [u8; 8],
     format: u8,
     host: [u8; 32],
-    secret: [u8; 32],
+    secret: Key,
 }
 
 impl UniqueId {
     pub const BYTES: usize = 128;
 
     pub fn generate() -> Result<Self> {
-        let mut secret = [0; 32];
-        retry_on_intr(|| getrandom(&mut secret, GetRandomFlags::empty()))
-            .or_cannot("draw random bytes for a unique id")?;
+        let secret = Key::random().or_cannot("draw random bytes for a unique id")?;
         Ok(Self { magic: MAGIC, format: FORMAT, host: this_host(), secret })
     }
 
@@ -57,24 +54,31 @@ impl UniqueId {
 
     /// Another id, which all who hold this one can work out and nobody else can.
     pub fn derive(&self, purpose: &str) -> Self {
-        let secret = blake3::keyed_hash(&self.secret, format!("id for {purpose}").as_bytes());
-        Self { secret: secret.into(), ..*self }
+        let secret = self.secret.derive(format!("id for {purpose}").as_bytes());
+        Self { secret, ..*self }
+    }
+
+    pub(super) fn link_key(&self) -> Key {
+        self.secret.derive(b"links")
     }
 
     /// Tells ids apart without giving them away.
     pub fn public_hash(&self) -> u64 {
-        let hash = blake3::keyed_hash(&self.secret, b"public hash");
+        let hash = blake3::keyed_hash(self.secret.as_bytes(), b"public hash");
         u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash has 32 bytes"))
     }
 
     /// The abstract socket on which rank 0 listens. Anyone can list it, so it hides the secret.
     pub(super) fn socket_name(&self) -> String {
-        format!("oxccl-{}", &blake3::keyed_hash(&self.secret, b"socket name").to_hex()[..32])
+        format!(
+            "oxccl-{}",
+            &blake3::keyed_hash(self.secret.as_bytes(), b"socket name").to_hex()[..32]
+        )
     }
 
     /// What `rank` shows to prove that it holds the id.
     pub(super) fn ticket(&self, rank: u32) -> [u8; 32] {
-        blake3::keyed_hash(&self.secret, &rank.to_le_bytes()).into()
+        blake3::keyed_hash(self.secret.as_bytes(), &rank.to_le_bytes()).into()
     }
 }
 

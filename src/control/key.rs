@@ -1,0 +1,27 @@
+//! Secrets, and the keys made from them.
+
+use rustix::io::retry_on_intr;
+use rustix::rand::{GetRandomFlags, getrandom};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Key([u8; Self::BYTES]);
+
+impl Key {
+    pub const BYTES: usize = 32;
+
+    pub fn random() -> std::io::Result<Self> {
+        let mut bytes = [0; Self::BYTES];
+        retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))?;
+        Ok(Self(bytes))
+    }
+
+    /// Another key, which all who hold this one can work out, and which tells nothing about it.
+    pub fn derive(&self, purpose: &[u8]) -> Self {
+        Self(blake3::keyed_hash(&self.0, purpose).into())
+    }
+
+    pub fn as_bytes(&self) -> &[u8; Self::BYTES] {
+        &self.0
+    }
+}
