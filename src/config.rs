@@ -1,14 +1,14 @@
 //! Every environment variable that the library reads. `docs/settings.md` describes them.
 
-use std::ffi::OsString;
-use std::fmt::Display;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use oxccl_plan::Protocol;
 use oxccl_plan::builtin::Algorithm;
+use oxccl_socket::SocketSettings;
+use oxccl_socket::env::{parse_integer, parse_switch, parsed, raw, text};
 
-use crate::error::{Code, Error, Result};
+use crate::error::Result;
 use crate::plans::Sources;
 
 const TIMEOUT: &str = "OXCCL_TIMEOUT";
@@ -20,12 +20,6 @@ const BUFFER_BYTES: std::ops::RangeInclusive<i64> = (8 << 10)..=(1 << 30);
 pub enum DeviceKind {
     Host,
     Cuda,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Family {
-    V4,
-    V6,
 }
 
 /// Read afresh for each communicator. A variable that is empty counts as unset.
@@ -55,14 +49,8 @@ pub struct Settings {
     pub plan_sources: Sources,
     /// `NCCL_HOSTID`: replaces the host's name.
     pub host_id: Option<String>,
-    /// `NCCL_SOCKET_IFNAME`
-    pub interface_names: Option<String>,
-    /// `NCCL_SOCKET_FAMILY`
-    pub socket_family: Option<Family>,
-    /// `NCCL_COMM_ID`: where rank 0 listens, as `HOST:PORT`.
-    pub root: Option<String>,
-    /// `OXCCL_PORT_RANGE`: the lowest and highest port to listen on.
-    pub port_range: Option<(u16, u16)>,
+    /// `NCCL_SOCKET_IFNAME`, `NCCL_SOCKET_FAMILY`, `NCCL_COMM_ID` and `OXCCL_PORT_RANGE`
+    pub sockets: SocketSettings,
 }
 
 impl Settings {
@@ -91,10 +79,7 @@ impl Settings {
     pub fn for_joining() -> Result<Self> {
         Ok(Self {
             host_id: text("NCCL_HOSTID"),
-            interface_names: text("NCCL_SOCKET_IFNAME"),
-            socket_family: parsed("NCCL_SOCKET_FAMILY", parse_family)?,
-            root: parsed("NCCL_COMM_ID", parse_root)?,
-            port_range: parsed("OXCCL_PORT_RANGE", parse_port_range)?,
+            sockets: SocketSettings::from_env()?,
             ..Self::default()
         })
     }
@@ -123,21 +108,6 @@ impl LogSettings {
     }
 }
 
-fn raw(name: &str) -> Option<OsString> {
-    std::env::var_os(name).filter(|value| !value.is_empty())
-}
-
-fn text(name: &str) -> Option<String> {
-    Some(raw(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
-}
-
-fn parsed<T, E: Display>(name: &str, parse: impl Fn(&str) -> Result<T, E>) -> Result<Option<T>> {
-    let Some(value) = text(name) else { return Ok(None) };
-    parse(&value).map(Some).map_err(|cause| {
-        Error::new(Code::InvalidUsage, format!("bad setting {name}={value:?}: {cause}"))
-    })
-}
-
 fn parse_device(text: &str) -> Result<DeviceKind, &'static str> {
     match text.to_ascii_lowercase().as_str() {
         "host" => Ok(DeviceKind::Host),
@@ -146,50 +116,10 @@ fn parse_device(text: &str) -> Result<DeviceKind, &'static str> {
     }
 }
 
-fn parse_family(text: &str) -> Result<Family, &'static str> {
-    match text.to_ascii_uppercase().as_str() {
-        "AF_INET" => Ok(Family::V4),
-        "AF_INET6" => Ok(Family::V6),
-        _ => Err("expected AF_INET or AF_INET6"),
-    }
-}
-
-fn parse_port(text: &str) -> Option<u16> {
-    text.trim().parse().ok().filter(|&port| port != 0)
-}
-
-fn parse_root(text: &str) -> Result<String, &'static str> {
-    match text.rsplit_once(':') {
-        Some((host, port)) if !host.is_empty() && parse_port(port).is_some() => Ok(text.into()),
-        _ => Err("expected HOST:PORT, IPV4:PORT or [IPV6]:PORT"),
-    }
-}
-
-fn parse_port_range(text: &str) -> Result<(u16, u16), &'static str> {
-    let range = text.split_once('-').and_then(|(low, high)| parse_port(low).zip(parse_port(high)));
-    range.filter(|(low, high)| low <= high).ok_or("expected LOW-HIGH, both from 1 to 65535")
-}
-
-fn parse_switch(text: &str) -> Result<bool, &'static str> {
-    match text.to_ascii_lowercase().as_str() {
-        "true" | "yes" | "on" => Ok(true),
-        "false" | "no" | "off" => Ok(false),
-        number => parse_integer(number).map(|value| value != 0).ok_or("expected 0 or 1"),
-    }
-}
-
 fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     // The upper bound keeps `Instant + Duration` from overflowing.
     let seconds = text.parse().ok().filter(|seconds: &f64| *seconds > 0.0 && *seconds <= 1e9);
     seconds.map(Duration::from_secs_f64).ok_or("expected seconds, above 0 and at most 1e9")
-}
-
-/// Decimal, or hexadecimal after `0x`.
-fn parse_integer(text: &str) -> Option<i64> {
-    match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
-        Some(digits) => i64::from_str_radix(digits, 16).ok(),
-        None => text.parse().ok(),
-    }
 }
 
 /// Any number that NCCL takes must do, since clusters set it for every job: a negative one is its

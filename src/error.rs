@@ -36,6 +36,15 @@ impl Error {
     }
 }
 
+impl From<oxccl_socket::Error> for Error {
+    fn from(error: oxccl_socket::Error) -> Self {
+        match error {
+            oxccl_socket::Error::Setting(message) => Self::new(Code::InvalidUsage, message),
+            oxccl_socket::Error::System(message) => Self::new(Code::System, message),
+        }
+    }
+}
+
 /// Runs `work`, and turns a panic into an error.
 #[inline]
 pub fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {

@@ -2,18 +2,15 @@
 
 mod channel;
 mod deadline;
-mod handshake;
 mod hosts;
 mod join;
-mod key;
 mod mailbox;
 pub mod network;
 mod peers;
 mod unique_id;
 
-pub use handshake::{Handshake, Side};
 pub use hosts::Hosts;
-pub use key::Key;
 pub use mailbox::{Mailbox, Membership};
+pub use oxccl_socket::{Handshake, Key, Side};
 pub use peers::Peers;
 pub use unique_id::UniqueId;

@@ -10,6 +10,10 @@ pub struct Key([u8; Self::BYTES]);
 impl Key {
     pub const BYTES: usize = 32;
 
+    pub fn from_bytes(bytes: [u8; Self::BYTES]) -> Self {
+        Self(bytes)
+    }
+
     pub fn random() -> std::io::Result<Self> {
         let mut bytes = [0; Self::BYTES];
         retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))?;

@@ -12,7 +12,7 @@ use std::io::{self, ErrorKind, Read, Write};
 
 use arrayvec::ArrayVec;
 
-use super::Key;
+use crate::Key;
 
 /// Its last byte is the version of all that crosses a connection.
 const MAGIC: [u8; 8] = *b"oxccl\0\0\x01";

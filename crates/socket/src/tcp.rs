@@ -1,0 +1,84 @@
+//! Non-blocking TCP sockets.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::OwnedFd;
+
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+
+use crate::{Error, Key, Result, SocketSettings, above_stdio};
+
+/// A non-blocking listener on a free port, within `OXCCL_PORT_RANGE` if that is set.
+pub fn listen(address: IpAddr, settings: &SocketSettings) -> Result<TcpListener> {
+    let Some((low, high)) = settings.port_range else {
+        let action = format_args!("listen on {address} (NCCL_SOCKET_IFNAME chooses the interface)");
+        return listen_at((address, 0).into()).map_err(|cause| Error::cannot(action, cause));
+    };
+    // From a random place, so that the ranks of a host do not all walk over the same taken ports.
+    let random = Key::random().map_err(|cause| Error::cannot("draw random bytes", cause))?;
+    let start = u16::from_le_bytes([random.as_bytes()[0], random.as_bytes()[1]]);
+    let start = low + start % (high - low + 1);
+    for port in (start..=high).chain(low..start) {
+        match listen_at((address, port).into()) {
+            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => {}
+            Err(cause) => {
+                let action =
+                    format!("listen on {address}, port {port} (OXCCL_PORT_RANGE={low}-{high})");
+                return Err(Error::cannot(action, cause));
+            }
+            Ok(listener) => return Ok(listener),
+        }
+    }
+    Err(Error::System(format!(
+        "cannot listen on {address}: all ports of OXCCL_PORT_RANGE={low}-{high} are in use"
+    )))
+}
+
+pub fn listen_at(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = new_socket(address)?;
+    // The closed connections of an earlier job would hold a chosen port for a minute.
+    sockopt::set_socket_reuseaddr(&socket, address.port() != 0)?;
+    net::bind(&socket, &address)?;
+    net::listen(&socket, libc::SOMAXCONN)?;
+    Ok(socket.into())
+}
+
+/// Starts a non-blocking connection. Until it is made, reads and writes give `WouldBlock`; if it
+/// fails, the first of them gives the cause.
+pub fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    let socket = new_socket(address)?;
+    match net::connect(&socket, &address) {
+        Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(socket.into()),
+        Err(cause) => Err(cause.into()),
+    }
+}
+
+/// Small writes go out at once, and accepted connections inherit that.
+fn new_socket(address: SocketAddr) -> io::Result<OwnedFd> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = above_stdio(net::socket_with(family, SocketType::STREAM, flags, None)?)?;
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    Ok(socket)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+
+    #[test]
+    fn listeners_keep_to_the_port_range() {
+        let loopback = Ipv4Addr::LOCALHOST.into();
+        let first = listen(loopback, &SocketSettings::default()).unwrap();
+        let port = first.local_addr().unwrap().port();
+        let settings =
+            SocketSettings { port_range: Some((port, port)), ..SocketSettings::default() };
+        let refusal = listen(loopback, &settings).unwrap_err().to_string();
+        assert!(refusal.contains(&format!("OXCCL_PORT_RANGE={port}-{port}")), "{refusal}");
+        drop(first);
+        assert_eq!(listen(loopback, &settings).unwrap().local_addr().unwrap().port(), port);
+    }
+}
