@@ -8,6 +8,8 @@ fn main() -> io::Result<()> {
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libcuda.so.1");
     // The engine's thread runs the object's code until the process ends.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+    // The runtime's calls still reach a driver call that `--driver-version` hides.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-Bsymbolic-functions");
 
     // Without the version, the loader warns about each program linked to NVIDIA's runtime, but runs it.
     // lld accepts a second version script beside rustc's own, and GNU ld does not.

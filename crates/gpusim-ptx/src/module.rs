@@ -98,6 +98,7 @@ pub struct Kernel<'m> {
 pub struct Module {
     text: String,
     target: u32,
+    version: (u32, u32),
     globals: Vec<Global>,
     /// Only ever grows, since variables inside a function get their slots when it is decoded.
     shared_sizes: RwLock<Vec<usize>>,
@@ -118,6 +119,11 @@ impl Module {
     /// The compute capability that the module was written for, as in `90`.
     pub fn target(&self) -> u32 {
         self.target
+    }
+
+    /// The major and minor version of the PTX language that the text is in.
+    pub fn version(&self) -> (u32, u32) {
+        self.version
     }
 
     pub fn globals(&self) -> &[Global] {
@@ -235,7 +241,12 @@ impl Module {
             match lexer.next() {
                 "" if self.target == 0 => return Err("there is no `.target`".into()),
                 "" => return Ok(()),
-                ".version" => drop(lexer.next()),
+                ".version" => {
+                    let parse =
+                        |(major, minor): (&str, &str)| major.parse().ok().zip(minor.parse().ok());
+                    self.version =
+                        lexer.next().split_once('.').and_then(parse).ok_or("bad `.version`")?;
+                }
                 ".target" => {
                     let number = lexer
                         .next()

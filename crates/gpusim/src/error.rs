@@ -27,6 +27,7 @@ codes! {
     InvalidValue = 1, c"CUDA_ERROR_INVALID_VALUE", c"cudaErrorInvalidValue", c"invalid argument";
     OutOfMemory = 2, c"CUDA_ERROR_OUT_OF_MEMORY", c"cudaErrorMemoryAllocation", c"out of memory";
     NotInitialized = 3, c"CUDA_ERROR_NOT_INITIALIZED", c"cudaErrorInitializationError", c"the driver is not initialised";
+    Deinitialized = 4, c"CUDA_ERROR_DEINITIALIZED", c"cudaErrorCudartUnloading", c"driver shutting down";
     InvalidDeviceFunction = 98, c"CUDA_ERROR_UNKNOWN", c"cudaErrorInvalidDeviceFunction", c"not a registered kernel";
     NoDevice = 100, c"CUDA_ERROR_NO_DEVICE", c"cudaErrorNoDevice", c"no device is visible";
     InvalidDevice = 101, c"CUDA_ERROR_INVALID_DEVICE", c"cudaErrorInvalidDevice", c"no device has this ordinal";
@@ -35,6 +36,7 @@ codes! {
     NoBinaryForGpu = 209, c"CUDA_ERROR_NO_BINARY_FOR_GPU", c"cudaErrorNoKernelImageForDevice", c"the module has no code for this device";
     PeerAccessUnsupported = 217, c"CUDA_ERROR_PEER_ACCESS_UNSUPPORTED", c"cudaErrorPeerAccessUnsupported", c"these devices are not peers";
     InvalidPtx = 218, c"CUDA_ERROR_INVALID_PTX", c"cudaErrorInvalidPtx", c"the PTX cannot be run";
+    UnsupportedPtxVersion = 222, c"CUDA_ERROR_UNSUPPORTED_PTX_VERSION", c"cudaErrorUnsupportedPtxVersion", c"the PTX is too new for the driver";
     FileNotFound = 301, c"CUDA_ERROR_FILE_NOT_FOUND", c"cudaErrorFileNotFound", c"file not found";
     OperatingSystem = 304, c"CUDA_ERROR_OPERATING_SYSTEM", c"cudaErrorOperatingSystem", c"a system call failed";
     InvalidHandle = 400, c"CUDA_ERROR_INVALID_HANDLE", c"cudaErrorInvalidResourceHandle", c"invalid handle";

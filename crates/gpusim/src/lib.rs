@@ -7,7 +7,9 @@ mod api;
 mod driver;
 mod error;
 mod machine;
+mod release;
 mod session;
 
 pub use machine::{Links, Machine};
+pub use release::Release;
 pub use session::Session;

@@ -2,6 +2,8 @@
 
 use clap::{Args, Parser, ValueEnum, value_parser};
 
+use crate::Release;
+
 pub(crate) const MAX_GPUS: usize = 64;
 
 /// How the GPUs are joined to each other.
@@ -38,6 +40,14 @@ pub struct Machine {
     /// How the GPUs are joined to each other
     #[arg(long, value_enum, default_value_t = Links::Nvlink)]
     pub links: Links,
+
+    /// Hardware queues per context, which its streams share [default: one for each stream]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub queues: Option<u32>,
+
+    /// Be the driver of this CUDA version, without later calls and PTX
+    #[arg(long, value_name = "MAJOR.MINOR")]
+    pub driver_version: Option<Release>,
 
     /// Print where each warp is once a process's kernels have all waited this long
     #[arg(long, value_name = "SECONDS", default_value_t = 30)]
@@ -82,6 +92,8 @@ impl Machine {
             sms,
             name,
             links,
+            queues,
+            driver_version,
             stall_report,
             seed,
             weak_memory,
@@ -93,6 +105,8 @@ impl Machine {
         let mut text = format!(
             "--gpus={gpus}\0--compute-capability={major}.{minor}\0--sms={sms}\0--name={name}\0--links={links}\0--stall-report={stall_report}"
         );
+        text.extend(queues.map(|queues| format!("\0--queues={queues}")));
+        text.extend(driver_version.map(|release| format!("\0--driver-version={release}")));
         text.extend(seed.map(|seed| format!("\0--seed={seed}")));
         text.extend(weak_memory.then_some("\0--weak-memory"));
         text.extend(rewrite_ptx.iter().map(|(old, new)| format!("\0--rewrite-ptx={old}={new}")));

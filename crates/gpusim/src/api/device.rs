@@ -2,10 +2,10 @@
 
 use std::ffi::c_char;
 
-use super::{CUDA_VERSION, Out, Text, TextBuffer, unsupported};
+use super::{Out, Text, TextBuffer, unsupported};
 use crate::driver::{self, device, driver};
 use crate::error::{Code, Result, describe, report, require};
-use crate::{Links, Machine};
+use crate::{Links, Machine, Release};
 
 fn error_text(code: u32, which: usize, text: Out<*const c_char>) -> Result<()> {
     let found = describe(code).map(|texts| texts[which].as_ptr());
@@ -19,8 +19,9 @@ exports! {
         driver::initialise().map(drop)
     }
 
-    fn cuDriverGetVersion(version: Out<i32>) {
-        version.set(CUDA_VERSION)
+    fn cuDriverGetVersion(version: Out<u32>) {
+        let chosen = driver::session().ok().and_then(|session| session.machine.driver_version);
+        version.set(chosen.unwrap_or(Release::NEWEST).number())
     }
 
     fn cuGetErrorName(code: u32, name: Out<*const c_char>) {
@@ -31,12 +32,14 @@ exports! {
         error_text(code, 2, text)
     }
 
-    // NVIDIA's own runtime starts with hundreds of these calls, and then needs undocumented ones.
-    fn cuGetProcAddress_v2(_: Text, address: Out<usize>) {
-        static EXPLAINED: std::sync::Once = std::sync::Once::new();
-        EXPLAINED.call_once(|| report("cuGetProcAddress is not simulated: use dlsym, and link with `-cudart shared`"));
-        address.set(0)?;
-        Err(Code::NotSupported.into())
+    // Programs probe with this, and do without what it does not find.
+    fn cuGetProcAddress_v2(name: Text, address: Out<usize>, _version: i32, _flags: u64, status: Out<u32>) {
+        const SYMBOL_NOT_FOUND: u32 = 1;
+        if name.get()? == "cuGetExportTable" {
+            report("NVIDIA's own runtime needs undocumented calls, and cannot run: link with `-cudart shared`");
+        }
+        status.set_if_wanted(SYMBOL_NOT_FOUND);
+        address.set(0)
     }
 
     fn cuDeviceGetCount(count: Out<i32>) {

@@ -31,8 +31,6 @@ use std::ffi::{CStr, c_char};
 
 use crate::error::{Code, Result, report, require};
 
-const CUDA_VERSION: i32 = 13000;
-
 fn finish(name: &str, body: impl FnOnce() -> Result<()>) -> Code {
     let Err(error) = body() else { return Code::Success };
     if let Some(cause) = error.cause {

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::graph::Executable;
 use super::grid::{Grid, Pass, Resources};
+use super::hardware_queues::HardwareQueues;
 use super::memory::Transfer;
 use super::stream::{Completion, Stream};
 use super::{DRIVER, Driver, IN_HOST_FUNCTION};
@@ -37,6 +38,8 @@ pub(super) struct Work {
     pub stream: Stream,
     pub dependencies: Vec<Arc<Completion>>,
     pub task: Task,
+    /// For the work behind it in a hardware queue.
+    pub started: Option<Arc<Completion>>,
     pub done: Arc<Completion>,
     pub submitted: Instant,
 }
@@ -85,6 +88,7 @@ struct Engine {
     driver: &'static Driver,
     /// The work of each busy stream. None is empty.
     queues: Vec<VecDeque<Work>>,
+    hardware_queues: Option<HardwareQueues>,
     resources: Resources,
     last_progress: Instant,
     next_nudge: Instant,
@@ -97,6 +101,7 @@ impl Engine {
         Self {
             driver,
             queues: Vec::new(),
+            hardware_queues: driver.machine().queues.map(HardwareQueues::new),
             resources: Resources::new(driver.machine()),
             last_progress: now,
             next_nudge: now,
@@ -160,7 +165,8 @@ impl Engine {
 
     fn collect(&mut self) {
         let identity = |work: &Work| work.stream.identity();
-        for work in std::mem::take(&mut *self.driver.inbox.0.lock()) {
+        for mut work in std::mem::take(&mut *self.driver.inbox.0.lock()) {
+            self.hardware_queues.iter_mut().for_each(|queues| queues.admit(&mut work));
             match self.queues.iter_mut().find(|queue| identity(&queue[0]) == identity(&work)) {
                 Some(queue) => queue.push_back(work),
                 None => self.queues.push([work].into()),
@@ -214,6 +220,12 @@ impl Work {
     ) -> bool {
         while self.dependencies.pop_if(|dependency| dependency.is_done()).is_some() {}
         let is_cancelled = self.stream.context.has_failed();
+        if let Some(started) =
+            self.started.take_if(|_| is_cancelled || self.dependencies.is_empty())
+        {
+            started.finish();
+            pass.progressed = true;
+        }
         let is_finished = match &mut self.task {
             Task::Delegated => return self.done.is_done(),
             Task::Kernel(grid) if is_cancelled => {

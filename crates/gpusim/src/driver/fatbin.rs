@@ -100,6 +100,13 @@ impl Image<'_> {
                 module.target()
             )));
         }
+        if let Some(release) = machine.driver_version
+            && module.version() > release.ptx_version()
+        {
+            let (major, minor) = module.version();
+            let cause = format!("PTX {major}.{minor} is too new for the driver of CUDA {release}");
+            return Err(Code::UnsupportedPtxVersion.because(cause));
+        }
         Ok(modules.entry(hasher.finish()).or_insert(Arc::new(module)).clone())
     }
 

@@ -8,6 +8,7 @@ mod fatbin;
 pub mod graph;
 mod grid;
 mod handles;
+mod hardware_queues;
 pub mod memory;
 pub mod module;
 pub mod stream;
@@ -51,6 +52,8 @@ pub struct Driver {
 static DRIVER: OnceLock<Driver> = OnceLock::new();
 /// Set in the only thread of a new child, so accesses are relaxed.
 static FORKED: AtomicBool = AtomicBool::new(false);
+/// Set by an exit handler. Relaxed: the flag is the whole message.
+static EXITING: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static IN_HOST_FUNCTION: Cell<bool> = const { Cell::new(false) };
@@ -70,6 +73,9 @@ pub fn driver() -> Result<&'static Driver> {
         return Err(
             Code::NotInitialized.because("CUDA was initialised before this process was forked")
         );
+    }
+    if EXITING.load(Ordering::Relaxed) {
+        return Err(Code::Deinitialized.into());
     }
     if IN_HOST_FUNCTION.get() {
         return Err(Code::NotPermitted.because("a host function must not call CUDA"));
@@ -97,8 +103,15 @@ impl Driver {
         extern "C" fn mark_forked() {
             FORKED.store(true, Ordering::Relaxed);
         }
-        // SAFETY: the handler is async-signal-safe, and this object is never unloaded.
-        unsafe { libc::pthread_atfork(None, None, Some(mark_forked)) };
+        /// Exit handlers and destructors that were set up before the driver started run after this.
+        extern "C" fn mark_exiting() {
+            EXITING.store(true, Ordering::Relaxed);
+        }
+        // SAFETY: the handlers are async-signal-safe, and this object is never unloaded.
+        unsafe {
+            libc::pthread_atfork(None, None, Some(mark_forked));
+            libc::atexit(mark_exiting);
+        }
         let contexts = Handles::new("context");
         let primary =
             |(ordinal, &gpu)| contexts.add(|handle| Context::new(handle, gpu, ordinal as i32)).1;

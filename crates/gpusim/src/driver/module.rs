@@ -86,6 +86,8 @@ impl Driver {
     pub fn load_module(&self, image: Image) -> Result<Handle> {
         let context = self.current()?;
         let code = image.module(self.machine())?;
+        // As on hardware, a kernel that waits for one that has yet to be loaded waits for ever.
+        context.synchronize();
         let mut space = self.memory.write();
         let globals =
             code.globals().iter().map(|global| space.allocate(&context, global.size.max(1) as u64));

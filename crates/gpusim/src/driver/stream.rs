@@ -182,6 +182,7 @@ impl Driver {
             stream: stream.clone(),
             dependencies,
             task,
+            started: None,
             done: done.clone(),
             submitted: Instant::now(),
         });

@@ -6,7 +6,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Child, Command, ExitCode, Stdio};
-use std::{env, io};
+use std::{env, fs, io};
 
 use clap::Parser;
 use gpusim::{Machine, Session};
@@ -40,7 +40,7 @@ fn run(options: &Options) -> io::Result<u8> {
     if !gpusim_ptx::host_is_supported() {
         return Err(io::Error::other("this CPU lacks AVX2, FMA or BMI2"));
     }
-    let shared_object = env::current_exe()?.with_file_name(SHARED_OBJECT);
+    let mut shared_object = env::current_exe()?.with_file_name(SHARED_OBJECT);
     if !shared_object.exists() {
         return Err(io::Error::other(format!("{} is missing", shared_object.display())));
     }
@@ -51,6 +51,12 @@ fn run(options: &Options) -> io::Result<u8> {
         return Err(io::Error::other("the loader cannot use a TMPDIR with a space or a colon"));
     }
     Session::create(folder.path(), &options.machine)?;
+    if let Some(release) = options.machine.driver_version {
+        let mut bytes = fs::read(shared_object)?;
+        release.hide_later_exports(&mut bytes);
+        shared_object = folder.path().join(SHARED_OBJECT);
+        fs::write(&shared_object, bytes)?;
+    }
     for name in LIBRARY_NAMES {
         std::os::unix::fs::symlink(&shared_object, folder.path().join(name))?;
     }

@@ -46,6 +46,11 @@ CASE(stream_order) {
 
 CASE(events_join_devices) {
   volatile int* words = pinned<int>(2);
+  // A first launch loads the module, which waits for its device.
+  OK(cudaSetDevice(1));
+  set<<<1, 1>>>((int*)words + 1, 0);
+  OK(cudaDeviceSynchronize());
+  OK(cudaSetDevice(0));
   cudaEvent_t start, end;
   OK(cudaEventCreate(&start));
   OK(cudaEventCreate(&end));
@@ -194,4 +199,11 @@ CASE(describe) {
   CHECK_EQ(active, status == 0);
   OK(call(nvml, "nvmlShutdown"));
   printf("access %d atomics %d nvlink %d\n", access, atomics, active);
+}
+
+CASE(a_probe_for_a_call_finds_nothing) {
+  void* address = &address;
+  cudaDriverEntryPointQueryResult status;
+  OK(cudaGetDriverEntryPointByVersion("cuLogsRegisterCallback", &address, 13000, 0, &status));
+  CHECK(address == nullptr && status == cudaDriverEntryPointSymbolNotFound);
 }

@@ -1,6 +1,8 @@
 // Kernels that wait for each other, for the host, and for room on the GPU.
 #include <sys/mman.h>
 
+#include <thread>
+
 #include "harness.cuh"
 
 // Each thread passes a counter to the same thread of the next GPU, `laps` times round the ring.
@@ -202,4 +204,47 @@ CASE(blocks_wait_for_room) {
 CASE(stalls) {
   count_in<<<1, 32>>>(pinned<uint32_t>(1), pinned<uint32_t>(1));
   usleep(500000);
+}
+
+// Runs with two hardware queues, of which the first and the third stream share one.
+CASE(streams_share_hardware_queues) {
+  cudaStream_t streams[3];
+  for (cudaStream_t& stream : streams) OK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  volatile uint32_t* words = pinned<uint32_t>(2);
+  const auto launch = [&](int stream) { count_in<<<1, 32, 0, streams[stream]>>>((uint32_t*)words, words + 1); };
+  for (int stream = 0; stream < 3; stream++) launch(stream);
+  while (words[0] < 3) usleep(1000);
+
+  // A kernel that waits for its stream holds up a stream that has nothing to do with it.
+  volatile uint32_t* other = pinned<uint32_t>(2);
+  count_in<<<1, 32, 0, streams[0]>>>((uint32_t*)other, other + 1);
+  cudaStream_t idle[2];
+  for (cudaStream_t& stream : idle) {
+    OK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    count_in<<<1, 32, 0, stream>>>((uint32_t*)other, other + 1);
+  }
+  while (other[0] < 1) usleep(1000);
+  usleep(50000);
+  CHECK_EQ(other[0], 1);
+  words[1] = other[1] = 1;
+  OK(cudaDeviceSynchronize());
+  CHECK_EQ(other[0], 3);
+}
+
+CASE(loading_and_freeing_wait_for_kernels) {
+  static volatile uint32_t* words = pinned<uint32_t>(2);
+  static void* memory = on_device<char>(4);
+  const auto load = [] {
+    CUmodule module;
+    OK(cuModuleLoadData(&module, ".version 8.0\n.target sm_75\n.address_size 64\n"));
+  };
+  void (*calls[])() = {load, [] { OK(cudaFree(memory)); }};
+  for (auto call : calls) {
+    words[1] = 0;
+    count_in<<<1, 32>>>((uint32_t*)words, words + 1);
+    std::thread releaser([] { usleep(100000), words[1] = 1; });
+    call();
+    CHECK_EQ(words[1], 1);
+    releaser.join();
+  }
 }

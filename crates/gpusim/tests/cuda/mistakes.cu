@@ -1,5 +1,6 @@
 // Planted mistakes. Each case checks the error code, and the test that runs it checks the message.
 #include <assert.h>
+#include <dlfcn.h>
 
 #include "harness.cuh"
 
@@ -203,4 +204,48 @@ CASE(call_after_fork) {
 CASE(no_code_for_the_device) {
   bounded<<<1, 1>>>();
   CHECK_EQ(cudaGetLastError(), cudaErrorNoKernelImageForDevice);
+}
+
+// Runs on the driver of CUDA 12.2.
+CASE(an_old_driver) {
+  int version;
+  OK(cuDriverGetVersion(&version));
+  CHECK_EQ(version, 12020);
+  CHECK(dlsym(RTLD_DEFAULT, "cuCtxGetId") && !dlsym(RTLD_DEFAULT, "cuFuncLoad"));
+  OK(cudaSetDevice(0));
+  CUmodule module;
+  OK(cuModuleLoadData(&module, ".version 8.2\n.target sm_75\n"));
+  CHECK_EQ(cuModuleLoadData(&module, ".version 8.3\n.target sm_75\n"), CUDA_ERROR_UNSUPPORTED_PTX_VERSION);
+}
+
+CASE(call_during_exit) {
+  atexit([] { _exit(cudaDeviceSynchronize() == cudaErrorCudartUnloading ? 0 : 1); });
+  OK(cudaSetDevice(0));
+  atexit([] { OK(cudaDeviceSynchronize()); });
+  exit(1);
+}
+
+CASE(oversized_arguments) {
+  OK(cudaSetDevice(0));
+  CUmodule module;
+  CUfunction function;
+  OK(cuModuleLoadData(&module, ".version 8.0\n.target sm_75\n.entry k(.param .b8 all[40000]) { ret; }"));
+  OK(cuModuleGetFunction(&function, module, "k"));
+  static char all[40000];
+  void* arguments[] = {all};
+  CHECK_EQ(cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, 0, arguments, nullptr), CUDA_ERROR_INVALID_VALUE);
+}
+
+// The fill is 5 ms late. One try in many may lose the processor for that long.
+CASE(a_fill_is_not_done_when_the_call_returns) {
+  volatile char* byte = pinned<char>(1);
+  int late = 0;
+  for (int value = 1; value <= 20; value++) {
+    OK(cudaMemsetAsync((void*)byte, value, 1));
+    usleep(1000);
+    late += *byte != value;
+    OK(cudaDeviceSynchronize());
+    CHECK_EQ(*byte, value);
+  }
+  CHECK(late > 0);
 }

@@ -269,3 +269,26 @@ CASE(print_order) {
   OK(cudaDeviceSynchronize());
   for (int index = 0; index <= 32; index++) printf("%d ", order[index]);
 }
+
+// Lane 0 takes a detour to set a word, and the other lanes take it for granted that they wait for it.
+template <bool kSynchronises>
+__global__ void read_after_a_detour(uint32_t* early_reads, int detour) {
+  __shared__ volatile int word;
+  word = 0;
+  __syncwarp();
+  if (threadIdx.x == 0) {
+#pragma unroll 1
+    for (int step = 1; step <= detour; step++) word = step;
+  }
+  if (kSynchronises) __syncwarp();
+  if (word != detour) atomicAdd(early_reads, 1);
+}
+
+CASE(lanes_only_meet_where_they_synchronise) {
+  uint32_t* early_reads = pinned<uint32_t>(2);
+  read_after_a_detour<true><<<400, 32>>>(early_reads, 3);
+  read_after_a_detour<false><<<400, 32>>>(early_reads + 1, 3);
+  OK(cudaDeviceSynchronize());
+  CHECK_EQ(early_reads[0], 0);
+  CHECK(early_reads[1] > 0);
+}

@@ -30,6 +30,7 @@ cases!(api {
     copies_and_fills;
     large_allocations_are_sparse;
     pointer_attributes;
+    a_probe_for_a_call_finds_nothing;
     context_stack: "cuMemAlloc_v2: the context was destroyed";
 });
 
@@ -42,6 +43,8 @@ cases!(concurrency {
     a_rare_abort_check_is_reached;
     lanes_of_one_warp_share_a_lock;
     blocks_wait_for_room("--sms 2");
+    streams_share_hardware_queues("--queues 2");
+    loading_and_freeing_wait_for_kernels;
     stalls("--stall-report 0"): "no progress", "count_in", "warp 0: lanes 0xffffffff poll 0x";
 });
 
@@ -66,6 +69,7 @@ cases!(ordering {
     nvlink_keeps_lines_whole_and_host_memory_does_not("--gpus 2 --weak-memory");
     pcie_tears_lines("--gpus 2 --weak-memory --links pcie");
     a_plain_poll_never_ends("--weak-memory"): "polls with a plain load";
+    lanes_only_meet_where_they_synchronise("--seed 1");
     memory_is_freed_under_held_stores("--gpus 2 --weak-memory");
 });
 
@@ -110,6 +114,10 @@ cases!(mistakes {
     wrong_context: "no current context", "the function belongs to another context", "the stream belongs to another context";
     unknown_opcode: "kernel k, PTX line 5", "`wgmma.fence.sync.aligned`: unknown opcode";
     call_after_fork: "before this process was forked";
+    call_during_exit;
+    oversized_arguments: "the arguments are too large";
+    a_fill_is_not_done_when_the_call_returns;
+    an_old_driver("--driver-version 12.2"): "PTX 8.3 is too new for the driver of CUDA 12.2";
     no_code_for_the_device("--compute-capability 7.5"): "only has PTX for [80]";
 });
 

@@ -2,11 +2,14 @@
 //!
 //! The group in the deepest call, and there at the lowest address, runs first. It stops when it reaches
 //! the next group's address, and the two merge. A group that has to wait lets the others run.
+//! Under a random schedule a later group sometimes goes first, and so runs past where they would meet.
 
 mod call;
 mod meet;
 
 use std::cmp::Reverse;
+
+use fastrand::Rng;
 
 use super::block::Shared;
 use super::collective::Exchange;
@@ -19,6 +22,9 @@ use crate::lanes::{LANES, Lanes, Registers, first_lane};
 
 /// How many times a warp may go round loops before the next warp has its turn.
 const LOOPS_PER_TURN: u32 = 512;
+
+/// Under a random schedule, one choice in this many is of any group. More would keep lanes apart for long.
+const CHOICES_PER_OVERTAKING: u8 = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -93,7 +99,7 @@ impl Warp {
         let mut budget = loops + free_turns * LANES as u32;
         while budget > 0 {
             self.poll.free_turns = free_turns;
-            if let Some((group, next_pc)) = self.take_next() {
+            if let Some((group, next_pc)) = self.take_next(around.port.scheduler.as_deref_mut()) {
                 self.run_group(around, group, next_pc, &mut budget)?;
             } else if !self.finish_collectives(around.launch)? && !self.unpark(false) {
                 return self.pause(around.launch);
@@ -116,10 +122,17 @@ impl Warp {
     }
 
     /// Removes the group to run next, merged with those at the same place, and says where it must stop.
-    fn take_next(&mut self) -> Option<(Group, usize)> {
-        let ready = self.groups.iter().filter(|group| group.state == State::Ready);
+    fn take_next(&mut self, scheduler: Option<&mut Rng>) -> Option<(Group, usize)> {
+        let ready = || self.groups.iter().filter(|group| group.state == State::Ready);
         let mut chosen =
-            *ready.min_by_key(|group| (Reverse(self.frames[group.frame].depth), group.pc))?;
+            *ready().min_by_key(|group| (Reverse(self.frames[group.frame].depth), group.pc))?;
+        if let Some(rng) = scheduler
+            && self.groups.len() > 1
+            && rng.u8(..CHOICES_PER_OVERTAKING) == 0
+        {
+            let rivals = || ready().filter(|group| group.frame == chosen.frame);
+            chosen = *rivals().nth(rng.usize(..rivals().count()))?;
+        }
         let mut next_pc = usize::MAX;
         self.groups.retain(|group| {
             if group.state != State::Ready || group.frame != chosen.frame {
@@ -127,7 +140,7 @@ impl Warp {
             }
             if group.pc == chosen.pc {
                 chosen.lanes |= group.lanes;
-            } else {
+            } else if group.pc > chosen.pc {
                 next_pc = next_pc.min(group.pc);
             }
             group.pc != chosen.pc

@@ -1,12 +1,12 @@
 //! Choosing and describing devices.
 
 use super::{bind, primary};
-use crate::Machine;
 use crate::api::context::*;
 use crate::api::device::*;
-use crate::api::{CUDA_VERSION, Out, Text, TextBuffer};
+use crate::api::{Out, Text, TextBuffer};
 use crate::driver::{Driver, context, device, initialise};
 use crate::error::Result;
+use crate::{Machine, Release};
 
 /// CUDA 13's `cudaDeviceProp`.
 type Properties = [u8; 1008];
@@ -39,12 +39,16 @@ fn current_ordinal(driver: &Driver) -> Result<i32> {
 }
 
 runtime! {
-    fn cudaDriverGetVersion(version: Out<i32>) {
-        version.set(CUDA_VERSION)
+    fn cudaDriverGetVersion(version: Out<u32>) {
+        cuDriverGetVersion(version).check()
     }
 
-    fn cudaRuntimeGetVersion(version: Out<i32>) {
-        version.set(CUDA_VERSION)
+    fn cudaRuntimeGetVersion(version: Out<u32>) {
+        version.set(Release::NEWEST.number())
+    }
+
+    fn cudaGetDriverEntryPointByVersion(name: Text, address: Out<usize>, version: i32, flags: u64, status: Out<u32>) {
+        cuGetProcAddress_v2(name, address, version, flags, status).check()
     }
 
     fn cudaGetDeviceCount(count: Out<i32>) {

@@ -43,13 +43,18 @@ fn resolve(symbol: usize) -> Result<(Handle, String)> {
         Code::InvalidDeviceFunction.because("not a registered kernel or variable")
     })?;
     let key = (fatbin, driver.current()?.handle);
-    let mut modules = MODULES.lock();
     // Resetting a device unloads its modules.
-    if modules.get(&key).is_none_or(|&module| driver.modules.get(module).is_err()) {
-        // SAFETY: a fatbin stays in memory until it is unregistered.
-        modules.insert(key, driver.load_module(unsafe { Image::at(fatbin as *const u8) })?);
+    let is_live = |module: &Handle| driver.modules.get(*module).is_ok();
+    if let Some(module) = MODULES.lock().get(&key).copied().filter(is_live) {
+        return Ok((module, name));
     }
-    Ok((modules[&key], name))
+    // Loading waits for this context's kernels, so it must not keep other threads from theirs.
+    // SAFETY: a fatbin stays in memory until it is unregistered.
+    let loaded = driver.load_module(unsafe { Image::at(fatbin as *const u8) })?;
+    let mut modules = MODULES.lock();
+    let module = modules.get(&key).copied().filter(is_live).unwrap_or(loaded);
+    modules.insert(key, module);
+    Ok((module, name))
 }
 
 fn function(symbol: usize) -> Result<Handle> {
