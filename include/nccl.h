@@ -389,7 +389,7 @@ NCCL_DECLARE_(ncclResult_t, ncclCommRevoke, (ncclComm_t comm, int flags));
 
 /* ---- Registered buffers ----
  *
- * Accepted as hints. The handles are NULL.
+ * Calls work alike on any buffer, registered or not. Deregistering NULL does nothing.
  */
 
 typedef struct ncclWindow_vidmem* ncclWindow_t;
@@ -407,6 +407,28 @@ NCCL_DECLARE_(ncclResult_t, ncclCommDeregister, (const ncclComm_t comm, void* ha
 NCCL_DECLARE_(ncclResult_t, ncclCommWindowRegister,
               (ncclComm_t comm, void* buffer, size_t bytes, ncclWindow_t* window, int flags));
 NCCL_DECLARE_(ncclResult_t, ncclCommWindowDeregister, (ncclComm_t comm, ncclWindow_t window));
+NCCL_DECLARE_(ncclResult_t, ncclWinGetUserPtr,
+              (ncclComm_t comm, ncclWindow_t window, void** buffer));
+
+/* ---- A communicator's memory ----
+ *
+ * All ranks suspend together, and resume together. In between, the GPU memory is free for other
+ * uses and the communicator takes no calls. Captured graphs are valid again once it has resumed.
+ */
+
+#define NCCL_SUSPEND_MEM 1
+
+typedef enum {
+  ncclStatGpuMemSuspend = 0,
+  ncclStatGpuMemSuspended = 1,
+  ncclStatGpuMemPersist = 2,
+  ncclStatGpuMemTotal = 3
+} ncclCommMemStat_t;
+
+NCCL_DECLARE_(ncclResult_t, ncclCommSuspend, (ncclComm_t comm, int flags));
+NCCL_DECLARE_(ncclResult_t, ncclCommResume, (ncclComm_t comm));
+NCCL_DECLARE_(ncclResult_t, ncclCommMemStats,
+              (ncclComm_t comm, ncclCommMemStat_t stat, uint64_t* value));
 
 /* ---- Collectives with settings for one call ---- */
 
@@ -473,22 +495,6 @@ NCCL_DECLARE_(ncclResult_t, ncclAlltoAllConfig,
  * The rest is here so that programs compile and link. Each call fails with ncclInvalidUsage.
  */
 
-/* A communicator's memory */
-
-#define NCCL_SUSPEND_MEM 1
-
-typedef enum {
-  ncclStatGpuMemSuspend = 0,
-  ncclStatGpuMemSuspended = 1,
-  ncclStatGpuMemPersist = 2,
-  ncclStatGpuMemTotal = 3
-} ncclCommMemStat_t;
-
-NCCL_DECLARE_(ncclResult_t, ncclCommSuspend, (ncclComm_t comm, int flags));
-NCCL_DECLARE_(ncclResult_t, ncclCommResume, (ncclComm_t comm));
-NCCL_DECLARE_(ncclResult_t, ncclCommMemStats,
-              (ncclComm_t comm, ncclCommMemStat_t stat, uint64_t* value));
-
 /* One-sided transfers */
 
 typedef struct {
@@ -498,8 +504,6 @@ typedef struct {
   int ctx;
 } ncclWaitSignalDesc_t;
 
-NCCL_DECLARE_(ncclResult_t, ncclWinGetUserPtr,
-              (ncclComm_t comm, ncclWindow_t window, void** buffer));
 NCCL_DECLARE_(ncclResult_t, ncclPutSignal,
               (const void* send, size_t count, ncclDataType_t type, int peer, ncclWindow_t window,
                size_t offset, int signal, int context, unsigned int flags, ncclComm_t comm,

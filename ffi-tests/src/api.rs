@@ -48,6 +48,10 @@ crate::c_functions!(Nccl {
     fn ncclCommDeregister(Comm, Address) -> Code;
     fn ncclCommWindowRegister(Comm, Address, usize, *mut Address, c_int) -> Code;
     fn ncclCommWindowDeregister(Comm, Address) -> Code;
+    fn ncclWinGetUserPtr(Comm, Address, *mut Address) -> Code;
+    fn ncclCommSuspend(Comm, c_int) -> Code;
+    fn ncclCommResume(Comm) -> Code;
+    fn ncclCommMemStats(Comm, c_int, *mut u64) -> Code;
     fn ncclCommFinalize(Comm) -> Code;
     fn ncclCommDestroy(Comm) -> Code;
     fn ncclCommAbort(Comm) -> Code;

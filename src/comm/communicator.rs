@@ -10,6 +10,7 @@ use super::engine::Engine;
 use super::family::Lineage;
 use super::operators::Operators;
 use super::planner::Planner;
+use super::registrations::Registrations;
 use super::{PlanChoice, Request, group, loaded};
 use crate::arithmetic::{DataType, Scale};
 use crate::control::Membership;
@@ -23,12 +24,19 @@ const DESTROYED: u64 = u64::from_le_bytes(*b"oxccl:no");
 /// Keeps every communicator reachable, so that leak checkers stay quiet.
 static ALLOCATED: Mutex<Vec<&'static Communicator>> = Mutex::new(Vec::new());
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Phase {
+    Active,
+    Suspended,
+    Finalized,
+}
+
 /// What a call needs, and destruction frees.
 pub(super) struct State {
     pub engine: Engine,
     pub planner: Planner,
     pub operators: Operators,
-    pub finalized: bool,
+    pub phase: Phase,
     /// Last, as the engine may post mail while it is dropped.
     pub _membership: Arc<Membership>,
 }
@@ -59,6 +67,8 @@ pub struct Communicator {
     /// Once set, the links may be out of step, and every later call fails.
     failure: OnceLock<Error>,
     last_algorithm: AtomicPtr<c_char>,
+    /// Apart from the state, since allocators register at any moment and from any thread.
+    pub registrations: Registrations,
     state: Mutex<Option<Box<State>>>,
 }
 
@@ -78,6 +88,7 @@ impl Communicator {
             kernel_abort: OnceLock::new(),
             failure: OnceLock::new(),
             last_algorithm: AtomicPtr::new(c"".as_ptr().cast_mut()),
+            registrations: Registrations::default(),
             state: Mutex::new(None),
         }));
         ALLOCATED.lock().push(communicator);
@@ -121,7 +132,7 @@ impl Communicator {
 
     /// Fails unless the communicator has been ready, whatever has befallen it since.
     pub fn lineage(&self) -> Result<&Lineage> {
-        self.lineage.get().ok_or_else(|| self.failure().cloned().unwrap_or(self.refusal(false)))
+        self.lineage.get().ok_or_else(|| self.failure().cloned().unwrap_or(self.refusal(None)))
     }
 
     /// What `ncclCommGetAsyncError` reports.
@@ -204,21 +215,31 @@ impl Communicator {
     /// The state, if the communicator takes calls.
     #[inline]
     pub(super) fn lock(&self) -> Result<MappedMutexGuard<'_, State>> {
+        self.lock_if(|phase| phase == Phase::Active)
+    }
+
+    #[inline]
+    pub(super) fn lock_if(
+        &self,
+        suits: impl Fn(Phase) -> bool,
+    ) -> Result<MappedMutexGuard<'_, State>> {
         let state = self.state.lock();
         if let Some(failure) = self.failure.get() {
             return Err(failure.clone());
         }
-        MutexGuard::try_map(state, |state| state.as_deref_mut().filter(|state| !state.finalized))
-            .map_err(|state| self.refusal(state.is_some()))
+        MutexGuard::try_map(state, |state| state.as_deref_mut().filter(|state| suits(state.phase)))
+            .map_err(|state| self.refusal(state.as_ref().map(|state| state.phase)))
     }
 
     #[cold]
-    fn refusal(&self, finalized: bool) -> Error {
+    fn refusal(&self, phase: Option<Phase>) -> Error {
         // Relaxed: only picks the message.
-        let message = match self.tag.load(Ordering::Relaxed) {
-            DESTROYED => return destroyed(),
-            _ if finalized => "the communicator has been finalized",
-            _ => {
+        let message = match phase {
+            _ if self.tag.load(Ordering::Relaxed) == DESTROYED => return destroyed(),
+            Some(Phase::Active) => "the communicator is not suspended",
+            Some(Phase::Suspended) => "the communicator is suspended; call ncclCommResume first",
+            Some(Phase::Finalized) => "the communicator has been finalized",
+            None => {
                 "the communicator is not ready: its group has not ended, or its non-blocking init is in progress"
             }
         };
@@ -301,8 +322,8 @@ impl Communicator {
 
     /// Waits for outstanding work, and refuses more.
     pub(super) fn finalize(&self) -> Result<()> {
-        let mut state = self.lock()?;
-        state.finalized = true;
+        let mut state = self.lock_if(|phase| phase != Phase::Finalized)?;
+        state.phase = Phase::Finalized;
         state.engine.drain().map_err(|error| self.fail(error))
     }
 
@@ -319,6 +340,7 @@ impl Communicator {
         // A non-blocking init may still be running, or have just finished.
         self.interrupt();
         drop(self.state.lock().take());
+        self.registrations.clear();
         drained
     }
 

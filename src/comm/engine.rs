@@ -9,7 +9,7 @@ use parking_lot::MappedMutexGuard;
 
 use crate::config::Settings;
 use crate::control::Peers;
-use crate::cuda::{self, AbortHandle, Device, Share};
+use crate::cuda::{self, AbortHandle, Device, MemoryUse, Share};
 use crate::error::{Error, Result};
 use crate::launch::{Batch, Launch};
 use crate::{host, log};
@@ -75,6 +75,20 @@ impl Engine {
     pub fn admit(&mut self, entry: &Entry) -> Result<()> {
         let Self::Cuda(executor, Some(peers)) = self else { return Ok(()) };
         log::scoped(|| executor.admit(peers, entry)).inspect_err(|error| peers.report(error))
+    }
+
+    /// Collective on GPUs. A host engine has no GPU memory to give up.
+    pub fn set_suspended(&mut self, is_suspended: bool) -> Result<()> {
+        let Self::Cuda(executor, Some(peers)) = self else { return Ok(()) };
+        let outcome = if is_suspended { executor.suspend(peers) } else { executor.resume(peers) };
+        outcome.inspect_err(|error| peers.report(error))
+    }
+
+    pub fn memory_use(&self) -> MemoryUse {
+        match self {
+            Self::Host(_) => MemoryUse::default(),
+            Self::Cuda(executor, _) => executor.memory_use(),
+        }
     }
 
     /// On a GPU, what tells its communicator from others.

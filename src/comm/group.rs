@@ -2,6 +2,7 @@
 //! together, so that no call in it waits for a later one.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
 use std::mem::ManuallyDrop;
 use std::sync::OnceLock;
 
@@ -28,6 +29,8 @@ pub enum Closing {
 struct Group {
     inits: Vec<Init>,
     batches: Vec<(&'static Communicator, Batch)>,
+    /// Each with whether it is to be suspended, or else resumed.
+    suspensions: Vec<(&'static Communicator, bool)>,
     closings: Vec<(&'static Communicator, Closing)>,
     /// The first call that failed. As in NCCL, it fails the whole group.
     failure: Option<Error>,
@@ -63,7 +66,7 @@ pub unsafe fn end() -> Result<()> {
     if depth > 0 {
         return Ok(());
     }
-    let Group { inits, batches, closings, failure } = with_group(std::mem::take);
+    let Group { inits, batches, suspensions, closings, failure } = with_group(std::mem::take);
     let outcome = match failure {
         Some(cause) => {
             let error = Error::new(cause.code(), format!("no call of the group ran: {cause}"));
@@ -74,6 +77,7 @@ pub unsafe fn end() -> Result<()> {
         // SAFETY: the caller vouches for the buffers.
         None => run_inits(inits).and_then(|()| unsafe { submit(batches) }),
     };
+    let outcome = outcome.and_then(|()| change_suspensions(suspensions));
     let closed = closings.into_iter().map(close_now).fold(Ok(()), Result::and);
     match outcome {
         Err(pending) if pending.code() == Code::InProgress => closed.and(Err(pending)),
@@ -96,6 +100,28 @@ pub fn init(inits: Vec<Init>) -> Result<()> {
         return start_inits(inits);
     }
     with_group(|group| group.inits.extend(inits));
+    Ok(())
+}
+
+/// Suspends or resumes the communicator now, or after the open group's calls.
+pub fn set_suspended(communicator: &'static Communicator, is_suspended: bool) -> Result<()> {
+    if !is_open() {
+        return communicator.set_suspended(is_suspended);
+    }
+    with_group(|group| group.suspensions.push((communicator, is_suspended)));
+    Ok(())
+}
+
+/// Ranks wait for each other, so they go side by side. One that is named twice takes two rounds.
+fn change_suspensions(mut changes: Vec<(&'static Communicator, bool)>) -> Result<()> {
+    while !changes.is_empty() {
+        let mut seen = HashSet::new();
+        let round = changes.extract_if(.., |(own, _)| seen.insert(std::ptr::from_ref(*own)));
+        let round: Vec<_> = round.map(|change| (change.0, change)).collect();
+        // A mistake must leave them all usable, which a failure among them does not.
+        round.iter().try_for_each(|&(own, (_, to))| own.lock_to_change(to).map(drop))?;
+        side_by_side(round, |(own, to)| own.set_suspended(to))?;
+    }
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use oxccl_plan::catalog::Entry;
 use oxccl_plan::select::{Selector, Target};
 
 use super::Communicator;
-use super::communicator::State;
+use super::communicator::{Phase, State};
 use super::engine::Engine;
 use super::family::{Ballot, Lineage, seat_after_split};
 use super::operators::Operators;
@@ -132,7 +132,7 @@ fn set_up(
         engine,
         planner: Planner::new(rank, selector),
         operators: Operators::new(ranks),
-        finalized: false,
+        phase: Phase::Active,
         _membership: peers.membership(),
     })
 }

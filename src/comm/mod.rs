@@ -9,10 +9,13 @@ pub mod loaded;
 mod names;
 mod operators;
 mod planner;
+mod registrations;
 mod request;
 mod routines;
+mod suspension;
 
 pub use communicator::Communicator;
 pub use family::Ballot;
 pub use init::{Init, selector};
+pub use registrations::Registration;
 pub use request::{PlanChoice, Request, buffer_bytes};

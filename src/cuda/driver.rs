@@ -182,6 +182,13 @@ pub fn api() -> &'static Api {
     &driver().api
 }
 
+/// As it has when an exit handler or destructor that is older than its start runs.
+pub fn has_shut_down() -> bool {
+    // SAFETY: the driver writes one handle.
+    unsafe { (api().cuCtxGetCurrent)(&mut std::ptr::null_mut()) }
+        .is(CUresult::CUDA_ERROR_DEINITIALIZED)
+}
+
 pub fn virtual_memory() -> Option<&'static VirtualMemoryApi> {
     driver().virtual_memory.as_ref()
 }

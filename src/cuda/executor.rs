@@ -9,6 +9,7 @@ use oxccl_plan::catalog::Entry;
 use oxccl_plan::select::Target;
 
 use super::abi::{Address, MAX_THREADS, RANK_STATE_BYTES, WORD_BYTES, Words};
+use super::arena::MemoryUse;
 use super::code::{Code, Residence};
 use super::device::Device;
 use super::host_memory::{HostMemory, Pages};
@@ -213,6 +214,28 @@ impl Executor {
         }
         self.admitted.push(entry.clone());
         Ok(())
+    }
+
+    /// Collective. Waits for all ranks' work, and then frees what [`Self::resume`] can bring back.
+    pub fn suspend(&mut self, peers: &mut Peers) -> Result<()> {
+        self.drain()?;
+        peers.all_gather(&())?;
+        self.ports.arenas.iter_mut().try_for_each(|arena| arena.suspend(self.device))?;
+        // Memory is only free once every peer has unmapped it.
+        peers.all_gather(&()).map(drop)
+    }
+
+    /// Collective.
+    pub fn resume(&mut self, peers: &mut Peers) -> Result<()> {
+        self.ports.arenas.iter_mut().try_for_each(|arena| arena.resume(self.device, peers))?;
+        // No rank starts a kernel that waits while another still maps memory.
+        peers.all_gather(&()).map(drop)
+    }
+
+    pub fn memory_use(&self) -> MemoryUse {
+        let owned = || self.holdings.0.owned.iter();
+        let bytes = |kind| owned().filter(|m| m.is_virtual() == kind).map(|m| m.bytes).sum();
+        MemoryUse { suspendable: bytes(true), persistent: bytes(false) }
     }
 
     /// Returns once all enqueued work has run, or the executor has been aborted.

@@ -12,6 +12,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::abi::{Address, Port, WORD_BYTES};
+use super::arena::Arena;
 use super::device::Device;
 use super::host_memory::{HostMemory, PAGE_BYTES, Pages};
 use super::kernels::Kernels;
@@ -32,6 +33,8 @@ pub struct Ports {
     by_link: FxHashMap<(Direction, u32, Lane), Address>,
     /// The links of all ranks that plans have asked for, so that all agree on what is missing.
     pub particular: BTreeSet<(u32, u32, Lane)>,
+    /// Where they lie.
+    pub arenas: Vec<Arena>,
 }
 
 impl Ports {
@@ -96,19 +99,21 @@ impl Connector<'_> {
                 pairs.iter().map(|p| p.ours.incoming.len() + p.ours.outgoing.len()).sum();
             let reserved = ports_offset + ports * size_of::<Port>();
             let arena = self.share_memory(peers, &mut pairs, reserved, &mut attempt.0)?;
+            let base = arena.own().address;
 
             let on_device = pairs.iter().filter(|pair| pair.route != Route::Host);
             let zeroed = on_device.map(|pair| (pair.our_address, pair.ours.zeroed_bytes));
-            for (address, bytes) in zeroed.chain([(arena, zeroed_bytes)]).filter(|r| r.1 > 0) {
+            for (address, bytes) in zeroed.chain([(base, zeroed_bytes)]).filter(|r| r.1 > 0) {
                 // SAFETY: the range is in the new allocation, which no peer writes before `prove`.
                 unsafe { stream.zero(address, bytes) }?;
             }
-            self.write_ports(stream, arena + ports_offset as u64, &pairs)?;
+            self.write_ports(stream, base + ports_offset as u64, &pairs)?;
             self.prove(peers, stream, &mut pairs)?;
             if !self.fall_back(peers, &pairs)? {
                 self.held.absorb(attempt);
                 self.ports.particular.extend(links.particular);
-                return Ok(arena);
+                self.ports.arenas.push(arena);
+                return Ok(base);
             }
         }
     }
@@ -135,7 +140,7 @@ impl Connector<'_> {
         pairs: &mut [Pair],
         reserved: usize,
         held: &mut Contents,
-    ) -> Result<Address> {
+    ) -> Result<Arena> {
         let (device, topology) = (self.device, &*self.topology);
         let (mut device_bytes, mut host_bytes) = (reserved.next_multiple_of(ALIGNMENT), 0);
         let mut offsets = vec![0; topology.routes.len()];
@@ -147,10 +152,12 @@ impl Connector<'_> {
             offsets[pair.peer as usize] = *end as u64;
             *end += pair.ours.bytes.next_multiple_of(alignment);
         }
-        let (arena, ticket, file) =
-            DeviceMemory::create(device, device_bytes.max(ALIGNMENT), self.sharing(pairs))?;
-        let (device_base, rank) = (arena.address, topology.rank as usize);
-        held.owned.push(arena);
+        let sharing = self.sharing(pairs);
+        let (own, ticket, file) =
+            DeviceMemory::create(device, device_bytes.max(ALIGNMENT), sharing)?;
+        let (device_base, rank) = (own.address, topology.rank as usize);
+        let mut arena = Arena::new(&own, sharing);
+        held.owned.push(own);
         let host = (host_bytes > 0).then(|| HostMemory::create(device, host_bytes));
         let (host, host_file) = host.transpose()?.unzip();
         let own_host = host.as_ref().map(|host| (host.address, host.pages.clone()));
@@ -179,25 +186,23 @@ impl Connector<'_> {
                 let (ticket, near) = (&offers[peer].ticket, topology.in_this_process[peer]);
                 pair.our_address = device_base + ours;
                 match DeviceMemory::map(device, ticket, files[peer].take(), near) {
-                    Ok(arena) => {
-                        pair.their_address = arena.address + theirs;
-                        held.mapped.push(arena);
+                    Ok(memory) => {
+                        pair.their_address = memory.address + theirs;
+                        arena.add_peer(pair.peer, &memory, near);
+                        held.mapped.push(memory);
                     }
                     Err(error) => pair.fault = Some(error.to_string()),
                 }
             }
         }
-        Ok(device_base)
+        Ok(arena)
     }
 
     fn sharing(&self, pairs: &[Pair]) -> Sharing {
         let mut mappers = pairs.iter().filter(|pair| pair.route != Route::Host);
-        if mappers.all(|pair| self.topology.in_this_process[pair.peer as usize]) {
-            Sharing::ThisProcess
-        } else if self.topology.shares_by_file {
-            Sharing::File
-        } else {
-            Sharing::LegacyIpc
+        Sharing {
+            is_virtual: self.topology.has_virtual_memory,
+            is_exported: mappers.any(|pair| !self.topology.in_this_process[pair.peer as usize]),
         }
     }
 

@@ -29,36 +29,37 @@ const FILE_HANDLE: CUmemAllocationHandleType =
 /// The driver packs smaller allocations together, and a legacy handle would expose them all.
 const LEGACY_GRANULE: usize = 2 << 20;
 
-/// This process's plain allocations, by address, for its other ranks to find.
-static PLAIN: Mutex<BTreeMap<Address, Weak<DeviceMemory>>> = Mutex::new(BTreeMap::new());
+/// This process's allocations, by address, for its other ranks to find.
+static OWN: Mutex<BTreeMap<Address, Weak<DeviceMemory>>> = Mutex::new(BTreeMap::new());
 
-/// Who will map an allocation.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Sharing {
-    ThisProcess,
-    /// Any process, through cuMem.
-    File,
-    /// Any process, on a driver without cuMem.
-    LegacyIpc,
+/// How an allocation is made, and who will map it.
+#[derive(Clone, Copy)]
+pub struct Sharing {
+    /// By cuMem.
+    pub is_virtual: bool,
+    /// To other processes.
+    pub is_exported: bool,
 }
 
 /// What a peer needs to map an allocation, besides the file that may come with it.
 #[derive(Serialize, Deserialize)]
-pub enum Ticket {
-    Plain { address: Address, ipc_handle: Option<[[u8; 32]; 2]> },
-    File { bytes: usize },
+pub struct Ticket {
+    address: Address,
+    bytes: usize,
+    ipc_handle: Option<[[u8; 32]; 2]>,
 }
 
 enum Kind {
     Plain { leases: Option<OwnedFd> },
     Opened { _lease: OwnedFd },
-    Virtual { api: &'static VirtualMemoryApi, bytes: usize, mapped: bool },
+    Virtual { api: &'static VirtualMemoryApi, is_mapped: Mutex<bool> },
 }
 
-/// An allocation, or a mapping of a peer's.
+/// An allocation, or a mapping of one in another process.
 pub struct DeviceMemory {
     device: Device,
     pub address: Address,
+    pub bytes: usize,
     kind: Kind,
 }
 
@@ -69,10 +70,20 @@ impl DeviceMemory {
         sharing: Sharing,
     ) -> Result<(Arc<Self>, Ticket, Option<OwnedFd>)> {
         let _entered = device.enter()?;
-        match sharing {
-            Sharing::File => Self::create_virtual(device, bytes),
-            _ => Self::create_plain(device, bytes, sharing == Sharing::LegacyIpc),
-        }
+        let (memory, ipc_handle, file) = if sharing.is_virtual {
+            let memory = Self::reserve(device, bytes.next_multiple_of(granule(device)?))?;
+            let file = memory.commit(sharing.is_exported)?;
+            (memory, None, file)
+        } else {
+            let (memory, lease) = Self::create_plain(device, bytes, sharing.is_exported)?;
+            let ipc_handle = sharing.is_exported.then(|| memory.ipc_handle()).transpose()?;
+            (memory, ipc_handle, lease)
+        };
+        let ticket = Ticket { address: memory.address, bytes: memory.bytes, ipc_handle };
+        let (memory, mut own) = (Arc::new(memory), OWN.lock());
+        own.retain(|_, known| known.strong_count() > 0);
+        own.insert(memory.address, Arc::downgrade(&memory));
+        Ok((memory, ticket, file))
     }
 
     /// Maps on `device` what a peer has created.
@@ -82,23 +93,37 @@ impl DeviceMemory {
         file: Option<OwnedFd>,
         in_this_process: bool,
     ) -> Result<Arc<Self>> {
-        let _entered = device.enter()?;
-        match (ticket, file) {
-            (&Ticket::File { bytes }, Some(file)) => {
-                Self::import(device, &file, bytes).map(Arc::new)
+        let (_entered, bytes) = (device.enter()?, ticket.bytes);
+        match (ticket.ipc_handle, file) {
+            _ if in_this_process => {
+                let Some(memory) = OWN.lock().get(&ticket.address).and_then(Weak::upgrade) else {
+                    fail!(
+                        Remote,
+                        "a rank of this process failed while its memory was being mapped"
+                    );
+                };
+                memory.open_to(device).map(|()| memory)
             }
-            (&Ticket::Plain { address, .. }, _) if in_this_process => Self::find(device, address),
-            (&Ticket::Plain { ipc_handle: Some(handle), .. }, Some(lease)) => {
+            (None, Some(file)) => {
+                let memory = Self::reserve(device, bytes)?;
+                memory.import(&file).map(|()| Arc::new(memory))
+            }
+            (Some(handle), Some(lease)) => {
                 let (handle, mut address) =
                     (CUipcMemHandle { reserved: bytemuck::cast(handle) }, 0);
                 let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as _;
                 // SAFETY: the driver checks the handle, and writes one address.
                 unsafe { (api().cuIpcOpenMemHandle_v2)(&mut address, handle, flags) }
                     .or_cannot("map a peer's GPU memory")?;
-                Ok(Arc::new(Self { device, address, kind: Kind::Opened { _lease: lease } }))
+                Ok(Arc::new(Self { device, address, bytes, kind: Kind::Opened { _lease: lease } }))
             }
-            _ => fail!(Internal, "a peer sent no handle for its GPU memory"),
+            (_, None) => fail!(Internal, "a peer sent no handle for its GPU memory"),
         }
+    }
+
+    /// Whether it can give up its memory and keep its addresses.
+    pub fn is_virtual(&self) -> bool {
+        matches!(self.kind, Kind::Virtual { .. })
     }
 
     /// Whether another process would be left writing to freed memory if this were dropped.
@@ -107,97 +132,101 @@ impl DeviceMemory {
         rustix::io::read(pipe, &mut [0]) != Ok(0)
     }
 
-    fn create_plain(
-        device: Device,
-        bytes: usize,
-        exported: bool,
-    ) -> Result<(Arc<Self>, Ticket, Option<OwnedFd>)> {
-        let pipe = exported.then(|| pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK));
-        let (leases, lease) = pipe.transpose().or_cannot("create a pipe")?.unzip();
-        let address = device.allocate_at_once(bytes.next_multiple_of(LEGACY_GRANULE))? as Address;
-        let memory = Arc::new(Self { device, address, kind: Kind::Plain { leases } });
-        let mut handle = CUipcMemHandle { reserved: [0; 64] };
-        if exported {
-            // SAFETY: the driver writes one handle.
-            unsafe { (api().cuIpcGetMemHandle)(&mut handle, address) }
-                .or_cannot("share GPU memory; NCCL_P2P_DISABLE=1 avoids that")?;
-        }
-        let mut plain = PLAIN.lock();
-        plain.retain(|_, known| known.strong_count() > 0);
-        plain.insert(address, Arc::downgrade(&memory));
-        let ipc_handle = exported.then(|| bytemuck::cast(handle.reserved));
-        Ok((memory, Ticket::Plain { address, ipc_handle }, lease))
+    /// Lets the kernels of `device`, which is current, use it.
+    pub fn open_to(&self, device: Device) -> Result<()> {
+        let Kind::Virtual { api, .. } = self.kind else {
+            return device.enable_access_to(&self.device);
+        };
+        let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let access = CUmemAccessDesc { location: location(device), flags };
+        // SAFETY: the driver checks the range, and there is one description.
+        unsafe { (api.cuMemSetAccess)(self.address, self.bytes, &access, 1) }
+            .or_cannot("open GPU memory to kernels")
     }
 
-    fn find(device: Device, address: Address) -> Result<Arc<Self>> {
-        let found = PLAIN.lock().get(&address).and_then(Weak::upgrade);
-        let Some(memory) = found else {
-            fail!(Remote, "a rank of this process failed while its memory was being mapped");
-        };
-        device.enable_access_to(&memory.device)?;
-        Ok(memory)
-    }
-
-    fn create_virtual(
-        device: Device,
-        bytes: usize,
-    ) -> Result<(Arc<Self>, Ticket, Option<OwnedFd>)> {
-        let api = virtual_memory()?;
-        let properties = CUmemAllocationProp {
-            type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-            requestedHandleTypes: FILE_HANDLE,
-            location: location(device),
-            win32HandleMetaData: std::ptr::null_mut(),
-            allocFlags: CUmemAllocationProp_st__bindgen_ty_1 {
-                compressionType: 0,
-                gpuDirectRDMACapable: 0,
-                usage: 0,
-                reserved: [0; 4],
-            },
-        };
-        let (mut granule, mut handle, mut descriptor) = (0, 0, -1 as c_int);
-        let least = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-        // SAFETY: the driver writes one size.
-        unsafe { (api.cuMemGetAllocationGranularity)(&mut granule, &properties, least) }
-            .or_cannot("find the size of a GPU page")?;
-        let bytes = bytes.next_multiple_of(granule);
+    /// Puts new memory behind virtual addresses that have none. The file is for [`Self::import`].
+    pub fn commit(&self, is_exported: bool) -> Result<Option<OwnedFd>> {
+        let (api, bytes, mut handle) = (virtual_memory()?, self.bytes, 0);
         // SAFETY: the driver writes one handle.
-        unsafe { (api.cuMemCreate)(&mut handle, bytes, &properties, 0) }
-            .or_cannot(format_args!("allocate {bytes} bytes on GPU {}", device.ordinal()))?;
+        unsafe { (api.cuMemCreate)(&mut handle, bytes, &properties(self.device), 0) }
+            .or_cannot(format_args!("allocate {bytes} bytes on GPU {}", self.device.ordinal()))?;
         let handle = Handle { api, handle };
-        // SAFETY: for this handle type the driver writes a descriptor, which is then ours.
-        let file = unsafe {
-            let place = (&raw mut descriptor).cast();
-            (api.cuMemExportToShareableHandle)(place, handle.handle, FILE_HANDLE, 0)
-                .or_cannot("share GPU memory; NCCL_CUMEM_ENABLE=0 takes another way")?;
-            OwnedFd::from_raw_fd(descriptor)
-        };
-        fcntl_setfd(&file, FdFlags::CLOEXEC).or_cannot("keep GPU memory from child programs")?;
-        Ok((Arc::new(handle.map(device, bytes)?), Ticket::File { bytes }, Some(file)))
+        self.attach(&handle)?;
+        is_exported.then(|| handle.export()).transpose()
     }
 
-    fn import(device: Device, file: &OwnedFd, bytes: usize) -> Result<Self> {
+    /// Puts another process's memory behind virtual addresses that have none.
+    pub fn import(&self, file: &OwnedFd) -> Result<()> {
         let (api, mut handle) = (virtual_memory()?, 0);
         let descriptor = file.as_raw_fd() as usize as *mut c_void;
         // SAFETY: for this handle type the pointer is the descriptor itself.
         unsafe { (api.cuMemImportFromShareableHandle)(&mut handle, descriptor, FILE_HANDLE) }
             .or_cannot("import a peer's GPU memory; NCCL_CUMEM_ENABLE=0 takes another way")?;
-        Handle { api, handle }.map(device, bytes)
+        self.attach(&Handle { api, handle })
+    }
+
+    /// Leaves virtual addresses with no memory behind them. No kernel may be using it.
+    pub fn detach(&self) -> Result<()> {
+        match &self.kind {
+            Kind::Virtual { api, is_mapped } if std::mem::take(&mut *is_mapped.lock()) => {
+                // SAFETY: the range is ours, and the host holds no reference into it.
+                unsafe { (api.cuMemUnmap)(self.address, self.bytes) }.or_cannot("unmap GPU memory")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn attach(&self, handle: &Handle) -> Result<()> {
+        let Kind::Virtual { api, is_mapped } = &self.kind else {
+            fail!(Internal, "only cuMem can map memory at given addresses");
+        };
+        // SAFETY: the range is reserved, and the driver refuses it if it is mapped.
+        unsafe { (api.cuMemMap)(self.address, self.bytes, 0, handle.handle, 0) }
+            .or_cannot("map GPU memory")?;
+        *is_mapped.lock() = true;
+        self.open_to(self.device)
+    }
+
+    fn reserve(device: Device, bytes: usize) -> Result<Self> {
+        let (api, mut address) = (virtual_memory()?, 0);
+        // SAFETY: the driver writes one address.
+        unsafe { (api.cuMemAddressReserve)(&mut address, bytes, 0, 0, 0) }
+            .or_cannot("reserve GPU addresses")?;
+        Ok(Self { device, address, bytes, kind: Kind::Virtual { api, is_mapped: false.into() } })
+    }
+
+    /// With a lease, if it is to be exported.
+    fn create_plain(
+        device: Device,
+        bytes: usize,
+        is_exported: bool,
+    ) -> Result<(Self, Option<OwnedFd>)> {
+        let pipe = is_exported.then(|| pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK));
+        let (leases, lease) = pipe.transpose().or_cannot("create a pipe")?.unzip();
+        let bytes = bytes.next_multiple_of(LEGACY_GRANULE);
+        let address = device.allocate_at_once(bytes)? as Address;
+        Ok((Self { device, address, bytes, kind: Kind::Plain { leases } }, lease))
+    }
+
+    fn ipc_handle(&self) -> Result<[[u8; 32]; 2]> {
+        let mut handle = CUipcMemHandle { reserved: [0; 64] };
+        // SAFETY: the driver writes one handle.
+        unsafe { (api().cuIpcGetMemHandle)(&mut handle, self.address) }
+            .or_cannot("share GPU memory; NCCL_P2P_DISABLE=1 avoids that")?;
+        Ok(bytemuck::cast(handle.reserved))
     }
 }
 
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
         let Ok(_entered) = self.device.enter() else { return };
+        let _ = self.detach();
         // SAFETY: each undoes what made this kind, and no kernel uses the memory any more.
         let _ = unsafe {
             match self.kind {
                 Kind::Plain { .. } => (api().cuMemFree_v2)(self.address),
                 Kind::Opened { .. } => (api().cuIpcCloseMemHandle)(self.address),
-                Kind::Virtual { api, bytes, mapped } => {
-                    let _ = mapped.then(|| (api.cuMemUnmap)(self.address, bytes));
-                    (api.cuMemAddressFree)(self.address, bytes)
-                }
+                Kind::Virtual { api, .. } => (api.cuMemAddressFree)(self.address, self.bytes),
             }
         };
     }
@@ -210,22 +239,17 @@ struct Handle {
 }
 
 impl Handle {
-    fn map(&self, device: Device, bytes: usize) -> Result<DeviceMemory> {
-        let (api, mut address) = (self.api, 0);
-        // SAFETY: the driver writes one address.
-        unsafe { (api.cuMemAddressReserve)(&mut address, bytes, 0, 0, 0) }
-            .or_cannot("reserve GPU addresses")?;
-        let mut memory =
-            DeviceMemory { device, address, kind: Kind::Virtual { api, bytes, mapped: false } };
-        // SAFETY: the range was just reserved.
-        unsafe { (api.cuMemMap)(address, bytes, 0, self.handle, 0) }.or_cannot("map GPU memory")?;
-        memory.kind = Kind::Virtual { api, bytes, mapped: true };
-        let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        let access = CUmemAccessDesc { location: location(device), flags };
-        // SAFETY: the range was just mapped, and there is one description.
-        unsafe { (api.cuMemSetAccess)(address, bytes, &access, 1) }
-            .or_cannot("open GPU memory to kernels")?;
-        Ok(memory)
+    fn export(&self) -> Result<OwnedFd> {
+        let mut descriptor = -1 as c_int;
+        // SAFETY: for this handle type the driver writes a descriptor, which is then ours.
+        let file = unsafe {
+            let place = (&raw mut descriptor).cast();
+            (self.api.cuMemExportToShareableHandle)(place, self.handle, FILE_HANDLE, 0)
+                .or_cannot("share GPU memory; NCCL_CUMEM_ENABLE=0 takes another way")?;
+            OwnedFd::from_raw_fd(descriptor)
+        };
+        fcntl_setfd(&file, FdFlags::CLOEXEC).or_cannot("keep GPU memory from child programs")?;
+        Ok(file)
     }
 }
 
@@ -234,6 +258,30 @@ impl Drop for Handle {
         // SAFETY: the reference is ours.
         let _ = unsafe { (self.api.cuMemRelease)(self.handle) };
     }
+}
+
+fn properties(device: Device) -> CUmemAllocationProp {
+    CUmemAllocationProp {
+        type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+        requestedHandleTypes: FILE_HANDLE,
+        location: location(device),
+        win32HandleMetaData: std::ptr::null_mut(),
+        allocFlags: CUmemAllocationProp_st__bindgen_ty_1 {
+            compressionType: 0,
+            gpuDirectRDMACapable: 0,
+            usage: 0,
+            reserved: [0; 4],
+        },
+    }
+}
+
+fn granule(device: Device) -> Result<usize> {
+    let (api, mut granule) = (virtual_memory()?, 0);
+    let least = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+    // SAFETY: the driver writes one size.
+    unsafe { (api.cuMemGetAllocationGranularity)(&mut granule, &properties(device), least) }
+        .or_cannot("find the size of a GPU page")?;
+    Ok(granule)
 }
 
 fn virtual_memory() -> Result<&'static VirtualMemoryApi> {

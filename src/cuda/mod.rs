@@ -3,6 +3,7 @@
 //! `docs/cuda.md` gives the design. The kernels themselves are in `kernels/`.
 
 mod abi;
+mod arena;
 mod code;
 mod device;
 mod driver;
@@ -22,6 +23,7 @@ mod stream;
 mod topology;
 mod work;
 
+pub(crate) use arena::MemoryUse;
 pub use device::Device;
 pub(crate) use enqueue::{Share, accept};
 pub use executor::preview;

@@ -9,7 +9,7 @@ use cudarc::driver::sys::{
 
 use super::abi::Address;
 use super::device::Device;
-use super::driver::api;
+use super::driver::{self, api};
 use crate::error::{Result, fail};
 
 /// A stream capture that is under way.
@@ -172,9 +172,13 @@ impl Event {
         Ok(Self { device, handle: handle as usize })
     }
 
-    /// Whether the work before its last recording has run. Any context may be current.
+    /// Whether the work before its last recording has run, or never will as the process is ending.
+    /// Any context may be current.
     pub fn is_done(&self) -> Result<bool> {
-        let _entered = self.device.enter()?;
+        let _entered = match self.device.enter() {
+            Err(_) if driver::has_shut_down() => return Ok(true),
+            entered => entered?,
+        };
         // SAFETY: the event is live.
         let status = unsafe { (api().cuEventQuery)(self.handle()) };
         if status.is(CUresult::CUDA_ERROR_NOT_READY) {

@@ -66,8 +66,8 @@ pub struct Topology {
     pub in_this_process: Vec<bool>,
     /// The other ranks of this process on this GPU.
     pub neighbours: Vec<u32>,
-    /// Whether device memory is shared through cuMem. The same on all ranks, as are those below.
-    pub shares_by_file: bool,
+    /// Whether device memory is made and shared by cuMem. The same on all ranks, as are those below.
+    pub has_virtual_memory: bool,
     /// Blocks that every rank can have resident while all ranks on its GPU have as many.
     pub blocks: u32,
     pub machine: String,
@@ -114,8 +114,7 @@ impl Topology {
             rank,
             neighbours,
             routes: routes.collect(),
-            shares_by_file: in_this_process.contains(&false)
-                && seats.iter().all(|seat| seat.has_virtual_memory),
+            has_virtual_memory: seats.iter().all(|seat| seat.has_virtual_memory),
             in_this_process,
             blocks: shares.min().unwrap_or(0),
             machine: seats[0].machine.clone(),
@@ -141,8 +140,8 @@ impl Topology {
             }
             let sharing = match route {
                 Route::Host => "",
-                _ if self.shares_by_file => ", mapped by cuMem",
                 _ if peers.iter().all(|&peer| self.in_this_process[peer as usize]) => "",
+                _ if self.has_virtual_memory => ", mapped by cuMem",
                 _ => ", mapped by legacy IPC",
             };
             let (rank, gpu, route) = (self.rank, device.ordinal(), route.describe());

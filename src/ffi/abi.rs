@@ -164,6 +164,11 @@ pub struct ncclWindow_vidmem {
     _unused: [u8; 0],
 }
 pub type ncclWindow_t = *mut ncclWindow_vidmem;
+pub const ncclStatGpuMemSuspend: ncclCommMemStat_t = 0;
+pub const ncclStatGpuMemSuspended: ncclCommMemStat_t = 1;
+pub const ncclStatGpuMemPersist: ncclCommMemStat_t = 2;
+pub const ncclStatGpuMemTotal: ncclCommMemStat_t = 3;
+pub type ncclCommMemStat_t = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct ncclConfigExt {
@@ -203,11 +208,6 @@ pub struct ncclCollConfig_v23200 {
     pub launchCompletionEvent: cudaEvent_t,
 }
 pub type ncclCollConfig_t = ncclCollConfig_v23200;
-pub const ncclStatGpuMemSuspend: ncclCommMemStat_t = 0;
-pub const ncclStatGpuMemSuspended: ncclCommMemStat_t = 1;
-pub const ncclStatGpuMemPersist: ncclCommMemStat_t = 2;
-pub const ncclStatGpuMemTotal: ncclCommMemStat_t = 3;
-pub type ncclCommMemStat_t = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct ncclWaitSignalDesc_t {

@@ -1,15 +1,22 @@
-//! Exports that allocate and register buffers.
+//! Exports that allocate and register buffers, and that account for a communicator's own.
 //!
-//! Registering is a hint that lets a library skip a copy. Ours has no use for it, so it checks
-//! the arguments and gives null handles, as NCCL does where it cannot use a registration.
+//! Registering lets a library skip a copy. Ours keeps the books, and moves data alike either way.
 
 use std::ffi::{c_int, c_void};
-use std::ptr::null_mut;
 
-use super::abi::{ncclComm_t, ncclWindow_t};
+use super::abi::{self, ncclComm_t, ncclCommMemStat_t, ncclWindow_t};
 use super::arguments::{communicator, non_null, store};
 use super::boundary::exports;
+use crate::comm::{Registration, group};
+use crate::error::{Result, fail};
 use crate::memory;
+
+/// As in NCCL, a null handle stands for no registration.
+unsafe fn deregister(comm: ncclComm_t, kind: Registration, handle: usize) -> Result<()> {
+    // SAFETY: the handle is null or a communicator's.
+    let registrations = &unsafe { communicator(comm) }?.registrations;
+    if handle == 0 { Ok(()) } else { registrations.remove(kind, handle) }
+}
 
 exports! {
     fn ncclMemAlloc(pointer: *mut *mut c_void, bytes: usize) {
@@ -24,25 +31,72 @@ exports! {
         if pointer.is_null() { Ok(()) } else { unsafe { memory::free(pointer as usize) } }
     }
 
-    fn ncclCommRegister(comm: ncclComm_t, _buffer: *mut c_void, _bytes: usize, handle: *mut *mut c_void) {
-        // SAFETY: both are null or valid.
-        unsafe { communicator(comm).and_then(|_| store("handle", handle, null_mut())) }
+    fn ncclCommRegister(comm: ncclComm_t, buffer: *mut c_void, bytes: usize, handle: *mut *mut c_void) {
+        // SAFETY: the handle is null or a communicator's.
+        let registrations = &unsafe { communicator(comm) }?.registrations;
+        non_null("handle", handle)?;
+        let made = if bytes == 0 { 0 } else { registrations.add(Registration::Buffer, buffer as usize, bytes)? };
+        // SAFETY: the pointer is valid.
+        unsafe { store("handle", handle, made as *mut c_void) }
     }
 
-    fn ncclCommDeregister(comm: ncclComm_t, _handle: *mut c_void) {
+    fn ncclCommDeregister(comm: ncclComm_t, handle: *mut c_void) {
         // SAFETY: the handle is null or a communicator's.
-        unsafe { communicator(comm) }.map(drop)
+        unsafe { deregister(comm, Registration::Buffer, handle as usize) }
     }
 
     fn ncclCommWindowRegister(
-        comm: ncclComm_t, _buffer: *mut c_void, _bytes: usize, window: *mut ncclWindow_t, _flags: c_int,
+        comm: ncclComm_t, buffer: *mut c_void, bytes: usize, window: *mut ncclWindow_t, _flags: c_int,
     ) {
-        // SAFETY: both are null or valid.
-        unsafe { communicator(comm).and_then(|_| store("win", window, null_mut())) }
+        // SAFETY: the handle is null or a communicator's.
+        let registrations = &unsafe { communicator(comm) }?.registrations;
+        non_null("win", window)?;
+        let made = registrations.add(Registration::Window, buffer as usize, bytes)?;
+        // SAFETY: the pointer is valid.
+        unsafe { store("win", window, made as ncclWindow_t) }
     }
 
-    fn ncclCommWindowDeregister(comm: ncclComm_t, _window: ncclWindow_t) {
+    fn ncclCommWindowDeregister(comm: ncclComm_t, window: ncclWindow_t) {
         // SAFETY: the handle is null or a communicator's.
-        unsafe { communicator(comm) }.map(drop)
+        unsafe { deregister(comm, Registration::Window, window as usize) }
+    }
+
+    fn ncclWinGetUserPtr(comm: ncclComm_t, window: ncclWindow_t, buffer: *mut *mut c_void) {
+        // SAFETY: the handle is null or a communicator's.
+        let registrations = &unsafe { communicator(comm) }?.registrations;
+        non_null("win", window)?;
+        let address = registrations.address(Registration::Window, window as usize)?;
+        // SAFETY: the pointer is null or valid.
+        unsafe { store("outUserPtr", buffer, address as *mut c_void) }
+    }
+
+    fn ncclCommSuspend(comm: ncclComm_t, flags: c_int) {
+        // SAFETY: the handle is null or a communicator's.
+        let comm = unsafe { communicator(comm) }?;
+        match flags.cast_unsigned() {
+            0 => Ok(()),
+            abi::NCCL_SUSPEND_MEM => group::set_suspended(comm, true),
+            _ => fail!(InvalidArgument, "{flags} is not a flag for suspending"),
+        }
+    }
+
+    fn ncclCommResume(comm: ncclComm_t) {
+        // SAFETY: the handle is null or a communicator's.
+        group::set_suspended(unsafe { communicator(comm) }?, false)
+    }
+
+    fn ncclCommMemStats(comm: ncclComm_t, stat: ncclCommMemStat_t, value: *mut u64) {
+        // SAFETY: the handle is null or a communicator's.
+        let comm = unsafe { communicator(comm) }?;
+        let bytes = comm.memory_use()?;
+        let answer = match stat {
+            abi::ncclStatGpuMemSuspend => bytes.suspendable,
+            abi::ncclStatGpuMemSuspended => comm.is_suspended()?.into(),
+            abi::ncclStatGpuMemPersist => bytes.persistent,
+            abi::ncclStatGpuMemTotal => bytes.suspendable + bytes.persistent,
+            other => fail!(InvalidArgument, "{} is not a memory statistic", other.cast_signed()),
+        };
+        // SAFETY: the pointer is null or valid.
+        unsafe { store("value", value, answer as u64) }
     }
 }

@@ -33,7 +33,7 @@ macro_rules! refuse {
 }
 
 refuse! { c_int, |code| code,
-    ncclCommMemStats ncclCommResume ncclCommSuspend ncclDevCommCreate ncclDevCommDestroy
+    ncclDevCommCreate ncclDevCommDestroy
     ncclGetCftDeviceLeInfo ncclGetLsaDevicePointer ncclGetLsaMultimemDevicePointer
     ncclGetMultimemDeviceLeInfo ncclGetMultimemDevicePointer ncclGetPeerDeviceLeInfo
     ncclGetPeerDevicePointer ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement
@@ -41,7 +41,7 @@ refuse! { c_int, |code| code,
     ncclLsaBarrierCreateRequirement ncclParamBind ncclParamGet ncclParamGetAllParameterKeys
     ncclParamGetI16 ncclParamGetI32 ncclParamGetI64 ncclParamGetI8 ncclParamGetParameter
     ncclParamGetStr ncclParamGetU16 ncclParamGetU32 ncclParamGetU64 ncclParamGetU8 ncclPutSignal
-    ncclSetEncryption ncclSignal ncclWaitSignal ncclWinGetUserPtr
+    ncclSetEncryption ncclSignal ncclWaitSignal
 }
 
 refuse! { Team, |_| Team::default(),

@@ -12,6 +12,7 @@ mod guest;
 mod harness;
 mod lifecycle;
 mod logging;
+mod memory;
 mod plans;
 mod programs;
 mod properties;

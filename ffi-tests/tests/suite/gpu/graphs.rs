@@ -6,15 +6,15 @@ use super::*;
 use crate::properties::seeded;
 use crate::transfers::Message;
 
-const GLOBAL: u32 = 0;
+pub const GLOBAL: u32 = 0;
 const THREAD_LOCAL: u32 = 1;
 const RELAXED: u32 = 2;
 
 /// An executable graph. The graph that it came from is destroyed at once, as PyTorch does.
-struct Graph(cuda::Handle);
+pub struct Graph(cuda::Handle);
 
 impl Graph {
-    fn capture(stream: Stream, mode: u32, calls: impl FnOnce()) -> Self {
+    pub fn capture(stream: Stream, mode: u32, calls: impl FnOnce()) -> Self {
         cuda!(cuStreamBeginCapture_v2(stream, mode));
         calls();
         Self::end_capture(stream)
@@ -28,7 +28,7 @@ impl Graph {
         Self(executable)
     }
 
-    fn replay(&self, stream: Stream) {
+    pub fn replay(&self, stream: Stream) {
         cuda!(cuGraphLaunch(self.0, stream));
     }
 }

@@ -3,12 +3,14 @@
 mod abort;
 mod arithmetic;
 mod contexts;
+mod drivers;
 mod graphs;
 mod launches;
 mod links;
 mod ordering;
 mod plans;
 mod streams;
+mod suspension;
 
 use std::ffi::CString;
 use std::ptr::null;
