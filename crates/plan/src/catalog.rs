@@ -3,7 +3,8 @@
 use std::ops::RangeInclusive;
 use std::sync::{Arc, OnceLock};
 
-use crate::verify::{Fault, ImpliedWait, Remark, verify};
+use crate::outcome::Outcome;
+use crate::verify::{Fault, ImpliedWait, Remark, verify_outcome};
 use crate::{Footprint, Operand, Placement, Plan, Protocol, Shape, Step, StepId, Wait};
 
 /// That the verifier passed a plan for one placement.
@@ -23,19 +24,30 @@ pub struct Verified {
     pub footprint: Footprint,
     /// Equal for equal plans, in every process.
     pub digest: [u8; 32],
-    /// False for a custom plan, which has no known result to compare.
+    /// False for a custom plan that states no result to compare.
     pub checked: bool,
+    /// The result that a custom plan states, and has been proved to give.
+    pub outcome: Option<Outcome>,
     pub remarks: Vec<Remark>,
     pub(crate) code_words: OnceLock<usize>,
 }
 
 impl Verified {
     /// Proves a plan for each of `placements`, or gives the fault of the earliest kind.
-    pub fn new(mut plan: Plan, placements: &[Placement]) -> Result<Self, Fault> {
+    pub fn new(plan: Plan, placements: &[Placement]) -> Result<Self, Fault> {
+        Self::with_outcome(plan, placements, None)
+    }
+
+    /// As [`Self::new`], and holds a custom plan to `outcome`.
+    pub fn with_outcome(
+        mut plan: Plan,
+        placements: &[Placement],
+        outcome: Option<Outcome>,
+    ) -> Result<Self, Fault> {
         assert!(!placements.is_empty(), "a plan is written for some placement");
         let (mut reports, mut faults) = (Vec::new(), Vec::new());
         for &placement in placements {
-            match verify(&plan, placement) {
+            match verify_outcome(&plan, placement, outcome.as_ref()) {
                 Ok(report) => reports.push(report),
                 Err(fault) => faults.push((fault, placement)),
             }
@@ -58,6 +70,7 @@ impl Verified {
             digest: digest(&plan),
             checked: reports.iter().all(|report| report.checked),
             proofs: reports.into_iter().map(|report| report.proof).collect(),
+            outcome,
             remarks,
             code_words: OnceLock::new(),
             plan,

@@ -8,8 +8,10 @@
 pub mod builtin;
 pub mod catalog;
 mod collective;
+pub mod compile;
 mod geometry;
 pub mod lower;
+pub mod outcome;
 pub mod select;
 mod step;
 pub mod verify;

@@ -8,6 +8,7 @@ mod fault;
 mod graph;
 pub mod limits;
 mod memory;
+mod outcome;
 mod race;
 mod results;
 mod structure;
@@ -16,8 +17,10 @@ mod values;
 use std::fmt;
 
 pub use fault::{Fault, FaultKind};
+pub(crate) use results::promised;
 
 use crate::catalog::Proof;
+use crate::outcome::Outcome;
 use crate::{Collective, Placement, Plan, StepId};
 use graph::Graph;
 use limits::Budget;
@@ -29,7 +32,7 @@ use values::Values;
 #[derive(Clone, Debug)]
 pub struct Report {
     pub proof: Proof,
-    /// False for a custom plan, which has no known result to compare.
+    /// False for a custom plan that states no result to compare.
     pub checked: bool,
     pub remarks: Vec<Remark>,
     pub implied_waits: Vec<ImpliedWait>,
@@ -69,14 +72,24 @@ impl fmt::Display for Remark {
 /// Steps count as atomic, and a message orders the whole step that sent it before the step that
 /// receives it. Room on a link orders nothing, since a link may hold more than two messages.
 pub fn verify(plan: &Plan, placement: Placement) -> Result<Report, Fault> {
+    verify_outcome(plan, placement, None)
+}
+
+/// As [`verify`], and holds a custom plan to `outcome`.
+pub(crate) fn verify_outcome(
+    plan: &Plan,
+    placement: Placement,
+    outcome: Option<&Outcome>,
+) -> Result<Report, Fault> {
     let memory = Memory::new(plan, |_| placement, Rules::PLAN)?;
-    let Findings { graph, ordered_by_messages, mut remarks } = prove(&memory)?;
+    outcome.map_or(Ok(()), |outcome| outcome::check_bounds(outcome, plan.shape))?;
+    let Findings { graph, ordered_by_messages, mut remarks } = prove(&memory, outcome)?;
     if placement == Placement::OutOfPlace && memory.overwrites_input() {
         remarks.insert(0, Remark::OverwritesInput);
     }
     let in_order = |nodes: Vec<_>| nodes.into_iter().map(|node| graph.site(node).id).collect();
     let orders = graph.orders_by_rank().into_iter().map(in_order).collect();
-    let checked = plan.shape.collective != Collective::Custom;
+    let checked = plan.shape.collective != Collective::Custom || outcome.is_some();
     let as_wait = |conflict: &Conflict| {
         let (earlier, later) = (graph.site(conflict.earlier), graph.site(conflict.later));
         ImpliedWait { rank: later.rank, step: later.id, on: earlier.id }
@@ -102,7 +115,7 @@ pub fn verify_lowered(
     assert!(passes > 0 && placements.len() == plan.shape.ranks as usize);
     let rules = Rules { passes, lowered: true, scaled: scaled && plan.shape.collective.reduces() };
     let memory = Memory::new(plan, |rank| placements[rank as usize], rules)?;
-    let Findings { graph, ordered_by_messages, remarks } = prove(&memory)?;
+    let Findings { graph, ordered_by_messages, remarks } = prove(&memory, None)?;
     let Some(conflict) = ordered_by_messages.first() else { return Ok(remarks) };
     let cause = format!("only messages order it after {}", graph.name(conflict.earlier));
     Err(graph.fault(FaultKind::Race, conflict.later, cause))
@@ -125,11 +138,14 @@ struct Findings {
     remarks: Vec<Remark>,
 }
 
-fn prove(memory: &Memory) -> Result<Findings, Fault> {
+fn prove(memory: &Memory, outcome: Option<&Outcome>) -> Result<Findings, Fault> {
     let mut budget = Budget::new();
     let graph = Graph::new(memory, &structure::check(memory)?)?;
     let ordered_by_messages = race::check(memory, &graph, &mut budget)?;
     let values = Values::compute(memory, &graph)?;
+    if let Some(outcome) = outcome {
+        outcome::check(outcome, memory, &graph, &values, &mut budget)?;
+    }
     let remarks = results::check(memory, &graph, &values, &mut budget)?;
     Ok(Findings { graph, ordered_by_messages, remarks })
 }

@@ -14,14 +14,14 @@ const TERMS_SHOWN: usize = 6;
 
 /// An output chunk in one pass.
 #[derive(Clone, Copy)]
-struct Output {
-    rank: u32,
-    pass: u32,
-    index: u32,
+pub struct Output {
+    pub rank: u32,
+    pub pass: u32,
+    pub index: u32,
 }
 
 impl Output {
-    fn all(shape: Shape, pass: u32) -> impl Iterator<Item = Self> {
+    pub fn all(shape: Shape, pass: u32) -> impl Iterator<Item = Self> {
         (0..shape.ranks).flat_map(move |rank| Self::of_rank(shape, rank, pass))
     }
 
@@ -33,26 +33,31 @@ impl Output {
         Chunk { buffer: Buffer::Output, index: self.index }
     }
 
-    fn cell(self, memory: &Memory) -> Cell {
+    pub fn cell(self, memory: &Memory) -> Cell {
         memory.cell(self.rank, self.pass, self.chunk())
     }
 
     /// The ranks whose inputs it must sum, and the chunk of each. None for a custom plan.
     fn expected(self, shape: Shape) -> Option<(Range<u32>, Chunk)> {
-        let chunks = shape.chunks_per_segment;
-        let (segment, within) = (self.index / chunks, self.index % chunks);
-        let mine = self.rank * chunks + within;
-        let (ranks, index) = match shape.collective {
-            Collective::AllReduce | Collective::Reduce => (0..shape.ranks, within),
-            Collective::ReduceScatter => (0..shape.ranks, mine),
-            Collective::AllGather | Collective::Gather => (segment..segment + 1, within),
-            Collective::AllToAll => (segment..segment + 1, mine),
-            Collective::Broadcast => (shape.root..shape.root + 1, within),
-            Collective::Scatter => (shape.root..shape.root + 1, mine),
-            Collective::Custom => return None,
-        };
+        let (ranks, index) = promised(shape, self.rank, self.index)?;
         Some((ranks, Chunk { buffer: Buffer::Input, index }))
     }
+}
+
+/// The ranks whose inputs an output chunk must sum, and the index of each. None for a custom plan.
+pub(crate) fn promised(shape: Shape, rank: u32, index: u32) -> Option<(Range<u32>, u32)> {
+    let chunks = shape.chunks_per_segment;
+    let (segment, within) = (index / chunks, index % chunks);
+    let mine = rank * chunks + within;
+    Some(match shape.collective {
+        Collective::AllReduce | Collective::Reduce => (0..shape.ranks, within),
+        Collective::ReduceScatter => (0..shape.ranks, mine),
+        Collective::AllGather | Collective::Gather => (segment..segment + 1, within),
+        Collective::AllToAll => (segment..segment + 1, mine),
+        Collective::Broadcast => (shape.root..shape.root + 1, within),
+        Collective::Scatter => (shape.root..shape.root + 1, mine),
+        Collective::Custom => return None,
+    })
 }
 
 pub fn check(
@@ -122,14 +127,24 @@ fn is_right(
     Ok(terms.into_iter().eq(ranks.map(term_of)))
 }
 
-/// Blames the last step that wrote the output.
 fn explain(memory: &Memory, graph: &Graph, values: &Values, output: Output) -> Fault {
-    let (cell, chunk) = (output.cell(memory), output.chunk());
     let wanted = match output.expected(memory.plan.shape) {
         Some((ranks, input)) if ranks.len() == 1 => format!("rank {}'s {input}", ranks.start),
         Some((_, input)) => format!("the sum of every rank's {input}"),
         None => "nothing from unwritten scratch".to_owned(),
     };
+    blame(memory, graph, values, output, &wanted)
+}
+
+/// Blames the last step that wrote the output.
+pub fn blame(
+    memory: &Memory,
+    graph: &Graph,
+    values: &Values,
+    output: Output,
+    wanted: &str,
+) -> Fault {
+    let (cell, chunk) = (output.cell(memory), output.chunk());
     let writer = graph.order.iter().rev().find(|&&node| {
         let site = graph.site(node);
         let step = site.step(memory.plan);

@@ -17,7 +17,8 @@ const MAX_DEPTH: usize = 64;
 /// Characters of the file that a fault quotes.
 const QUOTED_CHARS: usize = 100;
 /// Out of place, these are errors and not unknown elements.
-const KNOWN_ELEMENTS: [&str; 6] = ["algo", "gpu", "tb", "step", "msccl_algos", "load"];
+const KNOWN_ELEMENTS: [&str; 7] =
+    ["algo", "gpu", "tb", "step", super::outcome::ELEMENT, "msccl_algos", "load"];
 
 pub fn check_file_size(bytes: u64) -> Result<(), Fault> {
     if bytes > MAX_FILE_BYTES as u64 {
@@ -82,13 +83,33 @@ impl<'a> Scanner<'a> {
 
     /// The next child called `name`, past any of unknown kinds.
     pub fn child(&mut self, parent: &Element, name: &str) -> Result<Option<Element<'a>>, Fault> {
-        self.next_child(parent, Some(name))
+        // Skipping a misspelt step would silently change what a custom plan does.
+        self.next_child(parent, &[name], name == "step")
+    }
+
+    /// The next child with one of these names, past any of unknown kinds.
+    pub fn child_of_any(
+        &mut self,
+        parent: &Element,
+        names: &[&str],
+    ) -> Result<Option<Element<'a>>, Fault> {
+        self.next_child(parent, names, false)
+    }
+
+    /// The next child, which must have one of these names.
+    pub fn child_among(
+        &mut self,
+        parent: &Element,
+        names: &[&str],
+    ) -> Result<Option<Element<'a>>, Fault> {
+        self.next_child(parent, names, true)
     }
 
     fn next_child(
         &mut self,
         parent: &Element,
-        name: Option<&str>,
+        names: &[&str],
+        strict: bool,
     ) -> Result<Option<Element<'a>>, Fault> {
         if parent.childless {
             return Ok(None);
@@ -96,7 +117,7 @@ impl<'a> Scanner<'a> {
         let mut depth = 0;
         loop {
             match self.next(true)? {
-                Token::Open(element) if depth == 0 && name.is_some_and(|name| element.is(name)) => {
+                Token::Open(element) if depth == 0 && names.iter().any(|name| element.is(name)) => {
                     return Ok(Some(element));
                 }
                 Token::Open(element) if KNOWN_ELEMENTS.iter().any(|known| element.is(known)) => {
@@ -105,9 +126,9 @@ impl<'a> Scanner<'a> {
                         "<{inner}> does not belong here, inside the <{outer}> of line {line}"
                     )));
                 }
-                // Skipping a misspelt step would silently change what a custom plan does.
-                Token::Open(element) if name == Some("step") => {
-                    return Err(element.fault(format!("<{}> is not a <step>", element.name())));
+                Token::Open(element) if strict => {
+                    let (name, expected) = (element.name(), names.join("> or <"));
+                    return Err(element.fault(format!("<{name}> is not a <{expected}>")));
                 }
                 Token::Open(element) if depth == MAX_DEPTH => {
                     return Err(element.fault(format!("nesting passes the limit of {MAX_DEPTH}")));
@@ -126,7 +147,7 @@ impl<'a> Scanner<'a> {
 
     /// Passes over the content of an element that has no children of a known kind.
     pub fn skip_children(&mut self, element: &Element) -> Result<(), Fault> {
-        self.next_child(element, None).map(drop)
+        self.next_child(element, &[], false).map(drop)
     }
 
     /// Checks that nothing follows the root element.
@@ -226,7 +247,7 @@ impl Element<'_> {
         self.fault(format!("{cause} in <{}>", excerpt(&self.tag)))
     }
 
-    fn is(&self, name: &str) -> bool {
+    pub fn is(&self, name: &str) -> bool {
         self.tag.name().0.eq_ignore_ascii_case(name)
     }
 

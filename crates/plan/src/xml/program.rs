@@ -2,6 +2,8 @@
 
 use super::header::Extents;
 use super::markup::{Attribute, Element, Scanner};
+use super::outcome;
+use crate::outcome::Outcome;
 use crate::verify::limits::{MAX_BLOCKS_PER_RANK, MAX_STEPS, at_most};
 use crate::verify::{Fault, FaultKind};
 use crate::{Block, Buffer, Operand, Program, Step, StepId, Wait};
@@ -42,6 +44,7 @@ pub struct Body {
     /// The line of each step, by rank and block.
     pub lines: Vec<Vec<Vec<u32>>>,
     pub extents: Extents,
+    pub outcome: Option<Outcome>,
     /// The first dependency that is never signalled. Such a step is made to wait for itself, so
     /// that the plan fails verification; this says why.
     pub unsignalled: Option<Fault>,
@@ -70,11 +73,18 @@ impl Body {
             programs: vec![Program::default(); ranks as usize],
             lines: vec![Vec::new(); ranks as usize],
             extents: Extents::default(),
+            outcome: None,
             unsignalled: None,
         };
         let mut gpu_lines = vec![None; ranks as usize];
         let mut size = Size::default();
-        while let Some(gpu) = scanner.child(algo, "gpu")? {
+        while let Some(gpu) = scanner.child_of_any(algo, &["gpu", outcome::ELEMENT])? {
+            if gpu.is(outcome::ELEMENT) {
+                if body.outcome.replace(outcome::read(scanner, &gpu)?).is_some() {
+                    return Err(gpu.fault("the plan states its result twice"));
+                }
+                continue;
+            }
             let [id] = gpu.attributes(["id"])?;
             let rank: u32 = id.required(Attribute::number)?;
             let seen = gpu_lines.get_mut(rank as usize);
