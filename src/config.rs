@@ -41,6 +41,8 @@ pub struct Settings {
     pub buffer_bytes: Option<usize>,
     /// `NCCL_P2P_DISABLE`
     pub peer_access_disabled: bool,
+    /// `NCCL_SHM_DISABLE`
+    pub shared_memory_disabled: bool,
     /// `NCCL_CUMEM_ENABLE=0`
     pub virtual_memory_disabled: bool,
     /// `CUDA_DEVICE_MAX_CONNECTIONS`, which is the driver's to act on or to reject.
@@ -64,6 +66,7 @@ impl Settings {
             protocols: parsed("NCCL_PROTO", parse_protocols)?,
             buffer_bytes: parsed("NCCL_BUFFSIZE", parse_buffer_bytes)?.flatten(),
             peer_access_disabled: parsed("NCCL_P2P_DISABLE", parse_switch)?.unwrap_or(false),
+            shared_memory_disabled: parsed("NCCL_SHM_DISABLE", parse_switch)?.unwrap_or(false),
             virtual_memory_disabled: parsed("NCCL_CUMEM_ENABLE", parse_switch)? == Some(false),
             hardware_queues: text("CUDA_DEVICE_MAX_CONNECTIONS").and_then(|n| n.parse().ok()),
             plan_sources: Sources {

@@ -1,8 +1,7 @@
 //! Brings a communicator to life: join, load plans, agree, connect.
 
-use oxccl_plan::Protocol;
 use oxccl_plan::catalog::Entry;
-use oxccl_plan::select::{Selector, Target};
+use oxccl_plan::select::Target;
 
 use super::Communicator;
 use super::communicator::{Phase, State};
@@ -10,6 +9,7 @@ use super::engine::Engine;
 use super::family::{Ballot, Lineage, seat_after_split};
 use super::operators::Operators;
 use super::planner::Planner;
+use super::selection::Site;
 use crate::config::Settings;
 use crate::control::{Peers, UniqueId};
 use crate::cuda::Device;
@@ -117,7 +117,8 @@ fn set_up(
     agree(peers, device, settings, &loaded.entries)?;
     let engine =
         Engine::connect(device, peers, settings, &loaded.entries, communicator.abort_flag())?;
-    let selector = selector(settings, ranks, engine.target(), engine.machine(), loaded.entries);
+    let site = Site::survey(peers, engine.target(), engine.machine())?;
+    let selector = site.selector(settings, loaded.entries);
 
     let (machine, plans) = (&selector.machine, selector.entries.len());
     let memory = match selector.target {
@@ -137,25 +138,6 @@ fn set_up(
     })
 }
 
-/// The selector of a communicator with these settings, on a machine detected as `machine`.
-pub fn selector(
-    settings: &Settings,
-    ranks: u32,
-    target: Target,
-    machine: String,
-    entries: Vec<Entry>,
-) -> Selector {
-    Selector {
-        ranks,
-        target,
-        machine: settings.machine.clone().unwrap_or(machine),
-        entries,
-        algorithm: settings.algorithm,
-        strict: settings.strict_plans,
-        protocols: settings.protocols.clone().unwrap_or(Protocol::ALL.into()),
-    }
-}
-
 /// Fails on every rank unless all would select the same algorithm for every call.
 fn agree(
     peers: &mut Peers,
@@ -173,6 +155,7 @@ fn agree(
         ("OXCCL_ALGO", shown(settings.algorithm)),
         ("OXCCL_STRICT_PLANS", u8::from(settings.strict_plans).to_string()),
         ("NCCL_PROTO", shown(settings.protocols.as_ref())),
+        ("NCCL_SHM_DISABLE", u8::from(settings.shared_memory_disabled).to_string()),
         ("NCCL_BUFFSIZE", shown(settings.buffer_bytes)),
         ("the plans loaded", summary(entries)),
     ];

@@ -12,10 +12,12 @@ mod planner;
 mod registrations;
 mod request;
 mod routines;
+mod selection;
 mod suspension;
 
 pub use communicator::Communicator;
 pub use family::Ballot;
-pub use init::{Init, selector};
+pub use init::Init;
 pub use registrations::Registration;
 pub use request::{PlanChoice, Request, buffer_bytes};
+pub use selection::Site;

@@ -89,7 +89,7 @@ impl Planner {
     #[inline]
     pub fn plan(&mut self, request: &Request, arithmetic: Arithmetic) -> Result<&Recipe> {
         let Request { count, collective, data_type, root, plan, .. } = *request;
-        let placement = request.placement(self.maker.rank, self.maker.selector.ranks)?;
+        let placement = request.placement(self.maker.rank, self.maker.selector.ranks())?;
         let usage = Usage { placement, scaled: arithmetic.scale != Scale::None };
         let operator = request.operator.min(FIRST_CREATED);
         let key = Key { count, collective, data_type, operator, root, plan, usage };
@@ -150,7 +150,7 @@ impl Maker {
         let Key { collective, count, data_type, operator, root, .. } = key;
         let (call, ranks) = (
             Call { collective, count, element_bytes: data_type.bytes(), root },
-            self.selector.ranks,
+            self.selector.ranks(),
         );
         let choice = self.choose(&call, key.plan)?;
         let name = choice[0].name();

@@ -26,7 +26,7 @@ impl Routines {
     pub fn lowered(&mut self, part: &Part, rank: u32, usage: Usage) -> Arc<Routine> {
         let key = match &part.origin {
             Origin::Plan(entry) => Key::Plan(entry.verified.digest, part.protocol, usage),
-            Origin::Builtin(builtin) => Key::Builtin(*builtin, part.protocol, usage),
+            Origin::Builtin(builtin) => Key::Builtin(builtin.clone(), part.protocol, usage),
         };
         self.find_or_make(key, || Schedule {
             program: match &part.origin {

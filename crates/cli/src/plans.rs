@@ -7,6 +7,7 @@ use oxccl::config::Settings;
 use oxccl::plans::{self, Loaded};
 use oxccl::{comm, cuda, host};
 use oxccl_plan::select::{Call, Part, PassedOver, Selector, Target};
+use oxccl_plan::topology::Cluster;
 use oxccl_plan::{Collective, Shape};
 
 use crate::Outcome;
@@ -55,7 +56,9 @@ pub fn run(Command::Explain(args): &Command) -> Outcome {
         }
     };
     let entries = loaded.entries.clone();
-    let selector = comm::selector(&settings, args.ranks, target, machine, entries);
+    let cluster = Cluster::one_host(args.ranks);
+    let site = comm::Site { target, machine, cluster, crowding: 1.0 };
+    let selector = site.selector(&settings, entries);
 
     let mut out = io::stdout().lock();
     writeln!(out, "call: {}", describe_call(&call, &selector))?;
@@ -116,13 +119,13 @@ fn passed_over(call: &Call, selector: &Selector, loaded: &Loaded) -> Vec<(String
 
 fn describe_call(call: &Call, selector: &Selector) -> String {
     let Call { collective, count, root, .. } = *call;
-    let Selector { ranks, machine, target, .. } = selector;
+    let (Selector { machine, target, .. }, ranks) = (selector, selector.ranks());
     let root = if collective.is_rooted() { format!(", root {root}") } else { String::new() };
     let memory = match target {
         Target::Host { .. } => "host memory",
         Target::Cuda { .. } => "GPUs",
     };
-    let bytes = call.bytes(*ranks);
+    let bytes = call.bytes(ranks);
     format!(
         "{collective} of {bytes} bytes (count {count}{root}) on {ranks} ranks, {memory}, \
          {machine} machine"

@@ -9,11 +9,13 @@ pub mod builtin;
 pub mod catalog;
 mod collective;
 pub mod compile;
+pub mod cost;
 mod geometry;
 pub mod lower;
 pub mod outcome;
 pub mod select;
 mod step;
+pub mod topology;
 pub mod verify;
 pub mod xml;
 

@@ -1,64 +1,90 @@
 //! Assembles every built-in from its ranks, and proves it as written and as lowered.
 
 use oxccl_plan::builtin::{Algorithm, Builtin};
+use oxccl_plan::cost::Load;
 use oxccl_plan::lower::Usage;
+use oxccl_plan::topology::Cluster;
 use oxccl_plan::verify::{verify, verify_lowered};
-use oxccl_plan::{Buffer, Collective, Placement, Plan};
+use oxccl_plan::{Collective, Placement, Plan};
 
-const ALGORITHMS: [Algorithm; 9] = [
-    Algorithm::OneShot,
-    Algorithm::TwoShot,
-    Algorithm::Ring,
-    Algorithm::DoubleTree,
-    Algorithm::Pairwise,
-    Algorithm::Tree { arity: 1 },
-    Algorithm::Tree { arity: 2 },
-    Algorithm::Tree { arity: 3 },
-    Algorithm::Tree { arity: 15 },
-];
+fn algorithms() -> impl Iterator<Item = Algorithm> {
+    Algorithm::PLAIN.into_iter().chain([1, 2, 3, 15].map(|arity| Algorithm::Tree { arity }))
+}
 
-fn builtins() -> Vec<Builtin> {
+/// Two links round a ring, and one across it.
+fn sparse_links(size: u32) -> Vec<Vec<u32>> {
+    let links = |a: u32, b: u32| match a.abs_diff(b) {
+        gap if gap == 1 || gap == size - 1 => 2,
+        gap => u32::from(gap == size / 2),
+    };
+    // Renumbered, so that the order of ranks does not follow the links.
+    (0..size).map(|a| (0..size).map(|b| links(a * 5 % size, b * 5 % size)).collect()).collect()
+}
+
+fn sparse(hosts: u32, size: u32) -> Cluster {
+    Cluster::regular(hosts, size).wired(|host| sparse_links(host.size()))
+}
+
+fn clusters() -> Vec<Cluster> {
+    let flat = (1..=9).chain([15, 16, 17, 33]).map(Cluster::one_host);
+    let regular = [(2, 1), (2, 4), (3, 2), (5, 3), (18, 1), (2, 17)];
+    let irregular = ["ababab", "aaaab", "abbbbbcc", "abcacbaacdc"];
+    flat.chain(regular.map(|(hosts, size)| Cluster::regular(hosts, size)))
+        .chain(irregular.map(|hosts| Cluster::new(hosts.chars())))
+        .chain([sparse(1, 8), sparse(2, 6)])
+        .collect()
+}
+
+fn builtins(cluster: &Cluster) -> Vec<Builtin> {
     let mut all = Vec::new();
-    for ranks in (1..=9).chain([15, 16, 17, 33]) {
-        for (algorithm, collective) in
-            ALGORITHMS.iter().flat_map(|&a| Collective::ALL.map(|c| (a, c)))
-        {
-            if algorithm.serves(collective, ranks) {
-                let last_root = if collective.is_rooted() { ranks - 1 } else { 0 };
-                for (root, instances) in [(0, 1), (last_root / 2, 3), (last_root, 2)] {
-                    all.push(Builtin { algorithm, collective, ranks, root, instances });
-                }
+    for (algorithm, collective) in algorithms().flat_map(|a| Collective::ALL.map(|c| (a, c))) {
+        if algorithm.serves(collective, cluster.ranks()) {
+            let last_root = if collective.is_rooted() { cluster.ranks() - 1 } else { 0 };
+            for (root, instances) in [(0, 1), (last_root / 2, 3), (last_root, 2)] {
+                let cluster = cluster.clone();
+                all.push(Builtin { algorithm, collective, cluster, root, instances });
             }
         }
     }
     all
 }
 
+fn assemble(builtin: &Builtin) -> Plan {
+    let programs = (0..builtin.cluster.ranks()).map(|rank| builtin.program(rank)).collect();
+    Plan { shape: builtin.shape(), programs }
+}
+
 #[test]
 fn every_builtin_is_right_with_the_same_bits_on_all_ranks() {
-    for builtin in builtins() {
-        let programs = (0..builtin.ranks).map(|rank| builtin.program(rank)).collect();
-        let report = verify(&Plan { shape: builtin.shape(), programs }, Placement::OutOfPlace);
+    for builtin in clusters().iter().flat_map(builtins) {
+        let report = verify(&assemble(&builtin), Placement::OutOfPlace);
         let report = report.unwrap_or_else(|fault| panic!("{builtin:?}: {fault}"));
         assert!(report.checked && report.remarks.is_empty(), "{builtin:?}: {:?}", report.remarks);
     }
 }
 
 #[test]
-fn lowered_builtins_hold_over_three_passes_without_scratch() {
+fn lowered_builtins_hold_over_three_passes_within_their_footprints() {
     let both = [Placement::InPlace, Placement::OutOfPlace];
-    for builtin in builtins() {
+    for builtin in clusters().iter().flat_map(builtins) {
+        let (ranks, footprint) = (builtin.cluster.ranks(), builtin.footprint());
         for (phase, scaled) in [(0, false), (1, false), (0, true), (1, true)] {
             if scaled && !builtin.collective.reduces() {
                 continue;
             }
             let placements: Vec<_> =
-                both.into_iter().cycle().skip(phase).take(builtin.ranks as usize).collect();
+                both.into_iter().cycle().skip(phase).take(ranks as usize).collect();
             let lower = |(rank, &placement)| builtin.lower(rank, Usage { placement, scaled });
             let programs: Vec<_> = (0..).zip(&placements).map(lower).collect();
             for program in &programs {
-                assert!(!program.touches(Buffer::Scratch), "{builtin:?}");
-                assert!(program.blocks.len() as u32 <= builtin.footprint().blocks, "{builtin:?}");
+                assert!(program.scratch_chunks <= footprint.scratch_chunks, "{builtin:?}");
+                assert!(program.blocks.len() as u32 <= footprint.blocks, "{builtin:?}");
+                for (_, step) in program.steps() {
+                    for link in step.outgoing() {
+                        assert!(link.channel < builtin.channels(), "{builtin:?}");
+                        assert!(step.count <= footprint.message_chunks, "{builtin:?}");
+                    }
+                }
             }
             let plan = Plan { shape: builtin.shape(), programs };
             let remarks = verify_lowered(&plan, &placements, 3, scaled);
@@ -71,11 +97,83 @@ fn lowered_builtins_hold_over_three_passes_without_scratch() {
 fn a_rank_is_an_inner_node_of_at_most_one_of_the_two_trees() {
     for ranks in 2..200 {
         let (algorithm, collective) = (Algorithm::DoubleTree, Collective::AllReduce);
-        let builtin = Builtin { algorithm, collective, ranks, root: 0, instances: 1 };
+        let cluster = Cluster::one_host(ranks);
+        let builtin = Builtin { algorithm, collective, cluster, root: 0, instances: 1 };
         for rank in 0..ranks {
             let blocks = builtin.program(rank).blocks;
             let inner = blocks.iter().filter(|block| block.steps[0].incoming().count() > 0);
             assert!(inner.count() <= 1, "rank {rank} of {ranks}");
+        }
+    }
+}
+
+/// Every message of a built-in, as (sender, receiver, chunks).
+fn messages(builtin: &Builtin) -> Vec<(u32, u32, u32)> {
+    let mut all = Vec::new();
+    for (rank, program) in (0..).zip(assemble(builtin).programs) {
+        for (_, step) in program.steps() {
+            all.extend(step.outgoing().map(|link| (rank, link.peer, step.count)));
+        }
+    }
+    all
+}
+
+#[test]
+fn data_enters_each_host_once() {
+    use Collective::{AllGather, AllReduce, Broadcast, Reduce, ReduceScatter};
+    for builtin in clusters().iter().flat_map(builtins) {
+        let (cluster, shape) = (&builtin.cluster, builtin.shape());
+        let segments = match (builtin.algorithm, builtin.collective) {
+            (Algorithm::Hierarchical, AllGather | ReduceScatter) => cluster.ranks(),
+            (
+                Algorithm::Hierarchical | Algorithm::Tree { .. } | Algorithm::DoubleTree,
+                AllReduce,
+            ) => 2,
+            (Algorithm::Tree { .. } | Algorithm::Ring, Broadcast | Reduce) => 1,
+            _ => continue,
+        };
+        let crossing = messages(&builtin).into_iter();
+        let crossing = crossing.filter(|&(a, b, _)| cluster.host_of(a) != cluster.host_of(b));
+        let least = segments * shape.chunks_per_segment * (cluster.host_count() - 1);
+        assert_eq!(crossing.map(|message| message.2).sum::<u32>(), least, "{builtin:?}");
+    }
+}
+
+#[test]
+fn rings_and_trees_keep_to_the_links() {
+    use Algorithm::{OneShot, Pairwise, TwoShot, TwoStep};
+    for cluster in [sparse(1, 8), sparse(2, 8)] {
+        let links = sparse_links(8);
+        let all_pairs = |b: &Builtin| matches!(b.algorithm, OneShot | TwoShot | Pairwise | TwoStep);
+        for builtin in builtins(&cluster).iter().filter(|builtin| !all_pairs(builtin)) {
+            for (from, to, _) in messages(builtin) {
+                let joined = links[from as usize % 8][to as usize % 8] > 0;
+                assert!(joined || from / 8 != to / 8, "{from} to {to} in {builtin:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn the_formulas_for_loads_agree_with_counting() {
+    let regular = [(1, 2), (1, 7), (1, 16), (2, 1), (2, 4), (3, 2), (4, 4), (9, 3)];
+    for cluster in regular.map(|(hosts, size)| Cluster::regular(hosts, size)) {
+        for builtin in builtins(&cluster).into_iter().filter(|builtin| builtin.instances == 1) {
+            let (formula, counted) = (builtin.load(), Load::of(&assemble(&builtin), &cluster));
+            let near = |what, formula: f64, counted: f64, slack: f64| {
+                let agree = formula.max(counted) <= slack * formula.min(counted) + 1e-9;
+                assert!(agree, "{what}: {formula} against {counted} counted, for {builtin:?}");
+            };
+            let copies = f64::from(counted.instances);
+            near("crossing", formula.crossing_chunks, counted.crossing_chunks * copies, 1.0);
+            for (ours, theirs) in
+                [(formula.local, counted.local), (formula.network, counted.network)]
+            {
+                near("mean", ours.mean * ours.length, theirs.mean * theirs.length * copies, 1.0);
+                near("busiest", ours.busiest, theirs.busiest * copies, 1.5);
+            }
+            let hops = |load: Load| load.local.hops + load.network.hops;
+            near("hops", hops(formula), hops(counted), 2.0);
         }
     }
 }

@@ -2,7 +2,9 @@
 
 use oxccl_plan::builtin::{Algorithm, Builtin};
 use oxccl_plan::catalog::{Entry, Verified};
+use oxccl_plan::cost::{Fabric, Medium};
 use oxccl_plan::select::{Call, PassedOver, Selector, Target};
+use oxccl_plan::topology::Cluster;
 use oxccl_plan::{Capacity, Collective, Placement, Plan, Protocol};
 
 const RANKS: u32 = 4;
@@ -11,7 +13,8 @@ const HOST: Target = Target::Host { capacity: CAPACITY };
 const GPU: Target = Target::Cuda { capacities: [CAPACITY; 3], channels: 4, code_words: 1 << 20 };
 
 fn entry(name: &str, collective: Collective, root: u32, instances: u32) -> Entry {
-    let builtin = Builtin { algorithm: Algorithm::Ring, collective, ranks: RANKS, root, instances };
+    let cluster = Cluster::one_host(RANKS);
+    let builtin = Builtin { algorithm: Algorithm::Ring, collective, cluster, root, instances };
     let programs = (0..RANKS).map(|rank| builtin.program(rank)).collect();
     let verified =
         Verified::new(Plan { shape: builtin.shape(), programs }, &[Placement::OutOfPlace]);
@@ -27,7 +30,19 @@ fn entry(name: &str, collective: Collective, root: u32, instances: u32) -> Entry
 
 fn selector(ranks: u32, target: Target, entries: Vec<Entry>) -> Selector {
     let (machine, protocols) = ("ndv4".into(), Protocol::ALL.into());
-    Selector { ranks, target, machine, entries, algorithm: None, protocols, strict: false }
+    let local =
+        if matches!(target, Target::Host { .. }) { Medium::SharedMemory } else { Medium::NvLink };
+    let (cluster, fabric) = (Cluster::one_host(ranks), Fabric::new(local));
+    Selector {
+        cluster,
+        fabric,
+        target,
+        machine,
+        entries,
+        algorithm: None,
+        protocols,
+        strict: false,
+    }
 }
 
 fn floats(collective: Collective, count: usize) -> Call {
@@ -95,11 +110,15 @@ fn the_same_bytes_are_cut_alike_whatever_their_type() {
 #[test]
 fn builtins_cover_every_count_exactly_once() {
     let preferences = [None, Some(Algorithm::Ring), Some(Algorithm::DoubleTree)];
-    for (ranks, target) in [1, 2, 3, 8, 17, 300].into_iter().flat_map(|n| [(n, HOST), (n, GPU)]) {
+    let flat = [1, 2, 3, 8, 17, 300].map(Cluster::one_host);
+    let spread = [Cluster::regular(2, 4), Cluster::regular(40, 8), Cluster::new("abbbcb".chars())];
+    for (cluster, target) in flat.iter().chain(&spread).flat_map(|c| [(c, HOST), (c, GPU)]) {
+        let ranks = cluster.ranks();
         for (collective, algorithm) in
             Collective::ALL.iter().flat_map(|&c| preferences.map(|a| (c, a)))
         {
-            let selector = Selector { algorithm, ..selector(ranks, target, vec![]) };
+            let selector =
+                Selector { algorithm, cluster: cluster.clone(), ..selector(ranks, target, vec![]) };
             for count in [1, 2, 7, 255, 4099, 70_001, 1 << 20, (1 << 31) + 5] {
                 let Ok(choice) = selector.choose(&floats(collective, count)) else {
                     assert_eq!(collective, Collective::Custom);
@@ -115,4 +134,50 @@ fn builtins_cover_every_count_exactly_once() {
             }
         }
     }
+}
+
+/// With the host executor's own capacity.
+fn on_hosts(cluster: Cluster, fabric: Fabric) -> Selector {
+    let capacity = Capacity { message_bytes: 32 << 10, scratch_bytes: 16 << 20, blocks: u32::MAX };
+    Selector { cluster, fabric, ..selector(1, Target::Host { capacity }, vec![]) }
+}
+
+fn picked(selector: &Selector, collective: Collective, bytes: usize) -> String {
+    let segments = floats(collective, 1).bytes(selector.ranks()) as usize;
+    let name = selector.choose(&floats(collective, bytes / segments)).unwrap()[0].name();
+    name.trim_start_matches("builtin:").to_owned()
+}
+
+#[test]
+fn across_hosts_large_calls_spare_the_network_and_small_ones_its_messages() {
+    use Collective::{AllGather, AllReduce, AllToAll, Broadcast, ReduceScatter};
+    for (gigabits, crowding) in [(1.0, 1.0), (1.0, 4.0), (10.0, 1.0), (10.0, 2.0), (100.0, 1.0)] {
+        let fabric =
+            Fabric { nic_rate: gigabits * 125.0, crowding, ..Fabric::new(Medium::SharedMemory) };
+        let selector = on_hosts(Cluster::regular(2, 4), fabric);
+        for (collective, bytes, expected) in [
+            (AllReduce, 64 << 20, &["hierarchical"][..]),
+            (AllGather, 64 << 20, &["hierarchical"]),
+            (ReduceScatter, 64 << 20, &["hierarchical"]),
+            (Broadcast, 64 << 20, &["ring", "tree"]),
+            (AllReduce, 8, &["doubling"]),
+            (AllToAll, 32, &["twostep"]),
+        ] {
+            let name = picked(&selector, collective, bytes);
+            assert!(expected.contains(&&*name), "{name} for {collective} of {bytes}, {fabric:?}");
+        }
+    }
+}
+
+#[test]
+fn where_every_link_is_a_socket_small_calls_take_few_messages() {
+    let sockets = |ranks, crowding| {
+        on_hosts(Cluster::one_host(ranks), Fabric { crowding, ..Fabric::new(Medium::Loopback) })
+    };
+    assert_eq!(picked(&sockets(2, 1.0), Collective::AllReduce, 8), "oneshot");
+    assert_eq!(picked(&sockets(2, 1.0), Collective::AllReduce, 4096), "oneshot");
+    assert_eq!(picked(&sockets(8, 1.0), Collective::AllReduce, 64), "doubling");
+    // With few cores, it is the messages of all ranks together that count.
+    assert_eq!(picked(&sockets(8, 4.0), Collective::AllReduce, 64), "tree");
+    assert_eq!(picked(&sockets(8, 1.0), Collective::AllReduce, 64 << 20), "twoshot");
 }

@@ -7,7 +7,7 @@ use oxccl_ffi_tests::*;
 use crate::properties::seeded;
 
 /// Each value of `OXCCL_ALGO`, with a collective that it must then serve.
-const ALGORITHMS: [(&str, Collective); 8] = [
+const ALGORITHMS: [(&str, Collective); 11] = [
     ("oneshot", Collective::AllReduce),
     ("twoshot", Collective::AllReduce),
     ("ring", Collective::AllReduce),
@@ -15,7 +15,10 @@ const ALGORITHMS: [(&str, Collective); 8] = [
     ("tree", Collective::AllReduce),
     ("tree:1", Collective::AllReduce),
     ("tree:3", Collective::AllReduce),
+    ("doubling", Collective::AllReduce),
+    ("hierarchical", Collective::AllReduce),
     ("pairwise", Collective::AllToAll),
+    ("twostep", Collective::AllToAll),
 ];
 
 /// Asserts from a job's `TRACE` log that all its calls ran under `protocol`. Host links have only

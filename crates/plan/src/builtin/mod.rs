@@ -1,16 +1,23 @@
 //! The algorithms that serve a call when no plan does.
 //!
 //! Each is generated for one rank at a time. All are written out of place, and read an input chunk
-//! in the block that later overwrites its alias, so that an in-place call needs no extra copy.
+//! before any block may overwrite its alias, so that an in-place call needs no extra copy.
 
 mod direct;
+mod hierarchical;
 mod ring;
 mod tree;
 
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Block, Collective, Footprint, MAX_OPERANDS, Operand, Program, Shape};
+pub(crate) use tree::{MAX_LOCAL_ARITY, MAX_NETWORK_ARITY};
+
+use crate::topology::{Cluster, Host};
+use crate::{
+    Block, Buffer, Chunk, Collective, Footprint, MAX_OPERANDS, Operand, Program, Shape, Step,
+    StepId, Wait,
+};
 
 /// A tree node reduces its children and itself in one step.
 pub const MAX_ARITY: u32 = MAX_OPERANDS as u32 - 1;
@@ -30,31 +37,43 @@ pub enum Algorithm {
     },
     /// Pairs of ranks exchange, round after round.
     Pairwise,
+    /// Recursive doubling: partners swap whole sums, in as many rounds as their numbers have bits.
+    Doubling,
+    /// Within each host, and between the ranks at the same position of all hosts.
+    Hierarchical,
+    /// An all-to-all that gathers within a host what goes to one rank of another.
+    TwoStep,
 }
 
 impl Algorithm {
-    const PLAIN: [Self; 5] =
-        [Self::OneShot, Self::TwoShot, Self::Ring, Self::DoubleTree, Self::Pairwise];
+    /// All but the trees of some arity.
+    pub const PLAIN: [Self; 8] = [
+        Self::OneShot,
+        Self::TwoShot,
+        Self::Pairwise,
+        Self::Hierarchical,
+        Self::TwoStep,
+        Self::Ring,
+        Self::DoubleTree,
+        Self::Doubling,
+    ];
 
     pub fn serves(self, collective: Collective, ranks: u32) -> bool {
         use Collective::*;
         let fits_one_step = ranks as usize <= MAX_OPERANDS;
         match (self, collective) {
-            (Self::OneShot, Gather | Scatter) | (Self::Pairwise, AllToAll) => true,
+            (Self::OneShot, Gather | Scatter)
+            | (Self::Pairwise | Self::TwoStep, AllToAll)
+            | (Self::Hierarchical, AllReduce | AllGather | ReduceScatter) => true,
             (Self::OneShot, AllReduce | AllGather | ReduceScatter | Broadcast | Reduce)
             | (Self::TwoShot, AllReduce) => fits_one_step,
             (Self::Ring, AllReduce | AllGather | ReduceScatter | Broadcast | Reduce)
-            | (Self::DoubleTree, AllReduce) => ranks > 1,
+            | (Self::DoubleTree | Self::Doubling, AllReduce) => ranks > 1,
             (Self::Tree { arity }, AllReduce | Broadcast | Reduce) => {
                 (1..=MAX_ARITY).contains(&arity)
             }
             _ => false,
         }
-    }
-
-    /// Blocks and channels that one instance takes.
-    pub fn width(self) -> u32 {
-        if self == Self::DoubleTree { 2 } else { 1 }
     }
 }
 
@@ -67,13 +86,16 @@ impl fmt::Display for Algorithm {
             Self::DoubleTree => "doubletree",
             Self::Tree { .. } => "tree",
             Self::Pairwise => "pairwise",
+            Self::Doubling => "doubling",
+            Self::Hierarchical => "hierarchical",
+            Self::TwoStep => "twostep",
         })
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "expected oneshot, twoshot, ring, doubletree, pairwise, tree, \
+    "expected oneshot, twoshot, ring, doubletree, pairwise, doubling, hierarchical, twostep, tree, \
      or tree:ARITY with an arity from 1 to {MAX_ARITY}"
 )]
 pub struct UnknownAlgorithm;
@@ -96,11 +118,11 @@ impl FromStr for Algorithm {
 }
 
 /// An algorithm applied to a collective that it [serves](Algorithm::serves).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Builtin {
     pub algorithm: Algorithm,
     pub collective: Collective,
-    pub ranks: u32,
+    pub cluster: Cluster,
     pub root: u32,
     /// Copies that run side by side, each on its own share of the data and its own channels.
     pub instances: u32,
@@ -108,95 +130,165 @@ pub struct Builtin {
 
 impl Builtin {
     pub fn shape(&self) -> Shape {
-        let chunks = match (self.algorithm, self.collective) {
-            (Algorithm::TwoShot | Algorithm::Ring, Collective::AllReduce) => self.ranks,
-            (Algorithm::DoubleTree, _) => 2,
+        use Algorithm::{DoubleTree, Hierarchical, Ring, TwoShot};
+        let (&Self { collective, root, .. }, ranks) = (self, self.cluster.ranks());
+        let chunks = match (self.algorithm, collective) {
+            (TwoShot | Ring | Hierarchical, Collective::AllReduce) => ranks,
+            (DoubleTree, _) => 2,
             _ => 1,
         };
-        let Self { collective, ranks, root, .. } = *self;
         Shape { collective, ranks, root, chunks_per_segment: chunks * self.instances }
     }
 
     pub fn footprint(&self) -> Footprint {
-        let blocks = self.algorithm.width() * self.instances;
-        Footprint { message_chunks: 1, scratch_chunks: 0, blocks }
+        let blocks = match (self.algorithm, self.collective) {
+            (Algorithm::DoubleTree, _) if !self.cluster.is_flat() => 4,
+            (Algorithm::Hierarchical, Collective::AllReduce) => 3,
+            (Algorithm::DoubleTree | Algorithm::Hierarchical | Algorithm::TwoStep, _) => 2,
+            _ => 1,
+        };
+        let (message_chunks, scratch_chunks) = match self.algorithm {
+            Algorithm::TwoStep => (self.cluster.largest_host(), 2 * self.cluster.largest_host()),
+            _ => (1, 0),
+        };
+        Footprint {
+            message_chunks,
+            scratch_chunks: scratch_chunks * self.instances,
+            blocks: blocks * self.instances,
+        }
+    }
+
+    /// Its links are numbered below this.
+    pub fn channels(&self) -> u32 {
+        match (self.algorithm, self.collective) {
+            (Algorithm::DoubleTree | Algorithm::Hierarchical, Collective::AllReduce) => {
+                2 * self.instances
+            }
+            _ => self.instances,
+        }
     }
 
     pub fn program(&self, rank: u32) -> Program {
-        let seat = Seat { rank, ranks: self.ranks, root: self.root };
-        let blocks = match (self.algorithm, self.collective) {
-            (Algorithm::OneShot, Collective::AllReduce) => vec![direct::all_reduce(seat)],
-            (Algorithm::OneShot, Collective::AllGather) => vec![direct::all_gather(seat)],
-            (Algorithm::OneShot, Collective::ReduceScatter) => vec![direct::reduce_scatter(seat)],
-            (Algorithm::OneShot, Collective::Gather) => vec![direct::gather(seat)],
-            (Algorithm::OneShot, Collective::Scatter) => vec![direct::scatter(seat)],
+        let Self { ref cluster, root, instances, .. } = *self;
+        let scratch_each = self.footprint().scratch_chunks / instances;
+        let mut program = Program::default();
+        for instance in 0..instances {
+            let seat = Seat { rank, ranks: cluster.ranks(), root, cluster, instance, instances };
+            let mut blocks = self.blocks(seat);
+            let steps = blocks.iter_mut().flat_map(|block| &mut block.steps);
+            steps.for_each(|step| renumber(step, seat, program.blocks.len() as u32, scratch_each));
+            program.blocks.extend(blocks);
+        }
+        program.scratch_chunks = program.scratch_in_use();
+        program
+    }
+
+    /// Those of one instance, numbered as if it were the only one.
+    fn blocks(&self, seat: Seat) -> Vec<Block> {
+        use Collective::{AllGather, AllReduce, Gather, ReduceScatter, Scatter};
+        match (self.algorithm, self.collective) {
+            (Algorithm::OneShot, AllReduce) => vec![direct::all_reduce(seat)],
+            (Algorithm::OneShot, AllGather) => vec![direct::all_gather(seat)],
+            (Algorithm::OneShot, ReduceScatter) => vec![direct::reduce_scatter(seat)],
+            (Algorithm::OneShot, Gather) => vec![direct::gather(seat)],
+            (Algorithm::OneShot, Scatter) => vec![direct::scatter(seat)],
+            (Algorithm::OneShot, rooted) => vec![tree::star(rooted, seat)],
             (Algorithm::TwoShot, _) => vec![direct::two_shot_all_reduce(seat)],
             (Algorithm::Pairwise, _) => vec![direct::all_to_all(seat)],
-            (Algorithm::Ring, Collective::AllReduce) => vec![ring::all_reduce(seat)],
-            (Algorithm::Ring, Collective::AllGather) => vec![ring::all_gather(seat)],
-            (Algorithm::Ring, Collective::ReduceScatter) => vec![ring::reduce_scatter(seat)],
-            (Algorithm::DoubleTree, _) => tree::double_all_reduce(seat).into(),
-            // With a root, one shot is the flattest tree and a ring is the tallest.
-            (Algorithm::OneShot, rooted) => vec![tree::single(rooted, seat, MAX_ARITY)],
-            (Algorithm::Ring, rooted) => vec![tree::single(rooted, seat, 1)],
+            (Algorithm::Ring, AllReduce) => vec![ring::all_reduce(seat)],
+            (Algorithm::Ring, AllGather) => vec![ring::all_gather(seat)],
+            (Algorithm::Ring, ReduceScatter) => vec![ring::reduce_scatter(seat)],
+            (Algorithm::Ring, rooted) => vec![tree::chain(rooted, seat)],
             (Algorithm::Tree { arity }, collective) => vec![tree::single(collective, seat, arity)],
-        };
-        Program { blocks: replicate(&blocks, self.instances), scratch_chunks: 0 }
+            (Algorithm::DoubleTree, _) => tree::double_all_reduce(seat),
+            (Algorithm::Doubling, _) => vec![tree::doubling_all_reduce(seat)],
+            (Algorithm::Hierarchical, AllGather) => hierarchical::all_gather(seat),
+            (Algorithm::Hierarchical, ReduceScatter) => hierarchical::reduce_scatter(seat),
+            (Algorithm::Hierarchical, _) => hierarchical::all_reduce(seat),
+            (Algorithm::TwoStep, _) => hierarchical::two_step_all_to_all(seat),
+        }
     }
 }
 
-/// One rank's place among all.
+/// One rank's place among all, in one instance.
 #[derive(Clone, Copy)]
-struct Seat {
+struct Seat<'a> {
     rank: u32,
     ranks: u32,
     root: u32,
+    cluster: &'a Cluster,
+    instance: u32,
+    instances: u32,
 }
 
-impl Seat {
-    /// The rank `distance` places further round the ring; `distance` is at most `ranks`.
-    fn ahead(self, distance: u32) -> u32 {
-        (self.rank + distance) % self.ranks
-    }
-
-    fn behind(self, distance: u32) -> u32 {
-        self.ahead(self.ranks - distance)
-    }
-
+impl<'a> Seat<'a> {
     /// All other ranks, starting from the next so that no rank is everybody's first.
     fn others(self) -> impl DoubleEndedIterator<Item = u32> + Clone {
-        (1..self.ranks).map(move |distance| self.ahead(distance))
+        (1..self.ranks).map(move |distance| (self.rank + distance) % self.ranks)
+    }
+
+    fn host(self) -> &'a Host {
+        self.cluster.host(self.cluster.host_of(self.rank))
+    }
+
+    fn position(self) -> u32 {
+        self.cluster.position_of(self.rank)
+    }
+
+    /// The other ranks of this host, starting from the next.
+    fn neighbours(self) -> impl DoubleEndedIterator<Item = u32> {
+        let host = self.host();
+        (1..host.size()).map(move |distance| host.rank_at(self.position() + distance))
+    }
+
+    /// Starting from the next.
+    fn other_hosts(self) -> impl DoubleEndedIterator<Item = &'a Host> {
+        let own = self.cluster.host_of(self.rank);
+        (1..self.cluster.host_count()).map(move |distance| self.cluster.host(own + distance))
+    }
+
+    /// The position at which this instance uses the network, if it does so at only one.
+    fn rail(self) -> u32 {
+        if self.cluster.host_count() > 1 { self.instance } else { 0 }
     }
 }
 
 fn input(index: u32) -> Operand {
-    Operand::local(crate::Buffer::Input, index)
+    Operand::local(Buffer::Input, index)
 }
 
 fn output(index: u32) -> Operand {
-    Operand::local(crate::Buffer::Output, index)
+    Operand::local(Buffer::Output, index)
 }
 
 fn peer(rank: u32) -> Operand {
     Operand::link(rank, 0)
 }
 
-/// Splits every chunk between `instances` copies of blocks that have no waits.
-fn replicate(blocks: &[Block], instances: u32) -> Vec<Block> {
-    let copy = |instance: u32, block: &Block| {
-        let mut block = block.clone();
-        for step in &mut block.steps {
-            for operand in step.sources.iter_mut().chain(&mut step.destinations) {
-                let number = match operand {
-                    Operand::Local(chunk) => &mut chunk.index,
-                    Operand::Link(link) => &mut link.channel,
-                };
-                *number = *number * instances + instance;
+/// A block that starts each pass once the last of `earlier` to have any steps has finished it.
+fn after(earlier: &[Block], mut steps: Vec<Step>) -> Block {
+    let awaited = earlier.iter().rposition(|block| !block.steps.is_empty());
+    if let (Some(block), Some(first)) = (awaited, steps.first_mut()) {
+        let step = earlier[block].steps.len() as u32 - 1;
+        first.waits.push(Wait::this_pass(StepId { block: block as u32, step }));
+    }
+    Block { steps }
+}
+
+/// Moves a step to its instance's blocks, channels and scratch, and its share of every other chunk.
+fn renumber(step: &mut Step, seat: Seat, first_block: u32, scratch_each: u32) {
+    step.waits.iter_mut().for_each(|wait| wait.on.block += first_block);
+    for operand in step.sources.iter_mut().chain(&mut step.destinations) {
+        match operand {
+            Operand::Local(Chunk { buffer: Buffer::Scratch, index }) => {
+                *index += seat.instance * scratch_each;
+            }
+            Operand::Local(Chunk { index: number, .. })
+            | Operand::Link(crate::Link { channel: number, .. }) => {
+                *number = *number * seat.instances + seat.instance;
             }
         }
-        block
-    };
-    (0..instances).flat_map(|instance| blocks.iter().map(move |b| copy(instance, b))).collect()
+    }
 }
 
 #[cfg(test)]

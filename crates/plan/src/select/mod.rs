@@ -11,7 +11,9 @@ use smallvec::SmallVec;
 
 use crate::builtin::{Algorithm, Builtin};
 use crate::catalog::Entry;
+use crate::cost::{Fabric, Load};
 use crate::geometry::MIN_SLICE_BYTES;
+use crate::topology::Cluster;
 use crate::{Capacity, Collective, Footprint, Geometry, Protocol, Shape, Shortage};
 
 /// Chunks shorter than this are left unaligned: a second launch would cost more than it saves.
@@ -175,7 +177,8 @@ impl fmt::Display for Misses {
 /// Everything besides the call that a choice depends on. Ranks agree on it at init.
 #[derive(Clone, Debug)]
 pub struct Selector {
-    pub ranks: u32,
+    pub cluster: Cluster,
+    pub fabric: Fabric,
     pub target: Target,
     pub machine: String,
     /// The first that fits wins.
@@ -189,6 +192,25 @@ pub struct Selector {
 }
 
 impl Selector {
+    pub fn ranks(&self) -> u32 {
+        self.cluster.ranks()
+    }
+
+    /// The microseconds that the cost model expects a call to take.
+    pub fn time(&self, choice: &Choice) -> f64 {
+        let copy = |part: &Part| self.fabric.copy_time(part.bytes());
+        let parts = choice.iter().map(|part| self.part_time(part).max(copy(part)));
+        self.fabric.start_up() + parts.sum::<f64>()
+    }
+
+    fn part_time(&self, part: &Part) -> f64 {
+        let load = match &part.origin {
+            Origin::Plan(entry) => Load::of(&entry.verified.plan, &self.cluster),
+            Origin::Builtin(builtin) => builtin.load(),
+        };
+        load.time(&self.fabric, part.protocol, &part.geometry)
+    }
+
     pub fn choose(&self, call: &Call) -> Result<Choice, Unserved> {
         if let Some(choice) = self.entries.iter().find_map(|entry| self.consider(entry, call).ok())
         {
@@ -214,17 +236,18 @@ impl Selector {
     /// For work that a rank does by itself on the same executor.
     pub fn alone(&self) -> Self {
         let (machine, protocols) = (String::new(), self.protocols.clone());
-        Self { ranks: 1, entries: Vec::new(), machine, protocols, ..*self }
+        Self { cluster: Cluster::one_host(1), entries: Vec::new(), machine, protocols, ..*self }
     }
 
     /// How `entry` would serve the call, whatever its priority.
     pub fn consider(&self, entry: &Entry, call: &Call) -> Result<Choice, PassedOver> {
         let (shape, call) = (entry.verified.plan.shape, &call.as_all_ranks_see_it());
-        let (chunks, count, bytes) = (shape.chunks_per_segment, call.count, call.bytes(self.ranks));
+        let (chunks, count, bytes) =
+            (shape.chunks_per_segment, call.count, call.bytes(self.ranks()));
         if shape.collective != call.collective {
             return Err(PassedOver::Collective(shape.collective));
         }
-        if shape.ranks != self.ranks {
+        if shape.ranks != self.ranks() {
             return Err(PassedOver::Ranks(shape.ranks));
         }
         if shape.root != call.root {

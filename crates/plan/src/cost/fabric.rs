@@ -1,0 +1,108 @@
+//! What links cost.
+//!
+//! The figures for host memory and loopback TCP are round numbers from a small virtual machine.
+//! Those for GPUs and RDMA follow published latencies and rates, and have not met hardware.
+
+use crate::Protocol;
+
+/// A gigabyte per second.
+const GB: f64 = 1000.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Medium {
+    SharedMemory,
+    /// TCP within a host.
+    Loopback,
+    Tcp,
+    Rdma,
+    NvLink,
+    Pcie,
+}
+
+/// What joins a communicator's ranks. The same on all of them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Fabric {
+    /// Between the ranks of a host.
+    pub local: Medium,
+    /// Between hosts.
+    pub network: Medium,
+    /// On the host that has the fewest.
+    pub nics: u32,
+    /// What one NIC carries each way, in bytes per microsecond.
+    pub nic_rate: f64,
+    /// Ranks for each core, where processors move the data; at least 1.
+    pub crowding: f64,
+}
+
+pub(super) struct LinkCost {
+    /// From a message's leaving to its arrival, during which both ends are free.
+    pub latency: f64,
+    /// What a message takes of a rank's own time, whatever its size.
+    pub overhead: f64,
+    pub rank_rate: f64,
+    pub block_rate: f64,
+}
+
+impl Fabric {
+    /// With a core for every rank, and one NIC of 10 Gbit/s that carries TCP.
+    pub fn new(local: Medium) -> Self {
+        Self { local, network: Medium::Tcp, nics: 1, nic_rate: 1.25 * GB, crowding: 1.0 }
+    }
+
+    fn joins_gpus(&self) -> bool {
+        matches!(self.local, Medium::NvLink | Medium::Pcie)
+    }
+
+    /// What any call costs.
+    pub fn start_up(&self) -> f64 {
+        if self.joins_gpus() { 5.0 } else { 0.1 }
+    }
+
+    /// How long a rank takes to copy `bytes` within its own memory.
+    pub fn copy_time(&self, bytes: usize) -> f64 {
+        bytes as f64 / if self.joins_gpus() { 500.0 * GB } else { 10.0 * GB }
+    }
+
+    /// How long `messages` messages of `bytes` in all take between this rank and others.
+    pub fn transfer_time(&self, medium: Medium, messages: usize, bytes: usize) -> f64 {
+        let cost = self.cost(medium, Protocol::Simple);
+        let limit = if medium == self.local { f64::MAX } else { self.nic_rate };
+        cost.latency + messages as f64 * cost.overhead + bytes as f64 / cost.rank_rate.min(limit)
+    }
+
+    /// The share of a link's bytes that are not flags.
+    pub(super) fn efficiency(&self, protocol: Protocol) -> f64 {
+        match protocol {
+            Protocol::LL if self.joins_gpus() => 0.5,
+            Protocol::LL128 if self.joins_gpus() => 120.0 / 128.0,
+            _ => 1.0,
+        }
+    }
+
+    pub(super) fn cost(&self, medium: Medium, protocol: Protocol) -> LinkCost {
+        let (latency, overhead, rate) = match medium {
+            Medium::SharedMemory => (0.2, 0.05, 6.0 * GB),
+            Medium::Loopback => (1.0, 5.0, 3.0 * GB),
+            Medium::Tcp => (20.0, 5.0, 3.0 * GB),
+            Medium::Rdma => (3.0, 0.5, 50.0 * GB),
+            Medium::NvLink => (0.5, 0.1, 150.0 * GB),
+            Medium::Pcie => (1.0, 0.1, 12.0 * GB),
+        };
+        if !self.joins_gpus() {
+            return LinkCost { latency, overhead, rank_rate: rate, block_rate: rate };
+        }
+        // A flag that travels with the data spares a fence and a second store.
+        let signalling = match protocol {
+            Protocol::LL => 0.0,
+            Protocol::LL128 => 1.0,
+            Protocol::Simple => 3.0,
+        };
+        let efficiency = self.efficiency(protocol);
+        LinkCost {
+            latency: latency + signalling,
+            overhead,
+            rank_rate: rate * efficiency,
+            block_rate: rate.min(20.0 * GB) * efficiency,
+        }
+    }
+}

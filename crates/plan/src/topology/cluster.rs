@@ -1,0 +1,162 @@
+//! A communicator's ranks, host by host.
+
+use std::collections::HashMap;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use super::Wiring;
+
+/// The ranks of one host. A rank's *position* is its index among them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Host {
+    ranks: Vec<u32>,
+    /// By position. `None` if every pair is joined alike.
+    wiring: Option<Arc<Wiring>>,
+}
+
+impl Host {
+    /// In ascending order; never empty.
+    pub fn ranks(&self) -> &[u32] {
+        &self.ranks
+    }
+
+    pub fn size(&self) -> u32 {
+        self.ranks.len() as u32
+    }
+
+    /// The rank at `position`, counting round and round.
+    pub fn rank_at(&self, position: u32) -> u32 {
+        self.ranks[(position % self.size()) as usize]
+    }
+
+    /// Whether data should keep to the links, since they reach all ranks but do not join all pairs.
+    pub fn is_sparse(&self) -> bool {
+        self.wiring.as_ref().is_some_and(|wiring| wiring.is_sparse())
+    }
+
+    /// All ranks in the order of the ring with this `number`, from the one at position `first`.
+    pub fn ring(&self, number: u32, first: u32) -> Vec<u32> {
+        let mut ring = match &self.wiring {
+            Some(wiring) => wiring.ring(number).iter().map(|&at| self.rank_at(at)).collect(),
+            None => self.ranks.clone(),
+        };
+        let start = ring.iter().position(|&rank| rank == self.rank_at(first));
+        ring.rotate_left(start.expect("a ring has every rank"));
+        ring
+    }
+
+    /// The (parent, child) pairs of a tree over all ranks, level by level from position `root`.
+    /// Trees of different `number` use different links, where there is a choice.
+    pub fn tree(&self, number: u32, root: u32, arity: u32) -> Vec<(u32, u32)> {
+        let sparse = self.wiring.as_ref().filter(|wiring| wiring.is_sparse());
+        let branching = sparse.filter(|_| arity > 1);
+        if let Some(edges) = branching.and_then(|wiring| wiring.tree(root % self.size(), arity)) {
+            return edges.into_iter().map(|(a, b)| (self.rank_at(a), self.rank_at(b))).collect();
+        }
+        let arity = if sparse.is_some() { 1 } else { arity as usize };
+        let order = self.ring(number, root);
+        (1..order.len()).map(|child| (order[(child - 1) / arity], order[child])).collect()
+    }
+}
+
+/// Which ranks share a host. Hosts may differ in size, and a host's ranks need not be consecutive.
+/// Cheap to clone.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cluster(Arc<Seating>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Seating {
+    /// In the order of their first ranks.
+    hosts: Vec<Host>,
+    /// By rank: its host, and its position there.
+    seats: Vec<(u32, u32)>,
+}
+
+impl Cluster {
+    /// From a label for each rank, equal for the ranks of one host. There is at least one rank.
+    pub fn new<Label: Eq + Hash>(labels: impl IntoIterator<Item = Label>) -> Self {
+        let (mut hosts, mut seats) = (Vec::<Host>::new(), Vec::new());
+        let mut numbers = HashMap::new();
+        for (rank, label) in (0..).zip(labels) {
+            let number = *numbers.entry(label).or_insert_with(|| {
+                hosts.push(Host { ranks: Vec::new(), wiring: None });
+                hosts.len() - 1
+            });
+            seats.push((number as u32, hosts[number].size()));
+            hosts[number].ranks.push(rank);
+        }
+        assert!(!seats.is_empty(), "a cluster has a rank");
+        Self(Arc::new(Seating { hosts, seats }))
+    }
+
+    pub fn one_host(ranks: u32) -> Self {
+        Self::regular(1, ranks)
+    }
+
+    /// Hosts of equal size, with ranks numbered host by host.
+    pub fn regular(hosts: u32, ranks_per_host: u32) -> Self {
+        Self::new((0..hosts * ranks_per_host).map(|rank| rank / ranks_per_host))
+    }
+
+    /// Gives each host the links for which `links` tells how many join each pair of its positions.
+    pub fn wired(mut self, mut links: impl FnMut(&Host) -> Vec<Vec<u32>>) -> Self {
+        // Hosts are mostly alike, and finding rings is a search.
+        let mut known = HashMap::new();
+        for host in &mut Arc::make_mut(&mut self.0).hosts {
+            let wiring = |links: &Vec<_>| Wiring::new(links.clone()).map(Arc::new);
+            host.wiring = known.entry(links(host)).or_insert_with_key(wiring).clone();
+        }
+        self
+    }
+
+    pub fn ranks(&self) -> u32 {
+        self.0.seats.len() as u32
+    }
+
+    pub fn hosts(&self) -> &[Host] {
+        &self.0.hosts
+    }
+
+    pub fn host_count(&self) -> u32 {
+        self.0.hosts.len() as u32
+    }
+
+    /// The host with this number, counting round and round.
+    pub fn host(&self, number: u32) -> &Host {
+        &self.0.hosts[(number % self.host_count()) as usize]
+    }
+
+    /// The number of a rank's host.
+    pub fn host_of(&self, rank: u32) -> u32 {
+        self.0.seats[rank as usize].0
+    }
+
+    pub fn position_of(&self, rank: u32) -> u32 {
+        self.0.seats[rank as usize].1
+    }
+
+    /// The most ranks on one host.
+    pub fn largest_host(&self) -> u32 {
+        self.hosts().iter().map(Host::size).max().unwrap_or(1)
+    }
+
+    pub fn smallest_host(&self) -> u32 {
+        self.hosts().iter().map(Host::size).min().unwrap_or(1)
+    }
+
+    pub fn is_sparse(&self) -> bool {
+        self.hosts().iter().any(Host::is_sparse)
+    }
+
+    /// Whether it is one host on which any rank may as well talk to any other.
+    pub fn is_flat(&self) -> bool {
+        self.host_count() == 1 && !self.is_sparse()
+    }
+}
+
+impl Hash for Cluster {
+    /// Coarse, as the clusters that meet in one table are nearly always the same one.
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.ranks(), self.host_count()).hash(state);
+    }
+}

@@ -1,0 +1,143 @@
+//! Rings and trees over the direct links between the ranks of a host.
+
+use std::cmp::Reverse;
+
+/// Bounds each search, which is for a Hamiltonian cycle. It counts steps and not time, so that all
+/// ranks find the same rings.
+const MAX_VISITS: u32 = 200_000;
+/// More would go unused, since built-ins have no more instances.
+const MAX_CYCLES: usize = 8;
+
+type Matrix = Vec<Vec<u32>>;
+
+/// The links of a host on which some pairs of ranks are better joined than others.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Wiring {
+    links: Matrix,
+    /// Never empty. Together they use no link twice in one direction.
+    rings: Vec<Vec<u32>>,
+    is_sparse: bool,
+}
+
+impl Wiring {
+    /// From the number of links between each pair, of which the smaller direction counts. `None` if
+    /// all pairs are alike.
+    pub fn new(mut links: Matrix) -> Option<Self> {
+        let size = links.len();
+        let pairs = || (0..size).flat_map(|a| (0..a).map(move |b| (a, b)));
+        for (a, b) in pairs() {
+            let both_ways = links[a][b].min(links[b][a]);
+            (links[a][b], links[b][a]) = (both_ways, both_ways);
+        }
+        if pairs().all(|(a, b)| links[a][b] == links[1][0]) {
+            return None;
+        }
+        let cycles = Packing::best(&links);
+        let is_sparse = !cycles.is_empty() && pairs().any(|(a, b)| links[a][b] == 0);
+        let cycles = if cycles.is_empty() { vec![best_effort(&links)] } else { cycles };
+        let both_ways = |cycle: Vec<u32>| [cycle.clone(), cycle.into_iter().rev().collect()];
+        Some(Self { rings: cycles.into_iter().flat_map(both_ways).collect(), links, is_sparse })
+    }
+
+    /// Whether a ring can keep to the links, while some pairs have none.
+    pub fn is_sparse(&self) -> bool {
+        self.is_sparse
+    }
+
+    /// Where no ring can keep to the links, they use as many as a greedy walk finds.
+    pub fn rings(&self) -> &[Vec<u32>] {
+        &self.rings
+    }
+
+    pub(super) fn ring(&self, number: u32) -> &[u32] {
+        &self.rings[number as usize % self.rings.len()]
+    }
+
+    /// The (parent, child) pairs of a breadth-first tree over the links, widest links first. `None`
+    /// if the limit on children leaves a rank out.
+    pub(super) fn tree(&self, root: u32, arity: u32) -> Option<Vec<(u32, u32)>> {
+        let (mut reached, mut edges) = (vec![root], Vec::new());
+        for turn in 0..self.links.len() {
+            let parent = *reached.get(turn)?;
+            for child in neighbours(&self.links, parent, &reached).into_iter().take(arity as usize)
+            {
+                reached.push(child);
+                edges.push((parent, child));
+            }
+        }
+        Some(edges)
+    }
+}
+
+/// Those that `from` has links to and that are not `taken`, the best joined first.
+fn neighbours(links: &Matrix, from: u32, taken: &[u32]) -> Vec<u32> {
+    let width = |to: &u32| links[from as usize][*to as usize];
+    let mut found: Vec<_> =
+        (0..links.len() as u32).filter(|to| width(to) > 0 && !taken.contains(to)).collect();
+    found.sort_by_key(|to| Reverse(width(to)));
+    found
+}
+
+/// An order of all ranks that follows a link wherever one leads on.
+fn best_effort(links: &Matrix) -> Vec<u32> {
+    let mut order = vec![0];
+    while let Some(unvisited) = (0..links.len() as u32).find(|rank| !order.contains(rank)) {
+        let linked = neighbours(links, order[order.len() - 1], &order);
+        order.push(linked.first().copied().unwrap_or(unvisited));
+    }
+    order
+}
+
+/// A search for as many cycles through all ranks as the links can carry side by side.
+struct Packing {
+    /// The links that no cycle or path has taken.
+    free: Matrix,
+    cycles: Vec<Vec<u32>>,
+    best: Vec<Vec<u32>>,
+    /// No packing has more cycles.
+    bound: usize,
+    visits: u32,
+}
+
+impl Packing {
+    fn best(links: &Matrix) -> Vec<Vec<u32>> {
+        let degree = |(own, row): (usize, &Vec<u32>)| {
+            row.iter().map(|&links| links as usize).sum::<usize>() - row[own] as usize
+        };
+        let bound = (links.iter().enumerate().map(degree).min().unwrap_or(0) / 2).min(MAX_CYCLES);
+        let mut packing =
+            Self { free: links.clone(), cycles: Vec::new(), best: Vec::new(), bound, visits: 0 };
+        packing.extend(&mut vec![0]);
+        packing.best
+    }
+
+    fn extend(&mut self, path: &mut Vec<u32>) {
+        if self.best.len() >= self.bound || self.visits >= MAX_VISITS {
+            return;
+        }
+        self.visits += 1;
+        let last = path[path.len() - 1];
+        if path.len() < self.free.len() {
+            for next in neighbours(&self.free, last, path) {
+                path.push(next);
+                self.taking(last, next, |packing| packing.extend(path));
+                path.pop();
+            }
+        } else if self.free[last as usize][0] > 0 {
+            self.cycles.push(path.clone());
+            if self.cycles.len() > self.best.len() {
+                self.best = self.cycles.clone();
+            }
+            self.taking(last, 0, |packing| packing.extend(&mut vec![0]));
+            self.cycles.pop();
+        }
+    }
+
+    fn taking(&mut self, a: u32, b: u32, search: impl FnOnce(&mut Self)) {
+        let (a, b) = (a as usize, b as usize);
+        let links = self.free[a][b];
+        (self.free[a][b], self.free[b][a]) = (links - 1, links - 1);
+        search(self);
+        (self.free[a][b], self.free[b][a]) = (links, links);
+    }
+}
