@@ -18,6 +18,10 @@ constexpr u32 kMaxBlocks = 1024;
 constexpr u32 kMaxOperands = 16;
 // Messages that a link holds.
 constexpr u32 kSlots = 2;
+// Before each slot. Its first word is a *stamp*: a message's number, then its call's fingerprint.
+constexpr u32 kHeadBytes = 128;
+// In a proxy's count: the link uses its staging slots.
+constexpr u64 kStaged = u64(1) << 63;
 constexpr u32 kInlineWords = 254;
 constexpr u32 kParcelWords = 508;
 
@@ -28,22 +32,37 @@ enum class Scale : u8 { None, Multiply, MultiplyAt, Divide };
 
 // One end of a link, in its owner's device memory.
 struct alignas(16) Port {
-  Address slots;      // In the receiver's memory.
+  Address slots;      // In the receiver's memory, or where a NIC can reach them.
+  Address staging;    // In host memory, for a proxy that cannot use the others.
   Address watched;    // Where the other end says how many messages it has finished.
   Address told;       // Where this end does.
   u64 finished;       // Never reset, so the host need not know it and a launch can be replayed.
   u32 slot_bytes;
   u32 message_bytes;  // The payload of a full slot.
+  u32 peer;
   bool sends;
   bool counted;       // The sender's count announces a message. Otherwise its flags alone do.
+  bool proxied;       // The other end is this rank's proxy thread.
   u8 stripe;          // For transfers: this link carries one message in every `stripes`.
   u8 stripes;
 };
-static_assert(sizeof(Port) == 48);
+static_assert(sizeof(Port) == 64);
+
+// Why a rank's kernels stop.
+enum class Halt : u32 { None, Aborted, Mismatch, NoMessage, NoRoom };
+constexpr u32 kSomePeer = 0xffffffff;
+
+// What a rank's kernels and its host tell each other, in host memory.
+struct Signals {
+  u64 halt;      // A peer << 32, and a Halt. Never cleared.
+  u64 launches;  // A copy of RankState's.
+};
 
 // What the blocks of one rank share. Starts as zeros.
 struct RankState {
   u32 arrived;     // Blocks that have finished the current job.
+  u32 departed;    // Blocks that have finished the current launch.
+  u64 launches;    // Those that were tallied and have finished.
   u64 generation;  // Advances when all of them have.
   u64 progress[kMaxBlocks];
 };
@@ -84,6 +103,7 @@ struct Job {
   u64 scalar;  // By Scale: an element, its address, or a divisor.
   u32 slice_bytes;
   u32 chunks_per_segment;
+  u32 fingerprint;
   u16 blocks;
   bool has_waits;
   Protocol protocol;
@@ -91,7 +111,7 @@ struct Job {
   Operator op;
   Scale scale;
 };
-static_assert(sizeof(Job) == 72);
+static_assert(sizeof(Job) == 80);
 
 struct Transfer {
   Address address;
@@ -105,18 +125,24 @@ struct Queue {
   u32 transfers;
 };
 
-enum class TrackKind : u32 { Jobs, Queues };
+enum class TrackKind : u8 { Jobs, Queues };
+
+// Whether the host is told that a launch has finished.
+enum class Tally : u8 { None, Relaxed, AfterItsStores };
 
 // Consecutive blocks of the grid that serve one rank: its jobs in order, or all of its queues.
 struct Track {
   Address state;
-  Address abort_word;
-  TrackKind kind;
+  Address signals;
   u32 blocks;
-  u32 offset;  // Of the first Job or Queue, in words of the work.
+  u32 rank_blocks;  // Of both of the rank's tracks.
+  u32 offset;       // Of the first Job or Queue, in words of the work.
   u32 items;
+  u32 patience;     // For one wait on a link, in units of 2^20 ns. Zero is for ever.
+  TrackKind kind;
+  Tally tally;
 };
-static_assert(sizeof(Track) == 32);
+static_assert(sizeof(Track) == 40);
 
 // The argument of oxccl_run. The words begin with tracks that cover the grid.
 struct Work {

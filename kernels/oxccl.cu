@@ -5,6 +5,19 @@
 
 using namespace oxccl;
 
+// One thread of each block calls this, after a barrier. The last tells the host that the launch is
+// over, which lets a proxy sleep. So a proxy must by then see all that the blocks have told it.
+OXCCL_INLINE void depart(const Track& track) {
+  RankState& state = deref<RankState>(track.state);
+  const bool orders = track.tally == Tally::AfterItsStores;
+  if (orders) fence_sys();
+  if (track.rank_blocks > 1) {
+    if (atomicInc(&state.departed, track.rank_blocks - 1) != track.rank_blocks - 1) return;
+    if (orders) fence_sys();
+  }
+  store_relaxed_sys(track.signals + offsetof(Signals, launches), ++state.launches);
+}
+
 // Runs all that a group asks of one GPU. Its blocks wait for each other, so all must be resident.
 extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_run(const Work work) {
   __shared__ Track track;
@@ -19,13 +32,15 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_run(const Wor
   if (threadIdx.x == 0) track = found;
   // After an abort the caller may have reused its buffers, and a peer still in the aborted call
   // would take this call's messages for that one's.
-  if (!all_threads(threadIdx.x != 0 || !is_aborted(found))) return;
-
-  if (track.kind == TrackKind::Jobs) {
-    run_jobs(work, track, block);
-  } else {
-    run_queues(work, track, block);
+  if (all_threads(threadIdx.x != 0 || !is_halted(found))) {
+    if (track.kind == TrackKind::Jobs) {
+      run_jobs(work, track, block);
+    } else {
+      run_queues(work, track, block);
+    }
   }
+  __syncthreads();
+  if (threadIdx.x == 0 && track.tally != Tally::None) depart(track);
 }
 
 // Stores its argument. Unlike a copy from host memory, this never makes the host wait and leaves

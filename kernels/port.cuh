@@ -1,4 +1,6 @@
 // Flow control on a link. Each end polls its own memory and writes the other's.
+//
+// On a network link the other end is a proxy thread; src/cuda/remote/station.rs is its half.
 #pragma once
 
 #include "sync.cuh"
@@ -8,28 +10,59 @@ namespace oxccl {
 // Messages are numbered from 1.
 OXCCL_INLINE u64 next_message(const Port& port) { return port.finished + 1; }
 
-OXCCL_INLINE Address next_slot(const Port& port) {
-  return port.slots + u32(port.finished % kSlots) * port.slot_bytes;
+OXCCL_INLINE Patience patience_for(const Track& track, const Port& port) {
+  return {track, port.sends ? Halt::NoRoom : Halt::NoMessage, port.peer};
 }
 
-// Whether the next slot may be touched. Without a count, a receiver polls the slot itself.
-OXCCL_INLINE bool is_ready(const Port& port) {
-  // Relaxed: the stores that fill the slot depend on this test, and nothing is read from it.
-  if (port.sends) return load_relaxed_sys(port.watched) + kSlots >= next_message(port);
-  // Pairs with the fence in finish_message, and reaches the other threads through a barrier.
-  return !port.counted || load_acquire_sys(port.watched) >= next_message(port);
+// Tells a proxy that the next message is waited for. Relaxed: the number is the whole message.
+OXCCL_INLINE void ask_for_message(const Port& port) {
+  if (port.proxied && !port.sends) store_relaxed_sys(port.told + sizeof(u64), next_message(port));
+}
+
+// The next slot if it may be touched, or zero. Without a count, a receiver polls the slot itself.
+OXCCL_INLINE Address ready_slot(const Port& port) {
+  u64 allowed = next_message(port);
+  if (port.sends) {
+    // Relaxed: the stores that fill the slot depend on this test, and nothing is read from it.
+    // A proxy counts the free slots in, once the link is connected.
+    allowed = load_relaxed_sys(port.watched) + (port.proxied ? 0 : kSlots);
+  } else if (port.counted) {
+    // Pairs with the fence in finish_message, and reaches the other threads through a barrier.
+    allowed = load_acquire_sys(port.watched);
+  }
+  if ((allowed & ~kStaged) < next_message(port)) return 0;
+  const Address slots = allowed & kStaged ? port.staging : port.slots;
+  return slots + kHeadBytes + u32(port.finished % kSlots) * (kHeadBytes + port.slot_bytes);
+}
+
+// Says which call the message in a ready slot belongs to. Relaxed: the stamp names its message.
+OXCCL_INLINE void stamp(const Port& port, Address slot, u32 fingerprint) {
+  store_relaxed_sys(slot - kHeadBytes, next_message(port) << 32 | fingerprint);
+}
+
+// Whether the message in a ready slot belongs to this call. If not, the rank is halted.
+OXCCL_INLINE bool check_stamp(const Track& track, const Port& port, Address slot, u32 fingerprint) {
+  u64 found;
+  const bool arrived = wait_until(patience_for(track, port), [&] {
+    found = load_relaxed_sys(slot - kHeadBytes);
+    return u32(found >> 32) == u32(next_message(port));
+  });
+  if (arrived && u32(found) != fingerprint) halt(track, Halt::Mismatch, port.peer);
+  return arrived && u32(found) == fingerprint;
 }
 
 // Hands the slot to the other end. One thread calls it, after a barrier with those that used it.
-OXCCL_INLINE void finish_message(Port& port) {
+OXCCL_INLINE void finish_message(Port& port, u32 packs) {
   const u64 message = next_message(port);
   port.finished = message;
-  if (port.sends) {
-    if (!port.counted) return;
-    fence_sys();  // The whole block's payload lands before the count does.
+  // The whole block's payload lands before the count does. A receiver needs no fence: the values
+  // that it loaded were used before the barrier.
+  if (port.sends && port.counted) fence_sys();
+  if (port.sends && port.proxied) {
+    store_relaxed_sys(port.told + (message - 1) % kSlots * sizeof(u64), message << 32 | packs);
+  } else if (!port.sends || port.counted) {
+    store_relaxed_sys(port.told, message);
   }
-  // A receiver needs no fence: the values that it loaded were used before the barrier.
-  store_relaxed_sys(port.told, message);
 }
 
 }  // namespace oxccl

@@ -83,7 +83,7 @@ struct LL {
                                    Packs& data) {
     const Address first = line_of(slot, pack_index(tile, 0));
     const u32 flag = flag_of(slot);
-    const bool arrived = wait_until(track, [&] {
+    const bool arrived = wait_until({track, Halt::NoMessage, kSomePeer}, [&] {
       // All loads are issued before any is looked at.
       Packs low, high;
 #pragma unroll
@@ -166,7 +166,7 @@ struct LL128 {
 
   static OXCCL_INLINE bool receive(const Track& track, Slot slot, u32 tile, u32 packs,
                                    Packs& data) {
-    Patience patience(track);
+    Patience patience(track, Halt::NoMessage, kSomePeer);
     while (true) {
       __syncwarp();
 #pragma unroll

@@ -4,8 +4,6 @@
 // link. Then all warps move the data, and the first warp tells the other ends.
 #pragma once
 
-#include <stddef.h>
-
 #include "arithmetic.cuh"
 #include "port.cuh"
 #include "tile.cuh"
@@ -101,7 +99,20 @@ OXCCL_INLINE bool move_data(const Track& track, const Job& job, const Operand* o
   });
 }
 
-// Runs the step at `code` and advances `code` to the next. False if it was aborted.
+// Waits until the port's next slot may be used for this job.
+OXCCL_INLINE bool take_slot(const Track& track, const Job& job, const Port& port, u64 pass,
+                            Slot& slot) {
+  ask_for_message(port);
+  Address address;
+  const auto is_ready = [&] { return (address = ready_slot(port)) != 0; };
+  if (!wait_until(patience_for(track, port), is_ready)) return false;
+  slot = {address, next_message(port)};
+  if (port.sends) stamp(port, address, job.fingerprint);
+  // Ranks that agree in the first pass agree in all.
+  return port.sends || pass != 0 || check_stamp(track, port, address, job.fingerprint);
+}
+
+// Runs the step at `code` and advances `code` to the next. False if the rank was halted.
 OXCCL_INLINE bool run_step(const Track& track, const Job& job, Position at, u32 slice_bytes,
                            Address& code) {
   __shared__ Operand operands[2 * kMaxOperands];
@@ -119,9 +130,8 @@ OXCCL_INLINE bool run_step(const Track& track, const Job& job, Position at, u32 
     if (operand.place == Place::Link) {
       operand.port = word & ~kPlaceMask;
       const Port port = deref<Port>(operand.port);
-      operand.slot = {next_slot(port), next_message(port)};
       operand.slot_bytes = port.slot_bytes;
-      ok = wait_until(track, [&] { return is_ready(port); });
+      ok = take_slot(track, job, port, at.pass, operand.slot);
     } else {
       operand.slices = locate(job, operand.place, u32(word >> 32), step.count, at.pass);
     }
@@ -132,8 +142,8 @@ OXCCL_INLINE bool run_step(const Track& track, const Job& job, Position at, u32 
   }
   if (!all_threads(ok)) return false;
 
+  const Extent extent = {step.count, slice_bytes};
   if (step.sources != 0) {
-    const Extent extent = {step.count, slice_bytes};
     if (job.protocol == Protocol::Simple) {
       ok = move_data<Simple>(track, job, operands, step.sources, end, extent);
     } else if (job.protocol == Protocol::LL) {
@@ -145,7 +155,7 @@ OXCCL_INLINE bool run_step(const Track& track, const Job& job, Position at, u32 
   }
 
   if (threadIdx.x < end && operands[threadIdx.x].place == Place::Link) {
-    finish_message(deref<Port>(operands[threadIdx.x].port));
+    finish_message(deref<Port>(operands[threadIdx.x].port), extent.packs());
   }
   if (step.awaited && threadIdx.x == blockDim.x - 1) {
     // Releases what the whole block did before the barrier.

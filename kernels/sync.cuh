@@ -1,5 +1,7 @@
-// Ordered accesses to global memory, and waiting that can be aborted.
+// Ordered accesses to global memory, and waiting that can be ended.
 #pragma once
+
+#include <stddef.h>
 
 #include "abi.h"
 
@@ -46,31 +48,65 @@ OXCCL_INLINE void fence_sys() { asm volatile("fence.acq_rel.sys;" : : : "memory"
 OXCCL_INLINE void fence_gpu() { asm volatile("fence.acq_rel.gpu;" : : : "memory"); }
 
 // Relaxed: the word is the whole message, and is never cleared.
-OXCCL_INLINE bool is_aborted(const Track& track) { return load_relaxed_sys(track.abort_word) != 0; }
+OXCCL_INLINE bool is_halted(const Track& track) {
+  return load_relaxed_sys(track.signals + offsetof(Signals, halt)) != 0;
+}
 
-// Paces one wait. The abort word is across the bus, so only a long wait looks at it.
+// Stops all of the rank's kernels, and tells the host why.
+OXCCL_INLINE void halt(const Track& track, Halt cause, u32 peer) {
+  if (is_halted(track)) return;
+  store_relaxed_sys(track.signals + offsetof(Signals, halt), u64(peer) << 32 | u32(cause));
+}
+
+// In units of 2^20 ns. It wraps.
+OXCCL_INLINE u32 now() {
+  u64 nanoseconds;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+  return u32(nanoseconds >> 20);
+}
+
+// Paces one wait. The halt word is across the bus, so only a long wait looks at it.
 class Patience {
  public:
-  OXCCL_INLINE explicit Patience(const Track& track) : track_(track) {}
+  // A wait with a `cause` halts the rank with it if it lasts too long.
+  OXCCL_INLINE Patience(const Track& track, Halt cause, u32 peer)
+      : track_(track), cause_(cause), peer_(peer) {}
 
   // Whether to stop waiting. After that the thread must tell no peer anything: it would pass off
   // garbage as data.
-  OXCCL_INLINE bool exhausted() { return ++spins_ % kSpinsPerLook == 0 && is_aborted(track_); }
+  OXCCL_INLINE bool exhausted() {
+    if (++spins_ % kSpinsPerLook != 0) return false;
+    if (cause_ != Halt::None && track_.patience != 0) {
+      if (spins_ == kSpinsPerLook) since_ = now();
+      spins_ = kSpinsPerLook;
+      // Signed, in case the clock is set back.
+      if (int(now() - since_) > int(track_.patience)) halt(track_, cause_, peer_);
+    }
+    return is_halted(track_);
+  }
 
  private:
   static constexpr u32 kSpinsPerLook = 256;
   const Track& track_;
+  const Halt cause_;
+  const u32 peer_;
   u32 spins_ = 0;
+  u32 since_ = 0;
 };
 
-// False if the wait was aborted.
+// False if the rank was halted.
 template <typename Condition>
-OXCCL_INLINE bool wait_until(const Track& track, Condition met) {
-  Patience patience(track);
+OXCCL_INLINE bool wait_until(Patience patience, Condition met) {
   while (!met()) {
     if (patience.exhausted()) return false;
   }
   return true;
+}
+
+// For the rank's own blocks, which can only be held up by a link.
+template <typename Condition>
+OXCCL_INLINE bool wait_until(const Track& track, Condition met) {
+  return wait_until({track, Halt::None, 0}, met);
 }
 
 // A block barrier that tells whether `ok` holds in every thread.

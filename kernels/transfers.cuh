@@ -20,7 +20,13 @@ class Cursor {
   OXCCL_INLINE Address address() const { return rest_.address; }
   OXCCL_INLINE u32 bytes() const { return u32(min(rest_.bytes, u64(port().message_bytes))); }
 
+  // Both ends must name the same length.
+  OXCCL_INLINE u32 fingerprint() const { return fingerprint_; }
+  OXCCL_INLINE bool starts_transfer() const { return starts_transfer_; }
+  OXCCL_INLINE void abandon() { rest_.bytes = 0; }
+
   OXCCL_INLINE void next_message(const Work& work) {
+    starts_transfer_ = false;
     skip(port().stripes);
     next_transfer(work);
   }
@@ -34,11 +40,18 @@ class Cursor {
   OXCCL_INLINE void next_transfer(const Work& work) {
     while (rest_.bytes == 0 && started_ < queue_.transfers) {
       rest_ = read<Transfer>(work, queue_.offset, started_++);
+      fingerprint_ = u32(rest_.bytes) ^ u32(rest_.bytes >> 32) * kOddScramble;
+      starts_transfer_ = true;
       skip(port().stripe);
     }
+    if (!is_done()) ask_for_message(port());
   }
 
+  static constexpr u32 kOddScramble = 0x9e3779b1;
+
   Queue queue_;
+  u32 fingerprint_ = 0;
+  bool starts_transfer_ = false;
   u32 started_ = 0;
   Transfer rest_ = {};
 };
@@ -75,22 +88,28 @@ OXCCL_INLINE void run_queues(const Work& work, const Track& track, u32 block) {
     bool mine = false;
     if (!cursor.is_done()) {
       const Port port = cursor.port();
-      wait_until(track, [&] {
-        if (!is_ready(port)) return *static_cast<volatile u32*>(&turns) != turn;
-        mine = atomicCAS(&turns, turn, turn + 1) == turn;
-        return true;
+      Address slot;
+      bool ok = wait_until(patience_for(track, port), [&] {
+        slot = ready_slot(port);
+        return slot != 0 || *static_cast<volatile u32*>(&turns) != turn;
       });
+      if (slot != 0 && !port.sends && cursor.starts_transfer()) {
+        ok = check_stamp(track, port, slot, cursor.fingerprint());
+      }
+      if (!ok) cursor.abandon();
+      mine = ok && slot != 0 && atomicCAS(&turns, turn, turn + 1) == turn;
       if (mine) {
-        const Address own = cursor.address(), slot = next_slot(port);
+        if (port.sends) stamp(port, slot, cursor.fingerprint());
+        const Address own = cursor.address();
         copy = {port.sends ? own : slot, port.sends ? slot : own, cursor.bytes()};
       }
     }
-    // With no claim, every queue is done or has been aborted.
+    // With no claim, every queue is done or has been abandoned.
     if (all_threads(!mine)) return;
     copy_in_block(copy);
     __syncthreads();
     if (mine) {
-      finish_message(cursor.port());
+      finish_message(cursor.port(), Extent{1, cursor.bytes()}.packs());
       cursor.next_message(work);
     }
   }

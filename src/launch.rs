@@ -7,6 +7,7 @@ use oxccl_plan::catalog::Entry;
 use oxccl_plan::{Geometry, Schedule};
 
 use crate::arithmetic::Arithmetic;
+use crate::error::{Code, Error};
 
 /// A schedule with a number, by which an executor finds what it has compiled from it.
 #[derive(Debug)]
@@ -41,6 +42,16 @@ pub struct Launch {
 pub fn fingerprint(arguments: impl Hash) -> u32 {
     let hash = rustc_hash::FxBuildHasher.hash_one(arguments);
     (hash ^ hash >> 32) as u32
+}
+
+/// For a message from `peer` whose fingerprint is not the call's.
+#[cold]
+pub fn mismatch(peer: u32) -> Error {
+    let message = format!(
+        "rank {peer} made a different call: its collective, count, type, operator, root or plan \
+         is not this rank's"
+    );
+    Error::new(Code::InvalidUsage, message)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -137,6 +137,10 @@ impl Communicator {
 
     /// What `ncclCommGetAsyncError` reports.
     pub fn status(&self) -> Result<()> {
+        let kernels = self.kernel_abort.get().filter(|_| !self.is_forked_copy());
+        if let Some(fault) = kernels.and_then(AbortHandle::fault) {
+            self.fail(fault);
+        }
         // First, so that an init that fails meanwhile is not taken for one that has succeeded.
         let in_background = |child: &&Self| child.is_pending() && !child.is_blocking();
         let in_progress = self.is_pending() || self.children.lock().iter().any(in_background);

@@ -9,11 +9,13 @@ pub const WARP: u32 = 32;
 pub const MAX_THREADS: u32 = 512;
 pub const MAX_BLOCKS: u32 = 1024;
 pub const SLOTS: usize = 2;
+pub const HEAD_BYTES: usize = 128;
+pub const SOME_PEER: u32 = u32::MAX;
 pub const INLINE_WORDS: usize = 254;
 pub const PARCEL_WORDS: usize = 508;
 pub const WORD_BYTES: usize = size_of::<u64>();
 pub const PACK_BYTES: usize = 16;
-pub const RANK_STATE_BYTES: usize = (2 + MAX_BLOCKS as usize) * WORD_BYTES;
+pub const RANK_STATE_BYTES: usize = (3 + MAX_BLOCKS as usize) * WORD_BYTES;
 
 /// The low bits of an operand's word, for a link. Those for a buffer are its `Buffer` value.
 pub const PLACE_LINK: u64 = 3;
@@ -26,10 +28,25 @@ pub enum ScaleKind {
     Divide,
 }
 
-#[repr(u32)]
+#[repr(u8)]
 pub enum TrackKind {
     Jobs,
     Queues,
+}
+
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub enum Tally {
+    None,
+    Relaxed,
+    AfterItsStores,
+}
+
+pub mod halt {
+    pub const ABORTED: u32 = 1;
+    pub const MISMATCH: u32 = 2;
+    pub const NO_MESSAGE: u32 = 3;
+    pub const NO_ROOM: u32 = 4;
 }
 
 /// Declares structures of a stated size that have no padding.
@@ -45,19 +62,23 @@ macro_rules! records {
 }
 
 records! {
-    Port[48] {
+    Port[64] {
         slots: Address,
+        staging: Address,
         watched: Address,
         told: Address,
         finished: u64,
         slot_bytes: u32,
         message_bytes: u32,
+        peer: u32,
         sends: u8,
         counted: u8,
+        proxied: u8,
         stripe: u8,
         stripes: u8,
-        padding: u32,
+        padding: [u8; 7],
     }
+    Signals[16] { halt: u64, launches: u64 }
     BlockCode[8] { offset: u32, steps: u32 }
     StepCode[16] {
         count: u32,
@@ -68,7 +89,7 @@ records! {
         padding: [u8; 5],
     }
     WaitCode[8] { step: u32, block: u16, previous_pass: u8, padding: u8 }
-    Job[72] {
+    Job[80] {
         routine: Address,
         buffers: [Address; 3],
         segment_stride: u64,
@@ -76,23 +97,28 @@ records! {
         scalar: u64,
         slice_bytes: u32,
         chunks_per_segment: u32,
+        fingerprint: u32,
         blocks: u16,
         has_waits: u8,
         protocol: u8,
         data_type: u8,
         operator: u8,
         scale: u8,
-        padding: u8,
+        padding: [u8; 5],
     }
     Transfer[16] { address: Address, bytes: u64 }
     Queue[16] { port: Address, offset: u32, transfers: u32 }
-    Track[32] {
+    Track[40] {
         state: Address,
-        abort_word: Address,
-        kind: u32,
+        signals: Address,
         blocks: u32,
+        rank_blocks: u32,
         offset: u32,
         items: u32,
+        patience: u32,
+        kind: u8,
+        tally: u8,
+        padding: u16,
     }
 }
 

@@ -87,6 +87,7 @@ fn streams_of(shares: &[Share<'_>]) -> Streams {
 
 /// Also notes which capture they are part of.
 fn check_streams(Share { executor, streams, .. }: &mut Share<'_>) -> Result<()> {
+    executor.signals.check()?;
     let _entered = executor.device.enter_to_launch()?;
     for (index, &handle) in streams.iter().enumerate() {
         let stream = Stream(handle);
@@ -194,6 +195,9 @@ unsafe fn launch(shares: &mut [Share<'_>], demands: &[Demand], stream: Stream) -
             InvalidUsage,
             "a group of {calls} operations on one GPU takes over {SPILL_BYTES} bytes to describe"
         );
+    }
+    for (share, demand) in shares.iter().zip(demands).filter(|(_, demand)| demand.tracks() > 0) {
+        share.executor.sequence.announce(&share.executor.signals, demand.uses_network, stream)?;
     }
     if description.grid.blocks > 0 {
         let spills = description.holds_routines || words.0.len() > INLINE_WORDS;

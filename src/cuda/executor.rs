@@ -1,18 +1,17 @@
 //! One rank's executor, from init to its end.
 
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use oxccl_plan::Link;
 use oxccl_plan::catalog::Entry;
 use oxccl_plan::select::Target;
 
-use super::abi::{Address, MAX_THREADS, RANK_STATE_BYTES, WORD_BYTES, Words};
+use super::abi::{self, Address, MAX_THREADS, RANK_STATE_BYTES, Words};
 use super::arena::MemoryUse;
 use super::code::{Code, Residence};
 use super::device::Device;
-use super::host_memory::{HostMemory, Pages};
+use super::host_memory::HostMemory;
 use super::kernels::Kernels;
 use super::layout::{Lane, LinkSet, SPILL_BYTES, Sizes};
 use super::links::{Connector, Ports};
@@ -20,6 +19,7 @@ use super::neighbours::Claims;
 use super::nvml;
 use super::retire::{self, Holdings};
 use super::sequence::Sequence;
+use super::signals::{AbortHandle, Signals};
 use super::stream::{Event, Stream};
 use super::topology::Topology;
 use crate::config::Settings;
@@ -48,18 +48,6 @@ fn sizes(ranks: u32, resident_blocks: u32, settings: &Settings) -> Result<Sizes>
         fail!(InvalidUsage, "too many ranks share a GPU: each needs two resident blocks");
     }
     Ok(Sizes::choose(ranks, resident_blocks, settings.buffer_bytes))
-}
-
-/// Lets any thread end an executor's waiting kernels, without the executor.
-pub struct AbortHandle(Weak<Pages>);
-
-impl AbortHandle {
-    pub fn abort(&self) {
-        if let Some(pages) = self.0.upgrade() {
-            // Relaxed: the word is the whole message.
-            pages.word(0).store(1, Ordering::Relaxed);
-        }
-    }
 }
 
 /// The parts of a rank's device memory that no peer touches.
@@ -101,8 +89,7 @@ pub struct Executor {
     pub(super) claims: Option<Arc<Claims>>,
     /// Whether the log has said that this communicator takes turns with others.
     pub(super) has_taken_turns: bool,
-    pub(super) abort_word: Address,
-    abort_pages: Arc<Pages>,
+    pub(super) signals: Arc<Signals>,
     /// Plans whose links are known to exist.
     admitted: Vec<Entry>,
     holdings: Holdings,
@@ -120,9 +107,9 @@ impl Executor {
         // Declared first, so that on failure it is the last to let go of the kernels.
         let mut holdings = Holdings::new(Kernels::of(device)?, sequence.last_launch.clone());
         let kernels = Kernels::of(device)?;
-        let (abort, _) = HostMemory::create(device, WORD_BYTES)?;
-        let (abort_word, abort_pages) = (abort.address, abort.pages.clone());
-        holdings.0.pinned.push(abort);
+        let (page, _) = HostMemory::create(device, size_of::<abi::Signals>())?;
+        let signals = Arc::new(Signals::new(&page, peers.mailbox(), settings.timeout));
+        holdings.0.pinned.push(page);
 
         let mut topology = Topology::discover(device, kernels.resident_blocks, peers, settings)?;
         let sizes = sizes(peers.ranks(), topology.blocks, settings)?;
@@ -156,8 +143,7 @@ impl Executor {
             junction,
             claims,
             has_taken_turns: false,
-            abort_word,
-            abort_pages,
+            signals,
             admitted: Vec::new(),
             holdings,
         })
@@ -177,7 +163,7 @@ impl Executor {
     }
 
     pub fn abort_handle(&self) -> AbortHandle {
-        AbortHandle(Arc::downgrade(&self.abort_pages))
+        AbortHandle(Arc::downgrade(&self.signals))
     }
 
     pub fn has_admitted(&self, entry: &Entry) -> bool {
@@ -240,10 +226,9 @@ impl Executor {
 
     /// Returns once all enqueued work has run, or the executor has been aborted.
     pub fn drain(&self) -> Result<()> {
-        // Relaxed: the word is the whole message.
-        let aborted = || self.abort_pages.word(0).load(Ordering::Relaxed) != 0;
-        self.wait_for_last_launch(aborted)?;
-        if aborted() {
+        self.wait_for_last_launch(|| self.signals.is_halted())?;
+        if self.signals.is_halted() {
+            self.signals.check()?;
             fail!(InvalidUsage, "the communicator was aborted");
         }
         retire::sweep();
@@ -303,7 +288,7 @@ impl Executor {
 impl Drop for Executor {
     /// Ends whatever still waits. The holdings then outlive it for as long as they must.
     fn drop(&mut self) {
-        self.abort_handle().abort();
+        self.signals.abort();
         let deadline = Instant::now() + ABORT_PATIENCE;
         // A context that has failed runs nothing any more.
         let _ = self.wait_for_last_launch(|| Instant::now() >= deadline);

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeSet;
 
+use bytemuck::Zeroable;
 use oxccl_plan::catalog::Entry;
 use oxccl_plan::select::Target;
 use oxccl_plan::{Capacity, Protocol};
 
-use super::abi::{MAX_BLOCKS, SLOTS, WORD_BYTES};
+use super::abi::{HEAD_BYTES, MAX_BLOCKS, Port, SLOTS, WORD_BYTES};
+use crate::launch::Direction;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -120,11 +122,29 @@ impl Sizes {
         }
     }
 
+    /// All slots of one link, with their heads.
+    pub fn ring_bytes(&self, protocol: Protocol) -> usize {
+        SLOTS * (HEAD_BYTES + self.slot_bytes(protocol))
+    }
+
     /// The lanes that every rank has to every other.
     pub fn common_lanes(&self) -> impl Iterator<Item = Lane> + use<> {
         let channels = (0..self.channels)
             .flat_map(|channel| Protocol::ALL.map(|protocol| Lane::Channel(channel, protocol)));
         channels.chain((0..self.stripes).map(Lane::Stripe))
+    }
+}
+
+/// What an end of a link knows of its lane. The rest is left as zeros.
+pub fn port(sizes: &Sizes, direction: Direction, peer: u32, lane: Lane) -> Port {
+    Port {
+        slot_bytes: sizes.slot_bytes(lane.protocol()) as u32,
+        message_bytes: sizes.message_bytes(lane.protocol()) as u32,
+        peer,
+        sends: (direction == Direction::Send).into(),
+        stripe: if let Lane::Stripe(stripe) = lane { stripe as u8 } else { 0 },
+        stripes: sizes.stripes as u8,
+        ..Port::zeroed()
     }
 }
 
@@ -188,7 +208,7 @@ impl Inbox {
         let mut incoming = Vec::new();
         for (index, lane) in lanes.into_iter().enumerate() {
             incoming.push((lane, line(credits + index), bytes as u64));
-            bytes += SLOTS * sizes.slot_bytes(lane.protocol());
+            bytes += sizes.ring_bytes(lane.protocol());
             if lane.protocol() != Protocol::Simple {
                 zeroed_bytes = bytes;
             }
@@ -236,7 +256,7 @@ mod tests {
         for &(lane, count, slots) in &inbox.incoming {
             let (protocol, flagged) = (lane.protocol(), lane.protocol() != Protocol::Simple);
             parts.push((count as usize, 8, true));
-            parts.push((slots as usize, SLOTS * sizes.slot_bytes(protocol), flagged));
+            parts.push((slots as usize, sizes.ring_bytes(protocol), flagged));
         }
         parts.sort_unstable();
         let mut end = 0;

@@ -16,7 +16,7 @@ use super::arena::Arena;
 use super::device::Device;
 use super::host_memory::{HostMemory, PAGE_BYTES, Pages};
 use super::kernels::Kernels;
-use super::layout::{Inbox, Lane, LinkSet, Sizes};
+use super::layout::{self, Inbox, Lane, LinkSet, Sizes};
 use super::memory::{DeviceMemory, Sharing, Ticket};
 use super::retire::{Contents, Holdings};
 use super::stream::{PrivateStream, Stream};
@@ -228,14 +228,8 @@ impl Connector<'_> {
                         slots: receiver_address + slots,
                         watched: if sends { read } else { sent },
                         told: if sends { sent } else { read },
-                        finished: 0,
-                        slot_bytes: self.sizes.slot_bytes(protocol) as u32,
-                        message_bytes: self.sizes.message_bytes(protocol) as u32,
-                        sends: sends.into(),
                         counted: counted.into(),
-                        stripe: if let Lane::Stripe(stripe) = lane { stripe as u8 } else { 0 },
-                        stripes: self.sizes.stripes as u8,
-                        padding: 0,
+                        ..layout::port(self.sizes, direction, pair.peer, lane)
                     });
                 }
             }

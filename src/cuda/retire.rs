@@ -16,7 +16,8 @@ use super::driver::api;
 use super::host_memory::HostMemory;
 use super::kernels::Kernels;
 use super::memory::DeviceMemory;
-use super::stream::{Capture, Event};
+use super::signals::Signals;
+use super::stream::{Capture, Event, Stream};
 use crate::error::Result;
 
 static RETIRED: Mutex<Vec<Contents>> = Mutex::new(Vec::new());
@@ -37,7 +38,11 @@ static GRAPH_HOLDS: AtomicUsize = AtomicUsize::new(0);
 
 /// Keeps sweeps away for as long as a graph exists. The program may replay it at any moment without
 /// our knowing, even after its communicator has ended.
-pub struct GraphHold(());
+#[derive(Default)]
+pub struct GraphHold {
+    /// Of the rank whose launches use the network, and how many do.
+    networked: Mutex<(Weak<Signals>, u64)>,
+}
 
 impl GraphHold {
     /// Gives a hold to the graph, which shares it with its copies and executables. The caller has
@@ -50,7 +55,7 @@ impl GraphHold {
         }
 
         GRAPH_HOLDS.fetch_add(1, Ordering::Relaxed);
-        let hold = Arc::new(Self(()));
+        let hold = Arc::new(Self::default());
         let (weak, raw) = (Arc::downgrade(&hold), Arc::into_raw(hold).cast_mut().cast());
         let flags = CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as _;
         let (mut object, action) = (std::ptr::null_mut(), "tie the communicator to the graph");
@@ -63,6 +68,30 @@ impl GraphHold {
             let _ = (api().cuUserObjectRelease)(object, 1);
             retained.or_cannot(action).map(|()| weak)
         }
+    }
+
+    /// Adds a launch to those that each replay announces. One host node, ahead of the first, does
+    /// so for all.
+    pub fn announce_in_replays(&self, signals: &Arc<Signals>, stream: Stream) -> Result<()> {
+        /// Runs on a thread of the driver's, where it may not call the driver.
+        unsafe extern "C" fn announce(hold: *mut c_void) {
+            // SAFETY: a graph keeps its hold until its last replay has ended.
+            let (signals, launches) = &*unsafe { &*hold.cast::<GraphHold>() }.networked.lock();
+            if let Some(signals) = signals.upgrade() {
+                signals.announce(*launches);
+                signals.wake_proxy();
+            }
+        }
+
+        let mut networked = self.networked.lock();
+        *networked = (Arc::downgrade(signals), networked.1 + 1);
+        if networked.1 > 1 {
+            return Ok(());
+        }
+        let hold = std::ptr::from_ref(self).cast_mut().cast();
+        // SAFETY: the stream is being captured into the graph that has this hold.
+        unsafe { (api().cuLaunchHostFunc)(stream.handle(), announce, hold) }
+            .or_cannot("make the graph wake the proxy thread")
     }
 }
 

@@ -5,8 +5,10 @@
 
 use std::sync::{Arc, Weak};
 
+use super::abi::Tally;
 use super::device::Device;
 use super::retire::GraphHold;
+use super::signals::Signals;
 use super::stream::{Capture, Event, PrivateStream, Stream};
 use crate::error::Result;
 
@@ -41,6 +43,39 @@ impl Sequence {
             (None, _) => stream.wait_for(&self.last_launch),
             (_, Some(graph)) => stream.wait_for(&graph.last_launch),
             (Some(capture), None) => self.join(capture, stream),
+        }
+    }
+
+    /// How the launch at hand reports its end. A replay only does so for a proxy's sake, since
+    /// announcing it takes a host node.
+    #[inline]
+    pub fn tally(&self, uses_network: bool) -> Tally {
+        match self.capture {
+            _ if uses_network => Tally::AfterItsStores,
+            None => Tally::Relaxed,
+            Some(_) => Tally::None,
+        }
+    }
+
+    /// Counts the launch at hand before it is put on `stream`, and has the proxy awake for it.
+    #[inline]
+    pub fn announce(
+        &self,
+        signals: &Arc<Signals>,
+        uses_network: bool,
+        stream: Stream,
+    ) -> Result<()> {
+        let Some(graph) = self.graph() else {
+            signals.announce(1);
+            if uses_network {
+                signals.wake_proxy();
+            }
+            return Ok(());
+        };
+        signals.note_capture();
+        match graph.hold.upgrade() {
+            Some(hold) if uses_network => hold.announce_in_replays(signals, stream),
+            _ => Ok(()),
         }
     }
 

@@ -2,6 +2,7 @@
 //!
 //! The two run side by side, so a peer may take part in them in either order.
 
+use bytemuck::Zeroable;
 use oxccl_plan::Protocol;
 
 use super::abi::{self, Address, Job, MAX_THREADS, Queue, ScaleKind, Track, TrackKind, Words};
@@ -27,6 +28,7 @@ pub struct Demand {
     /// Grouped by peer and direction, and in call order within a group.
     transfers: Vec<Transfer>,
     queues: u32,
+    pub uses_network: bool,
 }
 
 impl Demand {
@@ -47,14 +49,14 @@ impl Demand {
         let longest = transfers.iter().map(|transfer| transfer.bytes).max().unwrap_or(0);
         let message_bytes = longest.min(share.executor.sizes.message_bytes(Protocol::Simple));
         threads = threads_for(message_bytes, Protocol::Simple).max(threads);
-        Ok(Self { job_blocks, jobs, threads, transfers, queues })
+        Ok(Self { job_blocks, jobs, threads, transfers, queues, uses_network: false })
     }
 
     pub fn least_blocks(&self) -> u32 {
         self.job_blocks + self.queues.div_ceil(MAX_THREADS)
     }
 
-    fn tracks(&self) -> usize {
+    pub fn tracks(&self) -> usize {
         usize::from(self.jobs > 0) + usize::from(self.queues > 0)
     }
 }
@@ -80,14 +82,40 @@ pub fn describe(
     let mut writer = Writer { words, spill, tracks: 0, grid, holds_routines: false };
     for (share, demand) in shares.iter().zip(demands) {
         writer.grid.threads = writer.grid.threads.max(demand.threads);
+        let executor = &*share.executor;
+        // Ranks that share the GPU from other launches count on their blocks as well.
+        let own = executor.topology.blocks - demand.job_blocks;
+        let needed = demand.queues.div_ceil(MAX_THREADS);
+        let wanted = (needed + spare / shares.len() as u32).min(own).min(MAX_TRANSFER_BLOCKS);
+        let queue_blocks = wanted.min(demand.queues).max(needed);
+        let track = Track {
+            state: executor.private.state,
+            signals: executor.signals.address,
+            rank_blocks: demand.job_blocks + queue_blocks,
+            patience: executor.signals.patience(),
+            tally: executor.sequence.tally(demand.uses_network) as u8,
+            ..Track::zeroed()
+        };
         if demand.jobs > 0 {
-            writer.jobs(share, demand)?;
+            let (offset, kind) = (writer.jobs(share, demand)?, TrackKind::Jobs as u8);
+            writer.track(Track {
+                kind,
+                blocks: demand.job_blocks,
+                offset,
+                items: demand.jobs,
+                ..track
+            });
         }
         if demand.queues > 0 {
-            // Ranks that share the GPU from other launches count on their blocks as well.
-            let own = share.executor.topology.blocks - demand.job_blocks;
-            let blocks = (1 + spare / shares.len() as u32).min(own).min(MAX_TRANSFER_BLOCKS);
-            writer.queues(share.executor, demand, blocks.min(demand.queues))?;
+            let (offset, kind) =
+                (writer.queues(executor, demand, queue_blocks)?, TrackKind::Queues as u8);
+            writer.track(Track {
+                kind,
+                blocks: queue_blocks,
+                offset,
+                items: demand.queues,
+                ..track
+            });
         }
     }
     Ok(Description { grid: writer.grid, holds_routines: writer.holds_routines })
@@ -102,7 +130,8 @@ struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    fn jobs(&mut self, share: &Share<'_>, demand: &Demand) -> Result<()> {
+    /// Gives the offset of the first.
+    fn jobs(&mut self, share: &Share<'_>, demand: &Demand) -> Result<u32> {
         let executor = &*share.executor;
         let offset = self.words.reserve::<Job>(demand.jobs as usize);
         let launches = share.launches.iter().map(|launch| (launch, executor.code(&launch.routine)));
@@ -122,11 +151,11 @@ impl Writer<'_> {
             self.words.set(offset, index, job(executor, launch, code, routine)?);
         }
         self.holds_routines |= !carried.is_empty();
-        self.track(executor, TrackKind::Jobs, demand.job_blocks, offset, demand.jobs);
-        Ok(())
+        Ok(offset)
     }
 
-    fn queues(&mut self, executor: &Executor, demand: &Demand, blocks: u32) -> Result<()> {
+    /// Gives the offset of the first.
+    fn queues(&mut self, executor: &Executor, demand: &Demand, blocks: u32) -> Result<u32> {
         let table = self.words.reserve::<Queue>(demand.queues as usize);
         let mut index = 0;
         for run in runs(&demand.transfers) {
@@ -143,28 +172,18 @@ impl Writer<'_> {
         }
         let threads = demand.queues.div_ceil(blocks).next_multiple_of(WARP);
         self.grid.threads = self.grid.threads.max(threads);
-        self.track(executor, TrackKind::Queues, blocks, table, demand.queues);
-        Ok(())
+        Ok(table)
     }
 
-    fn track(
-        &mut self,
-        executor: &Executor,
-        kind: TrackKind,
-        blocks: u32,
-        offset: u32,
-        items: u32,
-    ) {
-        let (state, abort_word) = (executor.private.state, executor.abort_word);
-        let track = Track { state, abort_word, kind: kind as u32, blocks, offset, items };
+    fn track(&mut self, track: Track) {
         self.words.set(0, self.tracks, track);
         self.tracks += 1;
-        self.grid.blocks += blocks;
+        self.grid.blocks += track.blocks;
     }
 }
 
 fn job(executor: &Executor, launch: &Launch, code: &Code, routine: Address) -> Result<Job> {
-    let Launch { geometry, arithmetic, input, output, .. } = *launch;
+    let Launch { geometry, arithmetic, input, output, fingerprint, .. } = *launch;
     let (schedule, sizes) = (&launch.routine.schedule, &executor.sizes);
     // Selection sees to all of this, but the kernel would hang or overwrite memory if it did not.
     let spans = |chunks: u32| geometry.slice_bytes * chunks as usize;
@@ -188,13 +207,14 @@ fn job(executor: &Executor, launch: &Launch, code: &Code, routine: Address) -> R
         scalar,
         slice_bytes: geometry.slice_bytes as u32,
         chunks_per_segment: schedule.chunks_per_segment,
+        fingerprint,
         blocks: code.blocks as u16,
         has_waits: code.has_waits.into(),
         protocol: code.protocol as u8,
         data_type: arithmetic.data_type as u8,
         operator: arithmetic.operator as u8,
         scale: scale as u8,
-        padding: 0,
+        padding: [0; 5],
     })
 }
 

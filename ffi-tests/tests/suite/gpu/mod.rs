@@ -4,6 +4,7 @@ mod abort;
 mod arithmetic;
 mod contexts;
 mod drivers;
+mod faults;
 mod graphs;
 mod launches;
 mod links;

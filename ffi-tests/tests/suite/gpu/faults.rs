@@ -1,0 +1,121 @@
+//! Kernels that give up by themselves: on a different call, and after `OXCCL_TIMEOUT`.
+
+use std::time::Instant;
+
+use super::graphs::{GLOBAL, Graph};
+use super::*;
+
+const DIFFERENT: &str = "made a different call";
+
+/// Waits for the rank's kernels to end, and checks why they did. A peer's report may come first.
+#[track_caller]
+pub fn assert_halted(rank: &Rank, code: Code, words: &[&str]) {
+    rank.device.synchronize();
+    let found = rank.async_error();
+    assert_failure(found, if found == REMOTE_ERROR { found } else { code }, words);
+    let buffer = Buffer::new(&rank.device, &integers(1));
+    assert_failure(try_double(&buffer, rank.comm, rank.device.stream), found, words);
+}
+
+/// Runs `body` on a new communicator, which it must leave failed.
+fn spoil(seat: &Seat, body: impl FnOnce(&Rank)) {
+    let rank = Rank::join(seat);
+    floats(100).run(&rank);
+    seat.barrier();
+    body(&rank);
+    seat.barrier();
+    ok!(ncclCommAbort(rank.comm));
+}
+
+pub fn mismatches_are_caught(job: Job) {
+    for protocol in PROTOCOLS {
+        job.clone().env("NCCL_PROTO", protocol).env("NCCL_BUFFSIZE", "8192").launch(|seat| {
+            // The second has the same bytes, and the third is longer than what its peer sends.
+            for (count, kind, op) in
+                [(64, Type::U32, Op::Max), (64, Type::F32, Op::Sum), (256, Type::U32, Op::Sum)]
+            {
+                spoil(seat, |rank| {
+                    let [input, output] =
+                        [1, 7].map(|value| Buffer::new(&rank.device, &integers(value)));
+                    let (count, kind, op) =
+                        [(64, Type::U32, Op::Sum), (count, kind, op)][rank.index];
+                    let (comm, stream) = (rank.comm, rank.device.stream);
+                    let code = call!(ncclAllReduce(
+                        input.at(0),
+                        output.at(0),
+                        count,
+                        kind as i32,
+                        op as i32,
+                        comm,
+                        stream
+                    ));
+                    assert_success(code, "the call");
+                    assert_halted(rank, INVALID_USAGE, &[DIFFERENT]);
+                    assert!(output.read() == integers(7));
+                });
+            }
+        });
+    }
+}
+
+#[test]
+fn a_different_call_is_an_error_and_not_a_result() {
+    mismatches_are_caught(on_gpus(2).threads(true));
+}
+
+#[test]
+fn a_receive_of_another_size_is_an_error() {
+    on_gpus(2).threads(true).env("NCCL_BUFFSIZE", "8192").launch(|seat| {
+        // The first message of each is full in the last two.
+        for (sent, expected) in [(100, 101), (8192, 4096), (4096, 20_000)] {
+            spoil(seat, |rank| {
+                let buffer = Buffer::new(&rank.device, &[rank.index as u8; 20_000]);
+                let (kind, comm, stream) = (Type::U8 as i32, rank.comm, rank.device.stream);
+                if rank.index == 0 {
+                    ok!(ncclSend(buffer.at(0), sent, kind, 1, comm, stream));
+                } else {
+                    ok!(ncclRecv(buffer.at(0), expected, kind, 0, comm, stream));
+                    assert_halted(rank, INVALID_USAGE, &["rank 0", DIFFERENT]);
+                    assert!(buffer.read() == [1; 20_000]);
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn a_kernel_that_waits_too_long_times_out_and_names_the_peer() {
+    const TIMEOUT_SECONDS: u64 = 3;
+    let job = on_gpus(2).threads(true).env("NCCL_BUFFSIZE", "8192");
+    job.env("OXCCL_TIMEOUT", TIMEOUT_SECONDS.to_string()).launch(|seat| {
+        // Each waits on a communicator of its own, all at once.
+        let mut ranks = [(); 4].map(|()| Rank::join(seat));
+        if seat.index == 0 {
+            ranks.iter_mut().for_each(|rank| rank.device.stream = new_stream());
+            let [direct, replayed, sending, finalized] = &ranks;
+            let buffer = Buffer::new(&seat.device, &[0; 1 << 20]);
+            let (started, stream) = (Instant::now(), replayed.device.stream);
+            double(&buffer, direct.comm, direct.device.stream);
+            Graph::capture(stream, GLOBAL, || double(&buffer, replayed.comm, stream))
+                .replay(stream);
+            ok!(ncclSend(
+                buffer.at(0),
+                1 << 20,
+                Type::U8 as i32,
+                1,
+                sending.comm,
+                sending.device.stream
+            ));
+            double(&buffer, finalized.comm, finalized.device.stream);
+
+            assert_failure(call!(ncclCommFinalize(finalized.comm)), TIMEOUT, &["OXCCL_TIMEOUT"]);
+            assert!(started.elapsed().as_secs() >= TIMEOUT_SECONDS);
+            ranks.iter().for_each(|rank| rank.device.synchronize());
+            assert_halted(direct, TIMEOUT, &["rank 1 to send", "OXCCL_TIMEOUT"]);
+            assert_halted(replayed, TIMEOUT, &["rank 1 to send"]);
+            assert_halted(sending, TIMEOUT, &["rank 1 to receive"]);
+        }
+        seat.barrier();
+        ranks.iter().for_each(|rank| ok!(ncclCommAbort(rank.comm)));
+    });
+}

@@ -1,0 +1,148 @@
+//! What a rank's kernels and its host tell each other. Nothing here calls the driver, which can
+//! block for as long as a kernel waits.
+
+use std::mem::offset_of;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+use std::thread::Thread;
+use std::time::Duration;
+
+use super::abi::{self, Address, SOME_PEER, halt};
+use super::host_memory::{HostMemory, Pages};
+use crate::control::Mailbox;
+use crate::error::{Code, Error, Result};
+use crate::launch::mismatch;
+
+pub struct Signals {
+    pages: Arc<Pages>,
+    /// Of the pages, on the GPU.
+    pub address: Address,
+    pub timeout: Option<Duration>,
+    /// Launches that will be tallied, and have been enqueued or are being replayed.
+    announced: AtomicU64,
+    has_captured: AtomicBool,
+    proxy: OnceLock<Thread>,
+    mailbox: Mailbox,
+    fault: OnceLock<Error>,
+}
+
+impl Signals {
+    pub fn new(memory: &HostMemory, mailbox: Mailbox, timeout: Option<Duration>) -> Self {
+        let (pages, address) = (memory.pages.clone(), memory.address);
+        let (announced, has_captured, proxy, fault) = Default::default();
+        Self { pages, address, timeout, announced, has_captured, proxy, mailbox, fault }
+    }
+
+    /// The timeout as `Track` holds it.
+    pub fn patience(&self) -> u32 {
+        let ticks = |timeout: Duration| timeout.as_nanos().div_ceil(1 << 20).min(i32::MAX as u128);
+        self.timeout.map_or(0, ticks) as u32
+    }
+
+    fn halt_word(&self) -> &AtomicU64 {
+        self.pages.word(offset_of!(abi::Signals, halt))
+    }
+
+    /// Ends the rank's kernels, and makes later ones do nothing.
+    pub fn abort(&self) {
+        // Relaxed: the word is the whole message.
+        let (aborted, relaxed) = (halt::ABORTED.into(), Ordering::Relaxed);
+        let _ = self.halt_word().compare_exchange(0, aborted, relaxed, relaxed);
+    }
+
+    #[inline]
+    pub fn is_halted(&self) -> bool {
+        // Relaxed: as above.
+        self.halt_word().load(Ordering::Relaxed) != 0
+    }
+
+    /// Fails if a kernel has halted the rank. The first to find that tells the other ranks.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        if self.is_halted() { self.explain() } else { Ok(()) }
+    }
+
+    #[cold]
+    fn explain(&self) -> Result<()> {
+        // Relaxed: as above.
+        let word = self.halt_word().load(Ordering::Relaxed);
+        let rank = (word >> 32) as u32;
+        let peer = match rank {
+            SOME_PEER => "another rank".into(),
+            _ => format!("rank {rank}"),
+        };
+        let stall = |what| {
+            let timeout = self.timeout.unwrap_or_default();
+            let message =
+                format!("a kernel waited {timeout:?} for {peer} to {what} (OXCCL_TIMEOUT)");
+            Error::new(Code::Timeout, message)
+        };
+        let error = match word as u32 {
+            halt::MISMATCH => mismatch(rank),
+            halt::NO_MESSAGE => stall("send"),
+            halt::NO_ROOM => stall("receive"),
+            _ => return Ok(()),
+        };
+        if self.fault.set(error.clone()).is_ok() {
+            self.fail(error.clone());
+        }
+        Err(error)
+    }
+
+    /// Fails the communicator on all ranks, which ends their kernels.
+    pub fn fail(&self, error: Error) {
+        self.mailbox.fail(error);
+    }
+
+    /// Comes before the launches can run.
+    #[inline]
+    pub fn announce(&self, launches: u64) {
+        // Relaxed: a proxy that must not miss it is woken afterwards.
+        self.announced.fetch_add(launches, Ordering::Relaxed);
+    }
+
+    pub fn announced(&self) -> u64 {
+        // Relaxed: as above.
+        self.announced.load(Ordering::Relaxed)
+    }
+
+    /// How many of the announced launches have finished.
+    pub fn finished(&self) -> u64 {
+        // Acquire: pairs with the kernel's fence in `depart`, for what it has told the proxy.
+        self.pages.word(offset_of!(abi::Signals, launches)).load(Ordering::Acquire)
+    }
+
+    pub fn note_capture(&self) {
+        // Relaxed: the flag is the whole message.
+        self.has_captured.store(true, Ordering::Relaxed);
+    }
+
+    pub fn wake_proxy(&self) {
+        self.proxy.get().inspect(|thread| thread.unpark());
+    }
+}
+
+/// Lets any thread watch and end an executor's kernels, without the executor.
+pub struct AbortHandle(pub(super) Weak<Signals>);
+
+impl AbortHandle {
+    pub fn abort(&self) {
+        self.0.upgrade().inspect(|signals| signals.abort());
+    }
+
+    /// Whether all launches have finished. Replays count only if they use the network.
+    pub fn is_idle(&self) -> bool {
+        self.0.upgrade().is_none_or(|signals| signals.finished() >= signals.announced())
+    }
+
+    /// Whether any launch has gone into a graph.
+    pub fn has_captured(&self) -> bool {
+        // Relaxed: the flag is the whole message.
+        self.0.upgrade().is_some_and(|signals| signals.has_captured.load(Ordering::Relaxed))
+    }
+
+    /// Why a kernel has given up, if one has.
+    pub fn fault(&self) -> Option<Error> {
+        self.0.upgrade()?.check().err()
+    }
+}
