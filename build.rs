@@ -1,11 +1,15 @@
-//! Gives the library its soname and compiles its CUDA kernels.
+//! Gives the library its soname and compiles its CUDA kernels and its one C file.
 
 #[path = "build/kernels.rs"]
 mod kernels;
 
+const PLUGIN_LOGGER: &str = "src/transport/plugin/logger.c";
+
 fn main() {
     // Programs linked against NCCL ask the loader for this name.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libnccl.so.2");
+    println!("cargo::rerun-if-changed={PLUGIN_LOGGER}");
+    cc::Build::new().file(PLUGIN_LOGGER).compile("plugin_logger");
     if let Err(cause) = kernels::build() {
         for line in format!("cannot build the CUDA kernels: {cause}").lines() {
             println!("cargo::error={line}");

@@ -43,6 +43,14 @@ pub struct Settings {
     pub peer_access_disabled: bool,
     /// `NCCL_SHM_DISABLE`
     pub shared_memory_disabled: bool,
+    /// `NCCL_NET`: the only net to use.
+    pub net: Option<String>,
+    /// `NCCL_NET_PLUGIN`
+    pub net_plugins: Option<String>,
+    /// `NCCL_IB_DISABLE`
+    pub infiniband_disabled: bool,
+    /// `NCCL_SOCKET_NTHREADS` times `NCCL_NSOCKS_PERTHREAD`
+    pub socket_streams: Option<usize>,
     /// `NCCL_CUMEM_ENABLE=0`
     pub virtual_memory_disabled: bool,
     /// `CUDA_DEVICE_MAX_CONNECTIONS`, which is the driver's to act on or to reject.
@@ -67,6 +75,10 @@ impl Settings {
             buffer_bytes: parsed("NCCL_BUFFSIZE", parse_buffer_bytes)?.flatten(),
             peer_access_disabled: parsed("NCCL_P2P_DISABLE", parse_switch)?.unwrap_or(false),
             shared_memory_disabled: parsed("NCCL_SHM_DISABLE", parse_switch)?.unwrap_or(false),
+            net: text("NCCL_NET"),
+            net_plugins: text("NCCL_NET_PLUGIN"),
+            infiniband_disabled: parsed("NCCL_IB_DISABLE", parse_switch)?.unwrap_or(false),
+            socket_streams: socket_streams()?,
             virtual_memory_disabled: parsed("NCCL_CUMEM_ENABLE", parse_switch)? == Some(false),
             hardware_queues: text("CUDA_DEVICE_MAX_CONNECTIONS").and_then(|n| n.parse().ok()),
             plan_sources: Sources {
@@ -109,6 +121,16 @@ impl LogSettings {
             file: text("NCCL_DEBUG_FILE"),
         }
     }
+}
+
+/// NCCL gives each of its threads some sockets. A negative number is its way of saying "unset".
+fn socket_streams() -> Result<Option<usize>> {
+    let count = |name| -> Result<Option<usize>> {
+        let number = parsed(name, |text| parse_integer(text).ok_or("expected a number"))?;
+        Ok(number.and_then(|number| number.try_into().ok()))
+    };
+    let factors = [count("NCCL_SOCKET_NTHREADS")?, count("NCCL_NSOCKS_PERTHREAD")?];
+    Ok(factors.into_iter().flatten().reduce(usize::saturating_mul))
 }
 
 fn parse_device(text: &str) -> Result<DeviceKind, &'static str> {

@@ -24,6 +24,8 @@ mod log;
 mod memory;
 #[doc(hidden)]
 pub mod plans;
+#[doc(hidden)]
+pub mod transport;
 
 /// The NCCL release whose interface the library exports.
 const NCCL_VERSION: i32 = ffi::abi::NCCL_VERSION_CODE.cast_signed();

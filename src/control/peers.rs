@@ -75,7 +75,9 @@ impl Peers {
         };
         joined.inspect_err(|error| peers.announce(error.code(), error.to_string()))?;
         peers.hosts = Hosts::new(peers.all_gather(&HostId::own(&Settings::for_joining()?))?);
-        if peers.hosts.count() > 1 {
+        if peers.hosts.count() > 1
+            || Settings::from_env().is_ok_and(|all| all.shared_memory_disabled)
+        {
             let (mailbox, membership) =
                 Mailbox::open(id, rank, ranks, true).or_cannot("open a mailbox")?;
             (peers.mailbox, peers.membership) = (mailbox, membership.into());

@@ -1,5 +1,6 @@
 //! Drives launches and transfers to their end on the calling thread.
 
+use std::collections::HashSet;
 use std::ops::DerefMut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,13 +14,14 @@ use super::code::Code;
 use super::link::Layout;
 use super::links::Links;
 use super::region::Region;
+use super::remote::Remote;
 use super::run::{Cursor, Run};
 use super::transfer::Transfers;
 use super::wait::Backoff;
 use crate::config::Settings;
-use crate::control::Peers;
+use crate::control::{Mailbox, Peers};
 use crate::error::{Error, Result, catch, fail};
-use crate::launch::{Batch, Launch};
+use crate::launch::{Batch, Launch, fingerprint};
 
 const SCRATCH_BYTES: usize = 16 << 20;
 
@@ -42,11 +44,18 @@ pub struct Executor {
 struct Watch {
     /// Whether there are more ranks than cores for them.
     crowded: bool,
+    /// To the other hosts, if there are network links.
+    mailbox: Option<Mailbox>,
     aborted: Arc<AtomicBool>,
     timeout: Option<Duration>,
 }
 
 impl Watch {
+    #[inline]
+    fn backoff(&self) -> Backoff {
+        Backoff::new(self.crowded, self.mailbox.is_some())
+    }
+
     fn check_abort(&self) -> Result<()> {
         // Relaxed: the flag is the whole message.
         if self.aborted.load(Ordering::Relaxed) {
@@ -75,13 +84,14 @@ impl Executor {
         settings: &Settings,
         aborted: Arc<AtomicBool>,
     ) -> Result<Self> {
-        let layout = Layout::new(settings.buffer_bytes);
-        let links = Links::new(Region::share(peers, layout)?);
-        let mut cores = peers.all_gather(&own_cores())?.concat();
-        cores.sort_unstable();
-        cores.dedup();
-        let crowded = cores.len() < peers.ranks() as usize;
-        let watch = Watch { crowded, aborted, timeout: settings.timeout };
+        let apart = settings.shared_memory_disabled;
+        let uses_network = peers.hosts().count() > 1 || (apart && peers.ranks() > 1);
+        let layout = Layout::new(settings.buffer_bytes, uses_network);
+        let region = Region::share(peers, layout, apart)?;
+        let remote = uses_network.then(|| Remote::open(peers, settings, layout.message_bytes));
+        let links = Links::new(region, remote.transpose()?);
+        let (crowded, mailbox) = (is_crowded(peers)?, uses_network.then(|| peers.mailbox()));
+        let watch = Watch { crowded, mailbox, aborted, timeout: settings.timeout };
         Ok(Self { links, layout, codes: vec![], scratch: vec![], cursors: vec![], watch })
     }
 
@@ -106,13 +116,13 @@ impl Executor {
             let Self { links, codes, scratch, cursors, watch, .. } = self;
             // SAFETY: the launch is prepared, and the caller vouches for its addresses.
             let run = unsafe { resume(codes, scratch, launch) };
-            let mut backoff = Backoff::new(watch.crowded, 1);
+            let mut backoff = watch.backoff();
             loop {
-                let progress = run.advance(cursors, links)?;
+                let progress = run.advance(cursors, links)?.and(links.drive()?);
                 if progress.finished {
                     break;
                 } else if progress.moved {
-                    backoff = Backoff::new(watch.crowded, 1);
+                    backoff = watch.backoff();
                 } else if let Some(stalled) = backoff.pause(links.region().doorbell()) {
                     watch.check(links.region(), stalled)?;
                 }
@@ -124,7 +134,16 @@ impl Executor {
     /// If `work` fails in any way, the links are out of step, and the other ranks must stop waiting.
     #[inline]
     fn or_abandon<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        catch(|| work(self)).inspect_err(|_| self.links.region().record_failure())
+        catch(|| work(self)).inspect_err(|error| self.abandon(error))
+    }
+
+    #[cold]
+    fn abandon(&self, error: &Error) {
+        self.links.region().record_failure();
+        // An abort is local. A rank that was stopped by another's failure also counts as aborted.
+        if let (Some(mailbox), Ok(())) = (&self.watch.mailbox, self.watch.check_abort()) {
+            mailbox.fail(error.clone());
+        }
     }
 
     /// Compiles the launch if it is new, makes room for its scratch and puts it at its start.
@@ -153,18 +172,24 @@ impl Executor {
     }
 }
 
-/// What a communicator with `NCCL_BUFFSIZE` set to `buffer_bytes` can run.
+/// What a communicator on one host can run, with `NCCL_BUFFSIZE` set to `buffer_bytes`.
 pub fn capacity_for(buffer_bytes: Option<usize>) -> Capacity {
-    capacity(Layout::new(buffer_bytes))
+    capacity(Layout::new(buffer_bytes, false))
 }
 
 fn capacity(layout: Layout) -> Capacity {
     Capacity { message_bytes: layout.message_bytes, scratch_bytes: SCRATCH_BYTES, blocks: u32::MAX }
 }
 
-fn own_cores() -> Vec<u32> {
+/// Collective. Containers count as hosts of their own, yet share the cores of one kernel.
+fn is_crowded(peers: &mut Peers) -> Result<bool> {
+    let kernel = fingerprint(std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
     let allowed = sched_getaffinity(None).unwrap_or_default();
-    (0..CpuSet::MAX_CPU as u32).filter(|&core| allowed.is_set(core as usize)).collect()
+    let own: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
+    let mut neighbours = peers.all_gather(&(kernel, own))?;
+    neighbours.retain(|(theirs, _)| *theirs == kernel);
+    let cores: HashSet<_> = neighbours.iter().flat_map(|(_, cores)| cores).collect();
+    Ok(cores.len() < neighbours.len())
 }
 
 /// # Safety
@@ -214,6 +239,7 @@ impl<'a> Task<'a> {
             later.first().map_or(Ok(()), |launch| executor.prepare(launch))?;
             self.launches = later;
         }
+        let progress = progress.and(executor.links.drive()?);
         if let Some(stalled) = stalled.filter(|_| !progress.moved && !progress.finished) {
             executor.watch.check(executor.links.region(), stalled)?;
         }
@@ -233,6 +259,8 @@ pub unsafe fn run_group<Tag: Copy>(
     mut on_failure: impl FnMut(Tag, Error),
 ) {
     let crowded = group.iter().any(|(_, executor, _)| executor.watch.crowded);
+    let deaf =
+        group.len() > 1 || group.iter().any(|(_, executor, _)| executor.watch.mailbox.is_some());
     let mut tasks = Vec::new();
     for (tag, mut executor, batch) in group {
         // SAFETY: the caller vouches for the addresses.
@@ -241,7 +269,7 @@ pub unsafe fn run_group<Tag: Copy>(
             Err(error) => on_failure(tag, error),
         }
     }
-    let mut backoff = Backoff::new(crowded, tasks.len());
+    let mut backoff = Backoff::new(crowded, deaf);
     let mut stalled = None;
     while !tasks.is_empty() {
         let mut moved = false;
@@ -257,7 +285,7 @@ pub unsafe fn run_group<Tag: Copy>(
         stalled = match tasks.first() {
             Some((_, executor, _)) if !moved => backoff.pause(executor.links.region().doorbell()),
             _ => {
-                backoff = Backoff::new(crowded, tasks.len());
+                backoff = Backoff::new(crowded, deaf);
                 None
             }
         };

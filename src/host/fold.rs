@@ -48,8 +48,13 @@ impl Folder {
         Self { combine: reduce::combine(data_type, operator), scale }
     }
 
+    /// Whether reading the caller's input changes it.
+    pub fn scales(&self) -> bool {
+        self.scale.is_some()
+    }
+
     /// # Safety
-    /// Neither list is empty and every operand is valid for `bytes`, a whole number of elements.
+    /// There is a source, and every operand is valid for `bytes`, a whole number of elements.
     /// Each destination is exactly a source or apart from it.
     #[inline(always)]
     pub unsafe fn fold(&self, sources: &[Source], destinations: &[Destination], bytes: usize) {

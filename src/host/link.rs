@@ -15,6 +15,8 @@ const SLOTS: u32 = 8;
 const INLINE_BYTES: usize = 56;
 const PAGE_BYTES: usize = 4096;
 const DEFAULT_BUFFER_BYTES: usize = 256 << 10;
+/// A message over a network costs system calls or a round trip, so it should be longer.
+const NETWORK_BUFFER_BYTES: usize = 2 << 20;
 
 /// Two cache lines apart, because processors fetch lines in pairs.
 #[repr(C, align(128))]
@@ -41,8 +43,9 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn new(buffer_bytes: Option<usize>) -> Self {
-        let slot_bytes = buffer_bytes.unwrap_or(DEFAULT_BUFFER_BYTES) / SLOTS as usize;
+    pub fn new(buffer_bytes: Option<usize>, uses_network: bool) -> Self {
+        let usual = if uses_network { NETWORK_BUFFER_BYTES } else { DEFAULT_BUFFER_BYTES };
+        let slot_bytes = buffer_bytes.unwrap_or(usual) / SLOTS as usize;
         Self { message_bytes: slot_bytes / align_of::<Header>() * align_of::<Header>() }
     }
 
@@ -201,7 +204,7 @@ mod tests {
 
     #[test]
     fn the_ring_fills_drains_and_survives_its_counters_wrapping() {
-        let layout = Layout::new(Some(2 * PAGE_BYTES));
+        let layout = Layout::new(Some(2 * PAGE_BYTES), false);
         let mut memory = Box::new(Memory([0; _]));
         assert_eq!(layout.bytes(), memory.0.len());
         let (start, bell) = (NonNull::from(&mut memory.0).cast(), Doorbell::default());

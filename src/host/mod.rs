@@ -11,6 +11,7 @@ mod link;
 mod links;
 pub mod reduce;
 mod region;
+mod remote;
 mod run;
 mod transfer;
 mod wait;

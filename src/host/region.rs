@@ -1,4 +1,4 @@
-//! The memory that the ranks of a host communicator share.
+//! The memory that the ranks of one host share.
 //!
 //! It is one sparse, nameless file: a header, then for each channel a *plane* with a link for every
 //! ordered pair of ranks. Places are fixed, so either end of a link can start using it without
@@ -82,8 +82,9 @@ struct Roll {
 
 pub struct Region {
     file: OwnedFd,
-    rank: u32,
-    ranks: u32,
+    /// The ranks that share it, in ascending order. A rank's place here is its *seat*.
+    ranks: Vec<u32>,
+    seat: usize,
     layout: Layout,
     /// A doorbell for each rank, then the [`Roll`].
     header: Mapping,
@@ -92,33 +93,38 @@ pub struct Region {
 }
 
 impl Region {
-    /// Collective: rank 0 makes the file and hands it round.
-    pub fn share(peers: &mut Peers, layout: Layout) -> Result<Self> {
-        let (rank, ranks) = (peers.rank(), peers.ranks());
-        let seats = ranks as usize;
+    /// Collective: the lowest rank of each host makes a file and hands it round. Ranks that are
+    /// kept `apart` have one each.
+    pub fn share(peers: &mut Peers, layout: Layout, apart: bool) -> Result<Self> {
+        let (rank, hosts) = (peers.rank(), peers.hosts());
+        let ranks = if apart { vec![rank] } else { hosts.ranks_of(hosts.of(rank)).to_vec() };
+        let (seat, seats) = (ranks.partition_point(|&other| other < rank), ranks.len());
         let header_bytes = ((seats + 1) * size_of::<Doorbell>()).next_multiple_of(MAP_ALIGNMENT);
         let plane_bytes = (seats * seats * layout.bytes()).next_multiple_of(MAP_ALIGNMENT);
         let create = || memfd_create("oxccl", MemfdFlags::CLOEXEC);
-        let created = (rank == 0).then(create).transpose().or_cannot("create shared memory")?;
-        let Some(file) = peers.all_gather_fds(created.as_ref().map(AsFd::as_fd))?.swap_remove(0)
-        else {
-            fail!(Internal, "rank 0 sent no shared memory");
+        let file = match (seat == 0).then(create).transpose().or_cannot("create shared memory")? {
+            Some(own) if apart => own,
+            created => peers.share_fd(created.as_ref().map(AsFd::as_fd))?,
         };
         let header = Mapping::new(&file, 0, header_bytes)?;
         let planes = (0..=TRANSFER_CHANNEL).map(|_| None).collect();
-        Ok(Self { file, rank, ranks, layout, header, plane_bytes, planes })
+        Ok(Self { file, ranks, seat, layout, header, plane_bytes, planes })
+    }
+
+    pub fn seat_of(&self, rank: u32) -> Option<usize> {
+        self.ranks.binary_search(&rank).ok()
     }
 
     pub fn doorbell(&self) -> &Doorbell {
         // SAFETY: the header starts with a doorbell for each rank, and zeroes are a valid one.
-        unsafe { self.doorbell_of(self.rank).as_ref() }
+        unsafe { self.doorbell_of(self.seat).as_ref() }
     }
 
     /// Tells the ranks that wait for this one that it will never come.
     pub fn record_failure(&self) {
         // Relaxed: the word is the whole message.
-        let word = &self.roll().failed;
-        let _ = word.compare_exchange(0, self.rank + 1, Ordering::Relaxed, Ordering::Relaxed);
+        let (word, rank) = (&self.roll().failed, self.ranks[self.seat]);
+        let _ = word.compare_exchange(0, rank + 1, Ordering::Relaxed, Ordering::Relaxed);
     }
 
     pub fn failed_rank(&self) -> Option<u32> {
@@ -126,24 +132,27 @@ impl Region {
         self.roll().failed.load(Ordering::Relaxed).checked_sub(1)
     }
 
+    /// `peer` is a seat.
+    ///
     /// # Safety
     /// Each end is opened at most once, and is not used after the region is dropped.
-    pub unsafe fn open_sender(&mut self, peer: u32, channel: u32) -> Result<Sender> {
-        let start = self.link(self.rank, peer, channel)?;
+    pub unsafe fn open_sender(&mut self, peer: usize, channel: u32) -> Result<Sender> {
+        let start = self.link(self.seat, peer, channel)?;
         // SAFETY: the memory is this link's alone, and the caller vouches for the rest.
         Ok(unsafe { Sender::new(start, self.layout, self.doorbell_of(peer)) })
     }
 
     /// # Safety
     /// As for [`Self::open_sender`].
-    pub unsafe fn open_receiver(&mut self, peer: u32, channel: u32) -> Result<Receiver> {
-        let start = self.link(peer, self.rank, channel)?;
+    pub unsafe fn open_receiver(&mut self, peer: usize, channel: u32) -> Result<Receiver> {
+        let start = self.link(peer, self.seat, channel)?;
         // SAFETY: the memory is this link's alone, and the caller vouches for the rest.
-        Ok(unsafe { Receiver::new(start, self.layout, self.doorbell_of(peer), peer) })
+        Ok(unsafe { Receiver::new(start, self.layout, self.doorbell_of(peer), self.ranks[peer]) })
     }
 
-    fn link(&mut self, from: u32, to: u32, channel: u32) -> Result<NonNull<u8>> {
-        assert!(from < self.ranks && to < self.ranks);
+    fn link(&mut self, from: usize, to: usize, channel: u32) -> Result<NonNull<u8>> {
+        let seats = self.ranks.len();
+        assert!(from < seats && to < seats);
         let plane = match &mut self.planes[channel as usize] {
             Some(plane) => plane,
             unmapped => {
@@ -153,16 +162,16 @@ impl Region {
                 unmapped.insert(Mapping::new(&self.file, offset, self.plane_bytes)?)
             }
         };
-        Ok(plane.at((to as usize * self.ranks as usize + from as usize) * self.layout.bytes()))
+        Ok(plane.at((to * seats + from) * self.layout.bytes()))
     }
 
-    fn doorbell_of(&self, rank: u32) -> NonNull<Doorbell> {
-        self.header.at(rank as usize * size_of::<Doorbell>()).cast()
+    fn doorbell_of(&self, seat: usize) -> NonNull<Doorbell> {
+        self.header.at(seat * size_of::<Doorbell>()).cast()
     }
 
     fn roll(&self) -> &Roll {
         // SAFETY: the header has one more aligned place than it has doorbells.
-        unsafe { self.doorbell_of(self.ranks).cast().as_ref() }
+        unsafe { self.doorbell_of(self.ranks.len()).cast().as_ref() }
     }
 }
 
@@ -170,7 +179,7 @@ impl Drop for Region {
     /// The last rank to leave frees the pages, which forked children would otherwise keep alive.
     fn drop(&mut self) {
         // AcqRel: every rank's last use of its links precedes the freeing.
-        if self.roll().departed.fetch_add(1, Ordering::AcqRel) + 1 == self.ranks {
+        if self.roll().departed.fetch_add(1, Ordering::AcqRel) as usize + 1 == self.ranks.len() {
             let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             let _ = fallocate(&self.file, hole, 0, i64::MAX.cast_unsigned());
         }

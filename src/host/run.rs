@@ -1,13 +1,16 @@
 //! Runs a launch as far as its links allow, without ever blocking.
 
+use std::ptr::slice_from_raw_parts;
+
 use arrayvec::ArrayVec;
 use oxccl_plan::{Buffer, Chunk, MAX_OPERANDS, Wait};
 
 use super::Progress;
-use super::code::{Code, Instruction, Place, links_in};
+use super::code::{Code, Instruction, Place, links_in, remotes_in};
 use super::copy::Store;
 use super::fold::{Destination, Folder, Source};
 use super::links::Links;
+use super::remote::Remote;
 use crate::error::Result;
 use crate::launch::Launch;
 
@@ -22,6 +25,7 @@ pub struct Cursor {
 }
 
 /// A launch with what running it takes. Its progress is kept in a [`Cursor`] for each block.
+#[derive(Clone, Copy)]
 pub struct Run<'a> {
     code: &'a Code,
     launch: &'a Launch,
@@ -77,6 +81,11 @@ impl<'a> Run<'a> {
                 cursor.step += 1;
                 if cursor.step as usize == block.len() {
                     cursor = Cursor { pass: cursor.pass + 1, step: 0 };
+                    // A socket holds megabytes, which would leave the caches before they are read.
+                    if self.code.is_remote && cursor.pass < self.passes {
+                        progress.finished = false;
+                        break;
+                    }
                 }
             }
             cursors[number] = cursor;
@@ -89,6 +98,7 @@ impl<'a> Run<'a> {
     fn dispatch(&self, instruction: &Instruction, pass: usize, links: &mut Links) -> Result<bool> {
         let Instruction { sources, destinations, count, .. } = instruction;
         match (sources.len(), destinations.len(), count) {
+            _ if instruction.is_remote => self.attempt_remote(instruction, pass, links),
             (0, ..) => Ok(true),
             (1, 1, 1) => self.attempt(&sources[..1], &destinations[..1], 1, pass, links),
             (1, 2, 1) => self.attempt(&sources[..1], &destinations[..2], 1, pass, links),
@@ -107,14 +117,82 @@ impl<'a> Run<'a> {
         pass: usize,
         links: &mut Links,
     ) -> Result<bool> {
+        let is_ready = self.is_ready(from, to, links)?;
+        if is_ready {
+            self.execute(from, to, count, pass, links);
+        }
+        Ok(is_ready)
+    }
+
+    /// The same for a step with network links. A net copies anyway, so where a message is also in
+    /// the rank's own memory it goes straight to or from there.
+    #[inline(never)]
+    fn attempt_remote(&self, step: &Instruction, pass: usize, links: &mut Links) -> Result<bool> {
+        let Instruction { sources: from, destinations: to, count, .. } = step;
+        let fingerprint = self.launch.fingerprint;
+        let bytes = self.launch.geometry.pass_bytes(pass) * *count as usize;
+        // The slices of several chunks do not lie together.
+        let whole = |place: &Place| match *place {
+            Place::Local(chunk) if *count == 1 => Some(self.address(chunk, pass)),
+            _ => None,
+        };
+        let result = to.iter().find_map(whole);
+        let remote = links.remote_mut();
+        for receiver in remotes_in(from) {
+            let landing = result.filter(|_| from.len() == 1);
+            // SAFETY: the landing is this step's own destination, and its waits are met.
+            if !unsafe { remote.has_message(receiver, fingerprint, bytes, landing)? } {
+                return Ok(false);
+            }
+        }
+        if !(remotes_in(to).all(|sender| remote.has_room(sender))
+            && self.is_ready(from, to, links)?)
+        {
+            return Ok(false);
+        }
+
+        let unchanged = match from[..] {
+            [Place::Remote(receiver)] => Some(links.remote().message(receiver)),
+            [Place::Local(Chunk { buffer: Buffer::Input, .. })] if self.folder.scales() => None,
+            [source] => whole(&source).map(<*mut u8>::cast_const),
+            _ => None,
+        };
+        let send = |remote: &mut Remote, body: Option<*const u8>| {
+            remotes_in(to).try_for_each(|sender| {
+                let body = slice_from_raw_parts(body.unwrap_or(remote.slot(sender)), bytes);
+                // SAFETY: there is room, and the body is the slot or an operand of this step.
+                unsafe { remote.send(sender, fingerprint, body) }
+            })
+        };
+        let needs_slots = unchanged.is_none() && result.is_none();
+        let written = to.iter().filter(|place| needs_slots || !matches!(place, Place::Remote(_)));
+        let written: ArrayVec<_, MAX_OPERANDS> = written.copied().collect();
+        if unchanged.is_some() || remotes_in(to).next().is_none() {
+            send(links.remote_mut(), unchanged)?;
+            self.execute(from, &written, *count, pass, links);
+        } else {
+            Self { output_store: Store::Cached, ..*self }
+                .execute(from, &written, *count, pass, links);
+            send(links.remote_mut(), result.map(<*mut u8>::cast_const))?;
+        }
+        remotes_in(from).try_for_each(|receiver| links.remote_mut().release(receiver))?;
+        Ok(true)
+    }
+
+    /// As far as shared memory goes.
+    #[inline(always)]
+    fn is_ready(&self, from: &[Place], to: &[Place], links: &mut Links) -> Result<bool> {
         for receiver in links_in(from) {
             if !links.has_message(receiver, self.launch.fingerprint)? {
                 return Ok(false);
             }
         }
-        if !links_in(to).all(|sender| links.senders[sender as usize].has_room()) {
-            return Ok(false);
-        }
+        Ok(links_in(to).all(|sender| links.senders[sender].has_room()))
+    }
+
+    /// Does a ready step's arithmetic, and hands over its slots in shared memory.
+    #[inline(always)]
+    fn execute(&self, from: &[Place], to: &[Place], count: u32, pass: usize, links: &mut Links) {
         let bytes = self.launch.geometry.pass_bytes(pass);
         let message_bytes = bytes * count as usize;
         for at in 0..count {
@@ -127,7 +205,11 @@ impl<'a> Run<'a> {
                         is_input: first.buffer == Buffer::Input,
                     },
                     Place::Link(receiver) => {
-                        let message = links.receivers[receiver as usize].message(message_bytes);
+                        let message = links.receivers[receiver].message(message_bytes);
+                        Source { start: message.wrapping_add(into_message), is_input: false }
+                    }
+                    Place::Remote(receiver) => {
+                        let message = links.remote().message(receiver);
                         Source { start: message.wrapping_add(into_message), is_input: false }
                     }
                 });
@@ -143,10 +225,14 @@ impl<'a> Run<'a> {
                         },
                     },
                     Place::Link(sender) => {
-                        let sender = &links.senders[sender as usize];
+                        let sender = &links.senders[sender];
                         let start = sender.slot(message_bytes).wrapping_add(into_message);
                         Destination { start, store: sender.store() }
                     }
+                    Place::Remote(sender) => Destination {
+                        start: links.remote().slot(sender).wrapping_add(into_message),
+                        store: Store::Cached,
+                    },
                 });
             }
             // SAFETY: local chunks are valid by `new`, the slots are ours because the step is
@@ -154,12 +240,11 @@ impl<'a> Run<'a> {
             unsafe { self.folder.fold(&sources, &destinations, bytes) };
         }
         for sender in links_in(to) {
-            links.senders[sender as usize].publish(self.launch.fingerprint);
+            links.senders[sender].publish(self.launch.fingerprint);
         }
         for receiver in links_in(from) {
-            links.receivers[receiver as usize].release();
+            links.receivers[receiver].release();
         }
-        Ok(true)
     }
 
     #[inline(always)]

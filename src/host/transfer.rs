@@ -1,10 +1,12 @@
 //! Sends and receives: each link works through its own queue, so none waits for another.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ptr::slice_from_raw_parts;
 
 use oxccl_plan::Link;
 
 use super::Progress;
+use super::code::Place;
 use super::copy::{Store, copy, finish};
 use super::links::Links;
 use super::region::TRANSFER_CHANNEL;
@@ -12,8 +14,8 @@ use crate::error::Result;
 use crate::launch::{Direction, Transfer, fingerprint};
 
 struct Queue {
-    /// A number among the senders or the receivers, as the transfers' direction says.
-    end: u32,
+    /// A sender or a receiver, as the transfers' direction says.
+    end: Place,
     transfers: VecDeque<Transfer>,
     /// Bytes of the first transfer that have moved.
     moved: usize,
@@ -60,9 +62,9 @@ impl Queue {
         let bytes = message_bytes.min(transfer.bytes - self.moved);
         let (local, fingerprint) =
             ((transfer.address + self.moved) as *mut u8, fingerprint(transfer.bytes));
-        match transfer.direction {
-            Direction::Send => {
-                let sender = &mut links.senders[self.end as usize];
+        match (transfer.direction, self.end) {
+            (Direction::Send, Place::Link(sender)) => {
+                let sender = &mut links.senders[sender];
                 if !sender.has_room() {
                     return Ok(false);
                 }
@@ -71,15 +73,32 @@ impl Queue {
                 finish(bytes);
                 sender.publish(fingerprint);
             }
-            Direction::Receive => {
-                if !links.has_message(self.end, fingerprint)? {
+            (Direction::Receive, Place::Link(receiver)) => {
+                if !links.has_message(receiver, fingerprint)? {
                     return Ok(false);
                 }
-                let receiver = &mut links.receivers[self.end as usize];
+                let receiver = &mut links.receivers[receiver];
                 // SAFETY: the message has arrived, and the local range is within the transfer.
                 unsafe { copy(Store::Cached, local, receiver.message(bytes), bytes) };
                 receiver.release();
             }
+            (Direction::Send, Place::Remote(sender)) => {
+                let remote = links.remote_mut();
+                if !remote.has_room(sender) {
+                    return Ok(false);
+                }
+                // SAFETY: there is room, and the local range is within the transfer.
+                unsafe { remote.send(sender, fingerprint, slice_from_raw_parts(local, bytes))? };
+            }
+            (Direction::Receive, Place::Remote(receiver)) => {
+                let remote = links.remote_mut();
+                // SAFETY: the local range is within the transfer, and moves on only once it is filled.
+                if !unsafe { remote.has_message(receiver, fingerprint, bytes, Some(local))? } {
+                    return Ok(false);
+                }
+                remote.release(receiver)?;
+            }
+            (_, Place::Local(_)) => unreachable!("a transfer has a link"),
         }
         self.moved += bytes;
         if self.moved == transfer.bytes {

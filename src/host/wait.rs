@@ -12,8 +12,8 @@ const YIELD_FOR: Duration = Duration::from_micros(500);
 const FIRST_NAP: Duration = Duration::from_micros(50);
 /// Bounds how long an abort, a peer's failure or a timeout goes unnoticed.
 const LONGEST_NAP: Duration = Duration::from_millis(50);
-/// For a thread that serves several communicators, and hears only one's doorbell.
-const LONGEST_DEAF_NAP: Duration = Duration::from_millis(1);
+/// News that rings no doorbell is found by looking. Naps stay this small a share of the wait so far.
+const DEAF_SHARE: u32 = 16;
 
 /// A rank's word in shared memory, set while it may be asleep.
 ///
@@ -57,19 +57,15 @@ pub struct Backoff {
     spins_left: u32,
     since: Option<Instant>,
     nap: Duration,
-    longest_nap: Duration,
+    deaf: bool,
 }
 
 impl Backoff {
-    /// A rank that is `crowded` does not spin, since the peer it waits for may need its core.
+    /// A rank that is `crowded` does not spin, since the peer it waits for may need its core. A
+    /// thread is `deaf` if it also waits for a network, or for another communicator.
     #[inline]
-    pub fn new(crowded: bool, communicators: usize) -> Self {
-        Self {
-            spins_left: if crowded { 0 } else { SPINS },
-            since: None,
-            nap: FIRST_NAP,
-            longest_nap: if communicators > 1 { LONGEST_DEAF_NAP } else { LONGEST_NAP },
-        }
+    pub fn new(crowded: bool, deaf: bool) -> Self {
+        Self { spins_left: if crowded { 0 } else { SPINS }, since: None, nap: FIRST_NAP, deaf }
     }
 
     /// Returns how long the stretch has lasted, once it is past spinning and yielding.
@@ -92,7 +88,7 @@ impl Backoff {
         }
         if doorbell.arm() {
             doorbell.sleep(self.nap);
-            self.nap = self.longest_nap.min(self.nap * 4);
+            self.nap = LONGEST_NAP.min(if self.deaf { waited / DEAF_SHARE } else { self.nap * 4 });
         } else {
             self.nap = FIRST_NAP;
         }

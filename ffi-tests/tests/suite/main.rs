@@ -13,6 +13,7 @@ mod harness;
 mod lifecycle;
 mod logging;
 mod memory;
+mod network;
 mod plans;
 mod programs;
 mod properties;

@@ -73,7 +73,7 @@ impl<'a> Message<'a> {
 }
 
 /// Up to three messages between every two ranks, issued in an order of each rank's own.
-fn random_exchange(rank: &Rank, rng: &mut Rng, max_bytes: usize) {
+pub fn random_exchange(rank: &Rank, rng: &mut Rng, max_bytes: usize) {
     let mut queues = Vec::new();
     for (from, to) in (0..rank.ranks).flat_map(|from| (0..rank.ranks).map(move |to| (from, to))) {
         let sizes = [0, 8, 100, 5000, max_bytes];

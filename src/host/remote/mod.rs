@@ -1,0 +1,152 @@
+//! The links to ranks that share no memory with this one. The calling thread drives them.
+
+mod ends;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use oxccl_plan::Link;
+use parking_lot::Mutex;
+
+pub use self::ends::{Receiver, Sender};
+use super::Progress;
+use super::links::Numbered;
+use crate::config::Settings;
+use crate::control::Peers;
+use crate::error::Result;
+use crate::transport::{Connected, End, Network, Nic};
+
+/// The ends of one direction.
+struct Ends<T> {
+    /// Each is empty until it is connected and first used.
+    opened: Numbered<(Link, Option<T>)>,
+    /// Filled by the network's thread.
+    connected: Arc<Mutex<HashMap<Link, T>>>,
+}
+
+impl<T> Ends<T> {
+    fn new() -> Self {
+        Self { opened: Numbered::default(), connected: Arc::default() }
+    }
+
+    fn open(&mut self, link: Link) -> Result<u32> {
+        self.opened.find_or_open(link, || Ok((link, None)))
+    }
+
+    #[inline]
+    fn get(&mut self, number: u32) -> Option<&mut T> {
+        let (link, end) = &mut self.opened[number];
+        if end.is_none() {
+            *end = self.connected.lock().remove(link);
+        }
+        end.as_mut()
+    }
+
+    fn ready(&self, number: u32) -> &T {
+        self.opened[number].1.as_ref().expect("the end was found ready")
+    }
+}
+
+pub struct Remote {
+    /// First, so that its thread stops delivering before the ends go.
+    network: Network,
+    senders: Ends<Sender>,
+    receivers: Ends<Receiver>,
+    /// The senders whose messages have not all left.
+    busy: Vec<u32>,
+}
+
+impl Remote {
+    /// Collective.
+    pub fn open(peers: &mut Peers, settings: &Settings, message_bytes: usize) -> Result<Self> {
+        let (senders, receivers) = (Ends::new(), Ends::new());
+        let (for_senders, for_receivers) = (senders.connected.clone(), receivers.connected.clone());
+        let deliver = move |Connected { link, end, name, .. }| {
+            match end {
+                End::Outlet(outlet) => {
+                    let sender = Sender::new(outlet, name, message_bytes)?;
+                    for_senders.lock().insert(link, sender);
+                }
+                End::Inlet(inlet) => {
+                    let receiver = Receiver::new(inlet, name, link.peer, message_bytes)?;
+                    for_receivers.lock().insert(link, receiver);
+                }
+            }
+            Ok(())
+        };
+        // Each rank of a host starts at another NIC.
+        let (rank, hosts) = (peers.rank(), peers.hosts());
+        let seat = hosts.ranks_of(hosts.of(rank)).partition_point(|&other| other < rank);
+        let pick = |nics: &[Nic]| (0..nics.len()).map(|turn| (seat + turn) % nics.len()).collect();
+        let network = Network::open(peers, settings, pick, deliver)?;
+        Ok(Self { network, senders, receivers, busy: Vec::new() })
+    }
+
+    pub fn open_sender(&mut self, link: Link) -> Result<u32> {
+        self.network.connect(link);
+        self.senders.open(link)
+    }
+
+    pub fn open_receiver(&mut self, link: Link) -> Result<u32> {
+        self.receivers.open(link)
+    }
+
+    pub fn has_room(&mut self, sender: u32) -> bool {
+        self.senders.get(sender).is_some_and(|sender| sender.has_room())
+    }
+
+    /// Where to write a message, once there is room.
+    pub fn slot(&self, sender: u32) -> *mut u8 {
+        self.senders.ready(sender).slot()
+    }
+
+    /// # Safety
+    /// As for [`Sender::send`].
+    pub unsafe fn send(&mut self, number: u32, fingerprint: u32, body: *const [u8]) -> Result<()> {
+        let sender = self.senders.get(number).expect("it has room");
+        let was_idle = sender.is_idle();
+        // SAFETY: the caller vouches for it.
+        unsafe { sender.send(fingerprint, body)? };
+        if was_idle && !sender.is_idle() {
+            self.busy.push(number);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Receiver::poll`].
+    pub unsafe fn has_message(
+        &mut self,
+        receiver: u32,
+        fingerprint: u32,
+        bytes: usize,
+        landing: Option<*mut u8>,
+    ) -> Result<bool> {
+        let Some(receiver) = self.receivers.get(receiver) else { return Ok(false) };
+        // SAFETY: the caller vouches for it.
+        unsafe { receiver.poll(fingerprint, bytes, landing) }
+    }
+
+    /// Where the message that has arrived lies.
+    pub fn message(&self, receiver: u32) -> *const u8 {
+        self.receivers.ready(receiver).message()
+    }
+
+    pub fn release(&mut self, receiver: u32) -> Result<()> {
+        self.receivers.get(receiver).expect("it has a message").release()
+    }
+
+    /// Pushes on the messages that have not left. Nobody does so between calls, so a call is not
+    /// over until this has finished.
+    pub fn drive(&mut self) -> Result<Progress> {
+        let mut moved = false;
+        for place in (0..self.busy.len()).rev() {
+            let sender = self.senders.get(self.busy[place]).expect("it has sent");
+            moved |= sender.drive()?;
+            if sender.is_idle() {
+                self.busy.swap_remove(place);
+            }
+        }
+        Ok(Progress { moved, finished: self.busy.is_empty() })
+    }
+}

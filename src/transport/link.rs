@@ -1,0 +1,216 @@
+//! How the two ends of one link connect and prove it.
+//!
+//! The sender wants a link, the receiver offers a handle, the sender connects and sends the proof,
+//! and the receiver says that it came. Only the receiver decides that an attempt has failed, so
+//! the ends cannot settle on different nets.
+
+use std::time::{Duration, Instant};
+
+use oxccl_plan::Link;
+use serde::{Deserialize, Serialize};
+
+use super::choice::Path;
+use super::net::{Endpoint, Handle, Inlet, Memory, Outlet, Pending, Span};
+use super::network::{Connected, End};
+use super::pages::Pages;
+use crate::control::Key;
+use crate::error::{Error, OrSystem, Result, fail};
+
+/// Several packets of the largest size in common use, so that a wrong MTU shows now.
+const PROOF_BYTES: usize = 20 << 10;
+
+/// What is the same for all of a rank's links.
+pub struct Terms {
+    pub rank: u32,
+    pub key: Key,
+    /// To be tried in this order, which all ranks share.
+    pub paths: Vec<Path>,
+    pub patience: Duration,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Letter {
+    Want,
+    Offer(Offer),
+    Trouble { path: usize, cause: String },
+    Proved,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Offer {
+    path: usize,
+    handle: Vec<u8>,
+    nonce: Key,
+}
+
+/// Bytes that only a holder of the key can make, and that suit only this attempt.
+fn fill_with_proof(bytes: &mut [u8], key: Key, nonce: &Key) {
+    let key = key.derive(b"link proof");
+    blake3::Hasher::new_keyed(key.as_bytes()).update(nonce.as_bytes()).finalize_xof().fill(bytes);
+}
+
+/// One try at one end: connecting, and then posting the proof or room for it.
+struct Attempt<E: ?Sized> {
+    pending: Option<Pending<E>>,
+    /// Ahead of `proof`, so that it is dropped first.
+    end: Option<(Box<E>, Span)>,
+    is_posted: bool,
+    proof: Pages,
+}
+
+impl<E: Endpoint + ?Sized> Attempt<E> {
+    fn new(pending: Pending<E>) -> Result<Self> {
+        let proof = Pages::new(PROOF_BYTES)?;
+        Ok(Self { pending: Some(pending), end: None, is_posted: false, proof })
+    }
+
+    /// The end, once the proof's memory is posted on it.
+    fn posted(&mut self) -> Result<Option<&mut E>> {
+        if let Some(pending) = &mut self.pending
+            && let Some(mut end) = pending()?
+        {
+            let (address, bytes) = (self.proof.address(), PROOF_BYTES);
+            // SAFETY: the pages are host memory, and outlive the end or its registration.
+            let region = unsafe { end.register(address, bytes, Memory::Host)? };
+            (self.pending, self.end) = (None, Some((end, Span { region, address, bytes })));
+        }
+        let Some((end, span)) = &mut self.end else { return Ok(None) };
+        // SAFETY: the span is the whole region, which is not touched until it has been polled.
+        self.is_posted = self.is_posted || unsafe { end.post(*span)? };
+        Ok(self.is_posted.then_some(end))
+    }
+
+    /// The proof has been polled.
+    fn finish(mut self) -> Box<E> {
+        let (mut end, span) = self.end.take().expect("the proof went over this end");
+        end.deregister(span.region);
+        end
+    }
+}
+
+fn name(from: u32, to: u32, path: &Path, link: Link) -> String {
+    let (net, nic) = (path.net.name(), &path.nic(link).name);
+    format!("the link from rank {from} to rank {to} over {net} ({nic})")
+}
+
+/// The receiving end.
+pub struct Listener {
+    link: Link,
+    path: usize,
+    attempt: Option<(Attempt<dyn Inlet>, Key, Instant)>,
+}
+
+impl Listener {
+    pub fn new(link: Link) -> Self {
+        Self { link, path: 0, attempt: None }
+    }
+
+    pub fn advance(&mut self, terms: &Terms, post: &dyn Fn(Letter)) -> Result<Option<Connected>> {
+        match self.is_proved(terms, post) {
+            Ok(true) => post(Letter::Proved),
+            Ok(false) => return Ok(None),
+            Err(cause) => return self.give_up(terms, self.path, &cause.to_string()).map(|()| None),
+        }
+        let (attempt, ..) = self.attempt.take().expect("an attempt was proved");
+        let (link, end) = (self.link, End::Inlet(attempt.finish()));
+        let nic = terms.paths[self.path].nic(link).clone();
+        Ok(Some(Connected { link, end, nic, name: self.name(terms) }))
+    }
+
+    fn is_proved(&mut self, terms: &Terms, post: &dyn Fn(Letter)) -> Result<bool> {
+        let Some((attempt, nonce, since)) = &mut self.attempt else {
+            let (path, nonce) = (&terms.paths[self.path], Key::random().or_cannot("draw a nonce")?);
+            let (handle, pending) = path.net.listen(path.nic_number(self.link), self.link)?;
+            self.attempt = Some((Attempt::new(pending)?, nonce, Instant::now()));
+            post(Letter::Offer(Offer { path: self.path, handle: handle.into(), nonce }));
+            return Ok(false);
+        };
+        let Some(bytes) = attempt.posted()?.map(Inlet::poll).transpose()?.flatten() else {
+            if since.elapsed() > terms.patience {
+                let missing = if attempt.end.is_some() { "data" } else { "connection" };
+                fail!(System, "no {missing} came within {:?}", terms.patience);
+            }
+            return Ok(false);
+        };
+        let mut expected = vec![0; PROOF_BYTES];
+        fill_with_proof(&mut expected, terms.key, nonce);
+        if bytes != PROOF_BYTES || *attempt.proof.bytes() != expected {
+            fail!(System, "the first message arrived damaged, or came from a stranger");
+        }
+        Ok(true)
+    }
+
+    /// Moves on from `path` to the next, or fails if there is none.
+    pub fn give_up(&mut self, terms: &Terms, path: usize, cause: &str) -> Result<()> {
+        if path != self.path {
+            return Ok(());
+        }
+        let failure = format!("cannot connect {}: {cause}", self.name(terms));
+        let Some(next) = terms.paths.get(path + 1) else {
+            fail!(System, "{failure}; {}", terms.paths[path].net.advice());
+        };
+        tracing::warn!("{failure}; it falls back to {}", next.net.name());
+        (self.path, self.attempt) = (path + 1, None);
+        Ok(())
+    }
+
+    fn name(&self, terms: &Terms) -> String {
+        name(self.link.peer, terms.rank, &terms.paths[self.path], self.link)
+    }
+}
+
+/// The sending end, for one offer.
+pub struct Caller {
+    link: Link,
+    offer: Offer,
+    attempt: Option<Attempt<dyn Outlet>>,
+    /// Whether the proof has left, or why it will not.
+    outcome: Result<bool>,
+    is_confirmed: bool,
+}
+
+impl Caller {
+    pub fn new(link: Link, offer: Offer) -> Self {
+        Self { link, offer, attempt: None, outcome: Ok(false), is_confirmed: false }
+    }
+
+    /// The receiver has the proof.
+    pub fn confirm(&mut self) {
+        self.is_confirmed = true;
+    }
+
+    pub fn advance(&mut self, terms: &Terms, post: &dyn Fn(Letter)) -> Result<Option<Connected>> {
+        let (link, path) = (self.link, &terms.paths[self.offer.path]);
+        if matches!(self.outcome, Ok(false)) {
+            self.outcome = self.send_proof(path, terms.key).inspect_err(|cause| {
+                post(Letter::Trouble { path: self.offer.path, cause: cause.to_string() });
+            });
+        }
+        if !self.is_confirmed {
+            return Ok(None);
+        }
+        let name = name(terms.rank, link.peer, path, link);
+        let has_left = (self.outcome.clone())
+            .map_err(|cause| Error::new(cause.code(), format!("{name} failed: {cause}")))?;
+        Ok(self.attempt.take_if(|_| has_left).map(|attempt| {
+            let (end, nic) = (End::Outlet(attempt.finish()), path.nic(link).clone());
+            Connected { link, end, nic, name }
+        }))
+    }
+
+    fn send_proof(&mut self, path: &Path, key: Key) -> Result<bool> {
+        let attempt = match &mut self.attempt {
+            Some(attempt) => attempt,
+            none => {
+                let Ok(handle) = Handle::try_from(&self.offer.handle[..]) else {
+                    fail!(Internal, "the handle has {} bytes", self.offer.handle.len());
+                };
+                let pending = path.net.connect(path.nic_number(self.link), self.link, &handle)?;
+                let mut attempt = Attempt::new(pending)?;
+                fill_with_proof(attempt.proof.bytes(), key, &self.offer.nonce);
+                none.insert(attempt)
+            }
+        };
+        attempt.posted()?.map_or(Ok(false), Outlet::poll)
+    }
+}

@@ -1,0 +1,14 @@
+//! Links between ranks that share no memory. `docs/network.md` describes them.
+
+mod choice;
+mod link;
+mod net;
+mod network;
+mod pages;
+mod plugin;
+mod tcp;
+
+pub use choice::survey;
+pub use net::{Endpoint, Inlet, Memory, Nic, Outlet, Region, Span};
+pub use network::{Connected, End, Network};
+pub use pages::Pages;

@@ -1,0 +1,146 @@
+//! The one interface to every kind of network, shaped like NCCL's net plugins.
+//!
+//! A connection is one-way, and nothing blocks. Messages match in the order posted and are polled
+//! in that order, so there are no tags or requests.
+
+use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
+
+use oxccl_plan::Link;
+
+use crate::error::Result;
+
+/// What a listener gives out, and a connection to it needs.
+pub type Handle = [u8; oxccl_net_abi::HANDLE_SIZE];
+
+/// A network device.
+#[derive(Clone, Debug, Default)]
+pub struct Nic {
+    pub name: String,
+    /// Its folder in sysfs, unless it is virtual.
+    pub pci_path: Option<PathBuf>,
+    pub megabits_per_second: u32,
+    /// Whether it takes [`Memory::Cuda`].
+    pub takes_cuda: bool,
+    /// Whether it takes [`Memory::DmaBuf`].
+    pub takes_dma_buf: bool,
+    /// Whether GPU memory needs [`Inlet::flush`] on every kind of GPU.
+    pub forces_flush: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Memory<'a> {
+    Host,
+    Cuda,
+    /// GPU memory that starts at `offset` in `file`.
+    DmaBuf {
+        file: BorrowedFd<'a>,
+        offset: u64,
+    },
+}
+
+/// Memory that one end has registered. Dropping the end deregisters it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Region(pub(super) usize);
+
+/// A range within a region.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    pub region: Region,
+    pub address: usize,
+    pub bytes: usize,
+}
+
+impl Span {
+    pub(super) fn start(self) -> *mut u8 {
+        self.address as *mut u8
+    }
+}
+
+pub trait Net: Send + Sync {
+    /// What `NCCL_NET` calls it.
+    fn name(&self) -> &str;
+    /// Not empty.
+    fn nics(&self) -> &[Nic];
+    /// What a user can do about a link that will not connect.
+    fn advice(&self) -> &str;
+    fn listen(&self, nic: usize, link: Link) -> Result<(Handle, Pending<dyn Inlet>)>;
+    fn connect(&self, nic: usize, link: Link, handle: &Handle) -> Result<Pending<dyn Outlet>>;
+}
+
+/// A connection in the making: call it until it gives its end.
+pub type Pending<End> = Box<dyn FnMut() -> Result<Option<Box<End>>> + Send>;
+
+/// What both ends of a connection do. After an error, an end is only dropped.
+pub trait Endpoint: Send {
+    /// # Safety
+    /// The memory is of that kind, and outlives this end or else its registration.
+    unsafe fn register(&mut self, address: usize, bytes: usize, kind: Memory<'_>)
+    -> Result<Region>;
+
+    /// Nothing in the region is posted.
+    fn deregister(&mut self, region: Region);
+
+    /// Queues a message to send, or room for one to arrive. `false` means "try again later".
+    /// At most 8 may be queued, and a message may be shorter than its room but not longer.
+    ///
+    /// # Safety
+    /// The span is within its region, and is left alone until polling says that it is done.
+    unsafe fn post(&mut self, span: Span) -> Result<bool>;
+}
+
+pub trait Outlet: Endpoint {
+    /// Advances the queue, and says whether its oldest message has now left it.
+    fn poll(&mut self) -> Result<bool>;
+
+    /// As [`Endpoint::post`], for a message of which only the first `head` bytes are in the span so
+    /// far. The rest are at `body`. Whatever the result, they are not read there again, and after
+    /// `false` the span is complete.
+    ///
+    /// # Safety
+    /// As for `post`, with host memory; `body` is valid for the rest and apart from the span.
+    unsafe fn post_from(&mut self, span: Span, head: usize, body: *const u8) -> Result<bool> {
+        // SAFETY: the caller vouches for both ranges.
+        unsafe {
+            span.start().add(head).copy_from_nonoverlapping(body, span.bytes - head);
+            self.post(span)
+        }
+    }
+}
+
+pub trait Inlet: Endpoint {
+    /// The length of the message in the oldest posted span, once it is all there.
+    fn poll(&mut self) -> Result<Option<usize>>;
+
+    /// As [`Self::poll`], for a message of `head` bytes, which land in `oldest`, and then exactly
+    /// `body`. Any other length counts as an error: it spoils `body` and this end.
+    ///
+    /// # Safety
+    /// `oldest` starts the oldest posted span, in host memory. `body` is valid, and either apart from
+    /// the span or directly after its head. Until the message is there, it is polled only so.
+    unsafe fn poll_into(
+        &mut self,
+        oldest: Span,
+        head: usize,
+        body: *mut [u8],
+    ) -> Result<Option<usize>> {
+        let arrived = self.poll()?;
+        let rest = oldest.start().wrapping_add(head);
+        if arrived == Some(head + body.len()) && rest != body.cast() {
+            // SAFETY: the message is in the span, and the caller vouches for the body.
+            unsafe { rest.copy_to_nonoverlapping(body.cast(), body.len()) };
+        }
+        Ok(arrived)
+    }
+
+    /// Makes a message that has arrived in GPU memory visible to the GPU. Call it with the same
+    /// span until it says that this is so.
+    fn flush(&mut self, _arrived: Span) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// Whether messages can wait in the net itself, so that posting ahead gains nothing.
+    fn holds_messages(&self) -> bool {
+        false
+    }
+}

@@ -1,0 +1,236 @@
+//! One rank's connections, which are made on first use and then handed to its executor.
+//!
+//! A thread makes them, so that a link does not wait for its receiver to make the matching call.
+//! It exists only while there are some to make.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use oxccl_plan::Link;
+use parking_lot::{Condvar, Mutex};
+
+use super::choice::{self, Path};
+use super::link::{Caller, Letter, Listener, Terms};
+use super::net::{Inlet, Nic, Outlet};
+use crate::config::Settings;
+use crate::control::{Mailbox, Peers};
+use crate::error::{Code, Error, OrSystem, Result, catch};
+use crate::log;
+
+/// How long a link has to connect and carry its proof, unless `OXCCL_TIMEOUT` is less.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// Nets give nothing to sleep on, so the thread polls: often at first, and then less.
+const PAUSES: std::ops::RangeInclusive<Duration> =
+    Duration::from_micros(50)..=Duration::from_millis(10);
+/// How long the thread waits for more work before it ends.
+const LINGER: Duration = Duration::from_millis(100);
+
+pub enum End {
+    Outlet(Box<dyn Outlet>),
+    Inlet(Box<dyn Inlet>),
+}
+
+/// One end of a link that has carried its proof.
+pub struct Connected {
+    pub link: Link,
+    pub end: End,
+    /// This end's. After a fallback it is not one of [`Network::nics`], and takes only host memory.
+    pub nic: Nic,
+    /// "the link from rank 0 to rank 1 over IB (mlx5_0)", for errors.
+    pub name: String,
+}
+
+pub struct Network(Arc<Shared>);
+
+struct Shared {
+    terms: Terms,
+    mailbox: Mailbox,
+    deliver: Box<dyn Fn(Connected) -> Result<()> + Send + Sync>,
+    desk: Mutex<Desk>,
+    news: Condvar,
+}
+
+#[derive(Default)]
+struct Desk {
+    asked_for: HashSet<Link>,
+    letters: Vec<(u32, Vec<u8>)>,
+    thread: Option<JoinHandle<()>>,
+    is_staffed: bool,
+    is_closed: bool,
+}
+
+impl Network {
+    /// Collective: agrees on the nets to use.
+    ///
+    /// `pick` gives the numbers of the NICs that this rank should use, which its channels take in
+    /// turn. `deliver` gets the ends that this rank asks for and those that peers open towards it,
+    /// on a thread of the network's; its error fails the communicator.
+    pub fn open(
+        peers: &mut Peers,
+        settings: &Settings,
+        pick: impl Fn(&[Nic]) -> Vec<usize>,
+        deliver: impl Fn(Connected) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let patience = settings.timeout.map_or(PATIENCE, |timeout| timeout.min(PATIENCE));
+        let nets = choice::agree(peers, settings, patience)?;
+        let terms = Terms {
+            rank: peers.rank(),
+            key: peers.link_key(),
+            paths: nets.into_iter().map(|net| Path::new(net, &pick)).collect(),
+            patience,
+        };
+        tracing::info!("rank {} reaches other hosts through {}", terms.rank, terms.paths[0]);
+        let (mailbox, deliver) = (peers.mailbox(), Box::new(deliver));
+        let (desk, news) = Default::default();
+        let shared = Arc::new(Shared { terms, mailbox, deliver, desk, news });
+        let weak = Arc::downgrade(&shared);
+        shared.mailbox.on_message(move |from, letter| Shared::receive(&weak, from, letter));
+        Ok(Self(shared))
+    }
+
+    /// The net that links try first. The same on all ranks.
+    pub fn name(&self) -> &str {
+        self.0.terms.paths[0].net.name()
+    }
+
+    /// The NICs of that net that were picked.
+    pub fn nics(&self) -> impl Iterator<Item = &Nic> {
+        self.0.terms.paths[0].nics()
+    }
+
+    /// Starts to connect a link from this rank, unless that has been done. It does not block.
+    pub fn connect(&self, link: Link) {
+        if self.0.desk.lock().asked_for.insert(link) {
+            self.0.post(link, &Letter::Want);
+        }
+    }
+}
+
+impl Drop for Network {
+    /// Nothing is delivered afterwards.
+    fn drop(&mut self) {
+        let mut desk = self.0.desk.lock();
+        desk.is_closed = true;
+        let thread = desk.thread.take();
+        drop(desk);
+        self.0.news.notify_one();
+        let _ = thread.map(JoinHandle::join);
+    }
+}
+
+impl Shared {
+    fn post(&self, link: Link, letter: &Letter) {
+        let bytes = postcard::to_stdvec(&(link.channel, letter)).expect("a letter is plain data");
+        self.mailbox.post(link.peer, bytes);
+    }
+
+    /// Runs on the control thread, which must not wait for a net.
+    fn receive(this: &Weak<Self>, from: u32, letter: Vec<u8>) {
+        let Some(this) = this.upgrade() else { return };
+        let mut desk = this.desk.lock();
+        if desk.is_closed {
+            return;
+        }
+        desk.letters.push((from, letter));
+        this.news.notify_one();
+        if std::mem::replace(&mut desk.is_staffed, true) {
+            return;
+        }
+        let shared = this.clone();
+        // It inherits the control thread's blocked signals.
+        let spawned = std::thread::Builder::new().name("oxccl-connect".into()).spawn(move || {
+            if let Err(error) = log::scoped(|| catch(|| shared.serve())) {
+                shared.mailbox.fail(error);
+            }
+        });
+        match spawned.or_cannot("start a thread to connect network links") {
+            Ok(thread) => desk.thread = Some(thread),
+            Err(error) => {
+                drop(desk);
+                this.mailbox.fail(error);
+            }
+        }
+    }
+
+    fn serve(&self) -> Result<()> {
+        let mut work = Work::default();
+        let mut last_letter = Instant::now();
+        loop {
+            let mut desk = self.desk.lock();
+            if desk.letters.is_empty() && !desk.is_closed {
+                let pause = (last_letter.elapsed() / 8).clamp(*PAUSES.start(), *PAUSES.end());
+                self.news.wait_for(&mut desk, if work.is_done() { LINGER } else { pause });
+            }
+            if desk.is_closed || (desk.letters.is_empty() && work.is_done()) {
+                desk.is_staffed = false;
+                return Ok(());
+            }
+            let letters = std::mem::take(&mut desk.letters);
+            drop(desk);
+            for (peer, bytes) in letters {
+                let (channel, letter) = postcard::from_bytes(&bytes).map_err(|cause| {
+                    Error::new(Code::Internal, format!("bad letter from rank {peer}: {cause}"))
+                })?;
+                work.read(self, Link { peer, channel }, letter)?;
+                last_letter = Instant::now();
+            }
+            work.advance(self)?;
+        }
+    }
+}
+
+/// The links that are being connected.
+#[derive(Default)]
+struct Work {
+    listeners: HashMap<Link, Listener>,
+    callers: HashMap<Link, Caller>,
+}
+
+impl Work {
+    fn is_done(&self) -> bool {
+        self.listeners.is_empty() && self.callers.is_empty()
+    }
+
+    fn read(&mut self, shared: &Shared, link: Link, letter: Letter) -> Result<()> {
+        let terms = &shared.terms;
+        match letter {
+            Letter::Want => drop(self.listeners.insert(link, Listener::new(link))),
+            Letter::Offer(offer) => drop(self.callers.insert(link, Caller::new(link, offer))),
+            Letter::Trouble { path, cause } => {
+                if let Some(listener) = self.listeners.get_mut(&link) {
+                    listener.give_up(terms, path, &cause)?;
+                }
+            }
+            Letter::Proved => {
+                if let Some(caller) = self.callers.get_mut(&link) {
+                    caller.confirm();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn advance(&mut self, shared: &Shared) -> Result<()> {
+        let terms = &shared.terms;
+        advance_each(&mut self.listeners, shared, |listener, post| listener.advance(terms, post))?;
+        advance_each(&mut self.callers, shared, |caller, post| caller.advance(terms, post))
+    }
+}
+
+/// Delivers and forgets the ends that are ready.
+fn advance_each<Side>(
+    sides: &mut HashMap<Link, Side>,
+    shared: &Shared,
+    advance: impl Fn(&mut Side, &dyn Fn(Letter)) -> Result<Option<Connected>>,
+) -> Result<()> {
+    let mut ready = Vec::new();
+    for (&link, side) in sides.iter_mut() {
+        ready.extend(advance(side, &|letter| shared.post(link, &letter))?);
+    }
+    ready.into_iter().try_for_each(|connected| {
+        sides.remove(&connected.link);
+        (shared.deliver)(connected)
+    })
+}

@@ -1,0 +1,135 @@
+//! Nets that come as NCCL plugins: ours for InfiniBand, and those of vendors.
+
+mod ends;
+mod logger;
+mod table;
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+use oxccl_plan::Link;
+use parking_lot::Mutex;
+
+use self::table::Table;
+use super::net::{Handle, Inlet, Net, Nic, Outlet, Pending};
+use crate::error::{Code, Error, Result, fail};
+
+const INFINIBAND_FILE: &str = "liboxccl_net_ib.so";
+
+/// By the address of the library. A plugin starts once and is never unloaded, as it may have threads.
+static STARTED: Mutex<BTreeMap<usize, Result<Arc<Plugin>>>> = Mutex::new(BTreeMap::new());
+
+/// A plugin that is loaded, and perhaps not started.
+pub struct Loaded {
+    library: usize,
+    table: Table,
+}
+
+impl Loaded {
+    /// An entry of `NCCL_NET_PLUGIN`.
+    pub fn named(entry: &str) -> Result<Self> {
+        let short_for = (!entry.contains('/')).then(|| format!("libnccl-net-{entry}.so").into());
+        Self::first_of([entry.into()].into_iter().chain(short_for))
+    }
+
+    /// Ours lies beside this library, or in `lib` if this is the command in `bin`.
+    pub fn infiniband() -> Result<Self> {
+        let folders = own_folder().map(|folder| [folder.join("../lib"), folder]);
+        let beside = folders.into_iter().flatten().rev().map(|folder| folder.join(INFINIBAND_FILE));
+        Self::first_of(beside.filter(|file| file.exists()).chain([INFINIBAND_FILE.into()]))
+    }
+
+    fn first_of(files: impl Iterator<Item = PathBuf>) -> Result<Self> {
+        let mut causes = Vec::new();
+        for file in files {
+            // SAFETY: the user or the installation named this library as a plugin.
+            match unsafe { Library::open(Some(&file), RTLD_NOW | RTLD_LOCAL) } {
+                Ok(library) => return Self::read(library, &file),
+                Err(cause) => {
+                    causes.push(std::error::Error::source(&cause).unwrap_or(&cause).to_string());
+                }
+            }
+        }
+        Err(Error::new(Code::System, causes.join("; ")))
+    }
+
+    fn read(library: Library, file: &Path) -> Result<Self> {
+        let handle = library.into_raw();
+        // SAFETY: the handle was just taken from an open library.
+        let library = Box::leak(Box::new(unsafe { Library::from_raw(handle) }.into()));
+        let Some(table) = Table::find(library) else {
+            fail!(
+                System,
+                "{} has no complete ncclNetPlugin table of version 6 to 12",
+                file.display()
+            );
+        };
+        Ok(Self { library: handle as usize, table })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.table.name
+    }
+
+    pub fn start(self) -> Result<Arc<Plugin>> {
+        let Self { library, mut table } = self;
+        let start = || {
+            let nics = table.start()?;
+            if nics.is_empty() {
+                fail!(System, "it found no device");
+            }
+            tracing::info!("started the net plugin {}, version {}", table.name, table.version);
+            Ok(Arc::new(Plugin { table: Box::leak(table.into()), nics }))
+        };
+        STARTED.lock().entry(library).or_insert_with(start).clone()
+    }
+}
+
+/// Of the file that holds this code, with links followed.
+fn own_folder() -> Option<PathBuf> {
+    // SAFETY: zeroes are a valid `Dl_info`, and a name that `dladdr` gives is a terminated string.
+    let name = unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(own_folder as *const _, &mut found);
+        found.dli_fname.as_ref().map(|name| CStr::from_ptr(name))?
+    };
+    // A program is named as it was started, perhaps through `PATH`.
+    let file = Path::new(OsStr::from_bytes(name.to_bytes())).canonicalize();
+    Some(file.or_else(|_| std::env::current_exe()).ok()?.parent()?.into())
+}
+
+pub struct Plugin {
+    table: &'static Table,
+    nics: Vec<Nic>,
+}
+
+impl Net for Plugin {
+    fn name(&self) -> &str {
+        &self.table.name
+    }
+
+    fn nics(&self) -> &[Nic] {
+        &self.nics
+    }
+
+    fn advice(&self) -> &str {
+        match self.name() {
+            "IB" => {
+                "NCCL_IB_HCA and NCCL_IB_GID_INDEX choose the port, and NCCL_NET=Socket uses TCP"
+            }
+            _ => "NCCL_NET_PLUGIN chooses the plugin, and NCCL_NET=Socket uses TCP",
+        }
+    }
+
+    fn listen(&self, nic: usize, _: Link) -> Result<(Handle, Pending<dyn Inlet>)> {
+        ends::listen(self.table, nic as _)
+    }
+
+    fn connect(&self, nic: usize, _: Link, handle: &Handle) -> Result<Pending<dyn Outlet>> {
+        Ok(ends::connect(self.table, nic as _, *handle))
+    }
+}

@@ -1,0 +1,267 @@
+//! A plugin's functions, with the differences between the versions of their table taken out.
+//!
+//! Every `unsafe` method asks the same: its handles came from this plugin and are live, and its
+//! memory is as `oxccl_net_abi` describes.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::os::fd::AsRawFd;
+use std::ptr::null_mut;
+
+use libloading::Library;
+use oxccl_net_abi::*;
+
+use super::logger::{checked, logger};
+use crate::error::{Result, fail};
+use crate::transport::net::{Handle, Memory, Nic, Span};
+
+enum Init {
+    V6(InitV6),
+    V10(InitV10),
+    V11(InitV11),
+}
+
+enum Listen {
+    V6(ListenV6),
+    V11(ListenV11),
+}
+
+enum Connect {
+    V6(ConnectV6),
+    V7(ConnectV7),
+    V10(ConnectV10),
+    V11(ConnectV11),
+}
+
+enum Accept {
+    V6(AcceptV6),
+    V7(AcceptV7),
+}
+
+enum Register {
+    V6(RegMr<c_int>),
+    V8(RegMr<usize>),
+}
+
+enum Post {
+    V6(IsendV6<c_int>, IrecvV6<c_int>),
+    V9(IsendV6<usize>, IrecvV6<usize>),
+    V10(IsendV10, IrecvV10),
+}
+
+pub struct Table {
+    pub name: String,
+    pub version: u32,
+    context: Opaque,
+    init: Init,
+    devices: Devices,
+    describe: Box<dyn Fn(c_int) -> Result<Nic>>,
+    listen: Listen,
+    connect: Connect,
+    accept: Accept,
+    register: Register,
+    register_dma_buf: Option<RegMrDmaBuf>,
+    post: Post,
+    pub deregister: DeregMr,
+    pub flush: Option<Iflush>,
+    pub test: Test,
+    pub close_send: Close,
+    pub close_recv: Close,
+    pub close_listen: Close,
+}
+
+// SAFETY: NCCL calls a plugin from many threads at once, each with comms of its own.
+unsafe impl Send for Table {}
+// SAFETY: as above.
+unsafe impl Sync for Table {}
+
+/// # Safety
+/// The pointer is null or a terminated string.
+unsafe fn text(pointer: *const c_char) -> Option<String> {
+    // SAFETY: the caller vouches for it.
+    (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned())
+}
+
+/// Returns from the caller if the library has this version: with `None` if a function is missing.
+macro_rules! try_version {
+    ($library:ident, $version:literal, $type:ty, $init:ident $listen:ident $connect:ident
+        $accept:ident $register:ident $post:ident $(, $device_type:ident $(, $force_flush:ident)?)?) => {
+        // SAFETY: the symbol of this name is a table of this type.
+        if let Ok(symbol) = unsafe { $library.get::<*const $type>(concat!("ncclNetPlugin_v", $version)) } {
+            // SAFETY: as above.
+            let table = unsafe { **symbol };
+            let (get_properties, has_dma_buf) = (table.get_properties?, table.reg_mr_dma_buf.is_some());
+            let describe = move |device| {
+                let mut found = Default::default();
+                // SAFETY: the plugin fills in the struct of its version.
+                checked("getProperties", || unsafe { get_properties(device, &raw mut found) })?;
+                $(if found.$device_type != DEVICE_HOST {
+                    fail!(InvalidUsage, "it needs code of its own in NCCL's kernels");
+                })?
+                // SAFETY: both are strings of the plugin's, or null.
+                let [name, pci_path] = [found.name, found.pci_path].map(|at| unsafe { text(at) });
+                Ok(Nic {
+                    name: name.unwrap_or_else(|| format!("device {device}")),
+                    pci_path: pci_path.map(Into::into),
+                    megabits_per_second: found.speed.try_into().unwrap_or(0),
+                    takes_cuda: found.ptr_support & PTR_CUDA != 0,
+                    takes_dma_buf: has_dma_buf && found.ptr_support & PTR_DMABUF != 0,
+                    forces_flush: false $($(|| found.$force_flush != 0)?)?,
+                })
+            };
+            return Some(Self {
+                // SAFETY: a table's name is a string.
+                name: unsafe { text(table.name) }?,
+                version: $version,
+                context: null_mut(),
+                init: Init::$init(table.init?),
+                devices: table.devices?,
+                describe: Box::new(describe),
+                listen: Listen::$listen(table.listen?),
+                connect: Connect::$connect(table.connect?),
+                accept: Accept::$accept(table.accept?),
+                register: Register::$register(table.reg_mr?),
+                register_dma_buf: table.reg_mr_dma_buf,
+                post: Post::$post(table.isend?, table.irecv?),
+                deregister: table.dereg_mr?,
+                flush: table.iflush,
+                test: table.test?,
+                close_send: table.close_send?,
+                close_recv: table.close_recv?,
+                close_listen: table.close_listen?,
+            });
+        }
+    };
+}
+
+/// Makes a call that gives an object, or null to ask for another call.
+fn object(name: &str, call: impl FnOnce(*mut Opaque) -> Status) -> Result<Option<Opaque>> {
+    let mut made: Opaque = null_mut();
+    checked(name, || call(&raw mut made))?;
+    Ok((!made.is_null()).then_some(made))
+}
+
+/// For the versions that take sizes as `int`.
+pub fn narrow(bytes: usize) -> c_int {
+    bytes.try_into().expect("a link's buffer is under 2 GiB")
+}
+
+impl Table {
+    /// The newest that the library has.
+    pub fn find(library: &'static Library) -> Option<Self> {
+        // The columns: init, listen, connect, accept, regMr, isend and irecv; then later properties.
+        try_version!(library, 12, NetV12, V11 V11 V11 V7 V8 V10, device_type, force_flush);
+        try_version!(library, 11, NetV11, V11 V11 V11 V7 V8 V10, device_type, force_flush);
+        try_version!(library, 10, NetV10, V10 V6 V10 V7 V8 V10, device_type, force_flush);
+        try_version!(library, 9, NetV9, V6 V6 V7 V7 V8 V9, device_type, force_flush);
+        try_version!(library, 8, NetV8, V6 V6 V7 V7 V8 V6, device_type);
+        try_version!(library, 7, NetV7, V6 V6 V7 V7 V6 V6, device_type);
+        try_version!(library, 6, NetV6, V6 V6 V6 V6 V6 V6);
+        None
+    }
+
+    /// Starts the plugin, and lists its devices.
+    pub fn start(&mut self) -> Result<Vec<Nic>> {
+        // A plugin may keep the pointer.
+        let config = || std::ptr::from_mut(Box::leak(Box::default()));
+        let (log, mut count) = (Some(logger()), 0);
+        // SAFETY: the logger and the configuration last for ever.
+        checked("init", || unsafe {
+            match self.init {
+                Init::V6(init) => init(log),
+                Init::V10(init) => init(log, None),
+                Init::V11(init) => init(&raw mut self.context, 0, config(), log, None),
+            }
+        })?;
+        // SAFETY: the plugin has started.
+        checked("devices", || unsafe { (self.devices)(&raw mut count) })?;
+        (0..count).map(&self.describe).collect()
+    }
+
+    pub fn listen(&self, device: c_int, handle: &mut Handle) -> Result<Opaque> {
+        let handle = handle.as_mut_ptr().cast();
+        // SAFETY: the handle is as large as a plugin may assume.
+        let listener = object("listen", |listener| unsafe {
+            match self.listen {
+                Listen::V6(listen) => listen(device, handle, listener),
+                Listen::V11(listen) => listen(self.context, device, handle, listener),
+            }
+        });
+        Ok(listener?.unwrap_or_default())
+    }
+
+    pub unsafe fn connect(&self, device: c_int, handle: &mut Handle) -> Result<Option<Opaque>> {
+        let (handle, on_gpu) = (handle.as_mut_ptr().cast(), &mut null_mut());
+        // SAFETY: the caller vouches for the handle.
+        object("connect", |comm| unsafe {
+            match self.connect {
+                Connect::V6(connect) => connect(device, handle, comm),
+                Connect::V7(connect) => connect(device, handle, comm, on_gpu),
+                Connect::V10(connect) => connect(device, &mut <_>::default(), handle, comm, on_gpu),
+                Connect::V11(connect) => connect(self.context, device, handle, comm, on_gpu),
+            }
+        })
+    }
+
+    pub unsafe fn accept(&self, listener: Opaque) -> Result<Option<Opaque>> {
+        // SAFETY: the caller vouches for the listener.
+        object("accept", |comm| unsafe {
+            match self.accept {
+                Accept::V6(accept) => accept(listener, comm),
+                Accept::V7(accept) => accept(listener, comm, &mut null_mut()),
+            }
+        })
+    }
+
+    pub unsafe fn register(
+        &self,
+        comm: Opaque,
+        data: *mut c_void,
+        bytes: usize,
+        memory: Memory<'_>,
+    ) -> Result<Opaque> {
+        let kind = if matches!(memory, Memory::Host) { PTR_HOST } else { PTR_CUDA };
+        // SAFETY: the caller vouches for the comm and the memory.
+        let region = object("regMr", |region| unsafe {
+            match (memory, &self.register) {
+                (Memory::DmaBuf { file, offset }, _) => {
+                    self.register_dma_buf.map_or(INVALID_USAGE, |register| {
+                        register(comm, data, bytes, kind, offset, file.as_raw_fd(), region)
+                    })
+                }
+                (_, Register::V6(register)) => register(comm, data, narrow(bytes), kind, region),
+                (_, Register::V8(register)) => register(comm, data, bytes, kind, region),
+            }
+        });
+        // Null is a good handle for a plugin that needs none.
+        Ok(region?.unwrap_or_default())
+    }
+
+    pub unsafe fn send(&self, comm: Opaque, span: Span) -> Result<Option<Opaque>> {
+        let (data, bytes, region) = (span.start().cast(), span.bytes, span.region.0 as Opaque);
+        // SAFETY: the caller vouches for the comm and the span.
+        object("isend", |request| unsafe {
+            match self.post {
+                Post::V6(send, _) => send(comm, data, narrow(bytes), 0, region, request),
+                Post::V9(send, _) => send(comm, data, bytes, 0, region, request),
+                Post::V10(send, _) => send(comm, data, bytes, 0, region, null_mut(), request),
+            }
+        })
+    }
+
+    pub unsafe fn receive(&self, comm: Opaque, span: Span) -> Result<Option<Opaque>> {
+        let (data, region) = (&mut span.start().cast(), &mut (span.region.0 as Opaque));
+        let (mut bytes, tag) = (span.bytes, &mut 0);
+        // SAFETY: the caller vouches for the comm and the span, which is the only one in each list.
+        object("irecv", |request| unsafe {
+            match self.post {
+                Post::V6(_, receive) => {
+                    receive(comm, 1, data, &mut narrow(bytes), tag, region, request)
+                }
+                Post::V9(_, receive) => receive(comm, 1, data, &mut bytes, tag, region, request),
+                Post::V10(_, receive) => {
+                    receive(comm, 1, data, &mut bytes, tag, region, &mut null_mut(), request)
+                }
+            }
+        })
+    }
+}

@@ -1,0 +1,187 @@
+//! The two ends of a link over TCP.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::ptr::slice_from_raw_parts_mut;
+use std::sync::Arc;
+
+use super::frame::{Frame, Way};
+use super::switchboard::Streams;
+use crate::error::{Code, Error, Result, fail};
+use crate::transport::net::{Endpoint, Inlet, Memory, Outlet, Region, Span};
+
+fn register(kind: Memory<'_>) -> Result<Region> {
+    match kind {
+        Memory::Host => Ok(Region::default()),
+        _ => fail!(Internal, "TCP takes only host memory"),
+    }
+}
+
+/// The first `bytes` of a span, as a message's two parts.
+fn parts(span: Span, bytes: usize) -> [*mut [u8]; 2] {
+    [bytes, 0].map(|bytes| slice_from_raw_parts_mut(span.start(), bytes))
+}
+
+impl Streams {
+    #[cold]
+    fn broken(&self, cause: io::Error) -> Error {
+        match cause.kind() {
+            ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
+                let why = "that rank has died, aborted or destroyed its communicator";
+                Error::new(Code::Remote, format!("{} closed the connection: {why}", self.peer))
+            }
+            _ => Error::new(Code::System, format!("lost the connection to {}: {cause}", self.peer)),
+        }
+    }
+
+    /// # Safety
+    /// As for [`Frame::advance`].
+    #[inline]
+    unsafe fn carry(&self, frame: &mut Frame, way: Way, parts: [*mut [u8]; 2]) -> Result<()> {
+        // SAFETY: the caller vouches for the parts.
+        unsafe { frame.advance(way, &self.sockets, parts) }.map_err(|cause| self.broken(cause))
+    }
+}
+
+pub struct Writer {
+    streams: Arc<Streams>,
+    /// Messages that the kernel has, and of which the poller has not heard.
+    sent: usize,
+    unsent: VecDeque<(Span, Frame)>,
+}
+
+impl Writer {
+    pub fn new(streams: Arc<Streams>) -> Self {
+        Self { streams, sent: 0, unsent: VecDeque::new() }
+    }
+}
+
+impl Endpoint for Writer {
+    unsafe fn register(&mut self, _: usize, _: usize, kind: Memory<'_>) -> Result<Region> {
+        register(kind)
+    }
+
+    fn deregister(&mut self, _: Region) {}
+
+    unsafe fn post(&mut self, span: Span) -> Result<bool> {
+        // SAFETY: the whole message is in the span, for which the caller vouches.
+        unsafe { self.post_from(span, span.bytes, span.start()) }
+    }
+}
+
+impl Outlet for Writer {
+    fn poll(&mut self) -> Result<bool> {
+        while let Some((span, frame)) = self.unsent.front_mut() {
+            // SAFETY: the span was posted, and holds all of its message that has not gone.
+            unsafe { self.streams.carry(frame, Way::Out, parts(*span, span.bytes))? };
+            if !frame.is_done() {
+                break;
+            }
+            self.unsent.pop_front();
+            self.sent += 1;
+        }
+        let has_left = self.sent > 0;
+        self.sent -= usize::from(has_left);
+        Ok(has_left)
+    }
+
+    /// Copies into the span only what the kernel does not take at once.
+    unsafe fn post_from(&mut self, span: Span, head: usize, body: *const u8) -> Result<bool> {
+        let mut frame = Frame::new(span.bytes, self.streams.sockets.len());
+        if self.unsent.is_empty() {
+            let body = slice_from_raw_parts_mut(body.cast_mut(), span.bytes - head);
+            // SAFETY: the caller vouches for both parts, which are only read.
+            unsafe { self.streams.carry(&mut frame, Way::Out, [parts(span, head)[0], body])? };
+        }
+        if frame.is_done() {
+            self.sent += 1;
+            return Ok(true);
+        }
+        for rest in frame.rest().map(|rest| rest.start.max(head)..rest.end) {
+            if !rest.is_empty() {
+                // SAFETY: the range is within the span and, less the head, within the body.
+                unsafe {
+                    let from = body.add(rest.start - head);
+                    span.start().add(rest.start).copy_from_nonoverlapping(from, rest.len());
+                }
+            }
+        }
+        self.unsent.push_back((span, frame));
+        Ok(true)
+    }
+}
+
+pub struct Reader {
+    streams: Arc<Streams>,
+    rooms: VecDeque<Span>,
+    /// Of the message for the first room.
+    frame: Option<Frame>,
+}
+
+impl Reader {
+    pub fn new(streams: Arc<Streams>) -> Self {
+        Self { streams, rooms: VecDeque::new(), frame: None }
+    }
+
+    fn finish_if_done(&mut self) -> Option<usize> {
+        let frame = self.frame.take_if(|frame| frame.is_done())?;
+        self.rooms.pop_front();
+        frame.length()
+    }
+}
+
+impl Endpoint for Reader {
+    unsafe fn register(&mut self, _: usize, _: usize, kind: Memory<'_>) -> Result<Region> {
+        register(kind)
+    }
+
+    fn deregister(&mut self, _: Region) {}
+
+    unsafe fn post(&mut self, span: Span) -> Result<bool> {
+        self.rooms.push_back(span);
+        Ok(true)
+    }
+}
+
+impl Inlet for Reader {
+    fn poll(&mut self) -> Result<Option<usize>> {
+        let Some(&room) = self.rooms.front() else { return Ok(None) };
+        // The length comes alone, as if its message were empty.
+        let frame = self.frame.get_or_insert_with(|| Frame::new(0, 1));
+        let bytes = match frame.length() {
+            Some(bytes) => bytes,
+            None => {
+                // SAFETY: an empty message needs no memory.
+                unsafe { self.streams.carry(frame, Way::In, parts(room, 0))? };
+                let Some(bytes) = frame.length() else { return Ok(None) };
+                if bytes > room.bytes {
+                    fail!(InvalidUsage, "a message of {bytes} bytes met room for {}", room.bytes);
+                }
+                *frame = Frame::after_length(bytes, self.streams.sockets.len());
+                bytes
+            }
+        };
+        // SAFETY: the room was posted, and the message fits it.
+        unsafe { self.streams.carry(frame, Way::In, parts(room, bytes))? };
+        Ok(self.finish_if_done())
+    }
+
+    /// Reads length, head and body with one system call, straight to where they belong.
+    unsafe fn poll_into(
+        &mut self,
+        oldest: Span,
+        head: usize,
+        body: *mut [u8],
+    ) -> Result<Option<usize>> {
+        let (expected, streams) = (head + body.len(), self.streams.sockets.len());
+        let frame = self.frame.get_or_insert_with(|| Frame::new(expected, streams));
+        // SAFETY: the caller vouches for both parts.
+        unsafe { self.streams.carry(frame, Way::In, [parts(oldest, head)[0], body])? };
+        let unexpected = frame.length().filter(|&bytes| bytes != expected);
+        Ok(unexpected.or_else(|| self.finish_if_done()))
+    }
+
+    fn holds_messages(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,108 @@
+//! The built-in net.
+//!
+//! The two links between a pair of ranks on one channel share their sockets. Acknowledgements then
+//! ride on the data that goes the other way, and are not packets of their own.
+
+mod ends;
+mod frame;
+mod switchboard;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use oxccl_plan::Link;
+use parking_lot::Mutex;
+
+use self::ends::{Reader, Writer};
+use self::switchboard::{Streams, Switchboard};
+use super::net::{Handle, Inlet, Net, Nic, Outlet, Pending};
+use crate::config::Settings;
+use crate::control::Peers;
+use crate::control::network::{self, Interface};
+use crate::error::Result;
+
+pub const NAME: &str = "Socket";
+const MAX_STREAMS: usize = 16;
+/// Enough to get past the limit that clouds put on one flow.
+const USUAL_STREAMS: usize = 4;
+/// Large jobs get fewer streams, so that one with a link to every rank stays near this many sockets.
+const SOCKET_BUDGET: usize = 256;
+
+pub struct Tcp {
+    nics: Vec<Nic>,
+    switchboard: Arc<Mutex<Switchboard>>,
+}
+
+/// Several only on request: a host's other interfaces need not reach its peers.
+fn interfaces(settings: &Settings) -> Result<Vec<Interface>> {
+    let mut found = network::interfaces(settings)?;
+    if settings.sockets.interface_names.as_ref().is_none_or(|names| names.starts_with('^')) {
+        found.truncate(1);
+    }
+    Ok(found)
+}
+
+pub fn nics(settings: &Settings) -> Result<Vec<Nic>> {
+    Ok(interfaces(settings)?.iter().map(describe).collect())
+}
+
+fn describe(interface: &Interface) -> Nic {
+    let folder = std::path::Path::new("/sys/class/net").join(&interface.name);
+    let speed = std::fs::read_to_string(folder.join("speed")).unwrap_or_default();
+    Nic {
+        name: interface.name.clone(),
+        pci_path: folder.join("device").canonicalize().ok(),
+        megabits_per_second: speed.trim().parse().unwrap_or(0),
+        ..Nic::default()
+    }
+}
+
+impl Tcp {
+    /// Collective: listens, and learns where the others do.
+    pub fn open(peers: &mut Peers, settings: &Settings, patience: Duration) -> Result<Self> {
+        let interfaces = interfaces(settings)?;
+        let usual = match interfaces[0].address.is_loopback() {
+            true => 1,
+            false => USUAL_STREAMS.min(SOCKET_BUDGET / peers.ranks() as usize),
+        };
+        let streams = settings.socket_streams.unwrap_or(usual).clamp(1, MAX_STREAMS);
+        let listen = |interface: &Interface| network::listen(interface.address, settings);
+        let listeners = interfaces.iter().map(listen).collect::<Result<_>>()?;
+        let switchboard = Switchboard::open(peers, listeners, streams, patience)?;
+        let nics = interfaces.iter().map(describe).collect();
+        Ok(Self { nics, switchboard: Arc::new(switchboard.into()) })
+    }
+
+    fn pending<End: ?Sized + 'static>(
+        &self,
+        link: Link,
+        end: fn(Arc<Streams>) -> Box<End>,
+    ) -> Pending<End> {
+        let switchboard = self.switchboard.clone();
+        Box::new(move || Ok(switchboard.lock().streams(link)?.map(end)))
+    }
+}
+
+/// A link's channel picks the listener, and all know each other's, so NIC and handle go unused.
+impl Net for Tcp {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn nics(&self) -> &[Nic] {
+        &self.nics
+    }
+
+    fn advice(&self) -> &str {
+        "NCCL_SOCKET_IFNAME chooses the interface, and OXCCL_PORT_RANGE keeps to the ports that a \
+         firewall lets through"
+    }
+
+    fn listen(&self, _nic: usize, link: Link) -> Result<(Handle, Pending<dyn Inlet>)> {
+        Ok(([0; _], self.pending::<dyn Inlet>(link, |streams| Box::new(Reader::new(streams)))))
+    }
+
+    fn connect(&self, _nic: usize, link: Link, _: &Handle) -> Result<Pending<dyn Outlet>> {
+        Ok(self.pending::<dyn Outlet>(link, |streams| Box::new(Writer::new(streams))))
+    }
+}
