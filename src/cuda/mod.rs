@@ -21,6 +21,7 @@ mod retire;
 mod sequence;
 mod signals;
 mod stream;
+mod survey;
 mod topology;
 mod work;
 
@@ -30,3 +31,5 @@ pub(crate) use enqueue::{Share, accept};
 pub(crate) use executor::Executor;
 pub use executor::preview;
 pub use signals::AbortHandle;
+pub use survey::{Survey, SurveyedGpu, survey};
+pub use topology::Route;

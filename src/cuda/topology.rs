@@ -87,10 +87,7 @@ impl Topology {
         let seats = peers.all_gather(&seat(device.gpu, resident_blocks, settings)?)?;
         let own = &seats[rank as usize];
 
-        let seen = match settings.peer_access_disabled {
-            true => vec![Route::Host; seats.len()],
-            false => routes_seen(device.gpu, own, &seats)?,
-        };
+        let seen = routes_seen(device.gpu, own, &seats, settings)?;
         let by_others = peers.all_gather(&seen)?;
         let routes =
             seen.iter().zip(&by_others).map(|(&ours, theirs)| ours.min(theirs[rank as usize]));
@@ -171,8 +168,17 @@ fn seat(gpu: Gpu, resident_blocks: u32, settings: &Settings) -> Result<Seat> {
     })
 }
 
+/// The routes from each of these GPUs to each, were there a rank on every one.
+pub(super) fn routes_among(gpus: &[Gpu], settings: &Settings) -> Result<Vec<Vec<Route>>> {
+    let seats = gpus.iter().map(|&gpu| seat(gpu, 0, settings)).collect::<Result<Vec<_>>>()?;
+    gpus.iter().zip(&seats).map(|(&gpu, own)| routes_seen(gpu, own, &seats, settings)).collect()
+}
+
 /// The best route to each rank, as far as this rank can tell.
-fn routes_seen(gpu: Gpu, own: &Seat, seats: &[Seat]) -> Result<Vec<Route>> {
+fn routes_seen(gpu: Gpu, own: &Seat, seats: &[Seat], settings: &Settings) -> Result<Vec<Route>> {
+    if settings.peer_access_disabled {
+        return Ok(vec![Route::Host; seats.len()]);
+    }
     let visible = Gpu::all()?.into_iter().map(|gpu| Ok((gpu.uuid()?, gpu)));
     let visible = visible.collect::<Result<Vec<_>>>()?;
     let route = |seat: &Seat| {

@@ -1,6 +1,7 @@
 //! The `oxccl` command. Each subcommand is a module with its `Args` and a `run`.
 
 mod bench;
+mod info;
 mod plans;
 mod run;
 mod size;
@@ -22,6 +23,7 @@ enum Command {
     Verify(verify::Args),
     Bench(bench::Args),
     Run(run::Args),
+    Info(info::Args),
     #[command(subcommand)]
     Plans(plans::Command),
 }
@@ -37,6 +39,7 @@ fn main() -> ExitCode {
         Command::Verify(args) => verify::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Run(args) => run::run(&args),
+        Command::Info(args) => info::run(&args),
         Command::Plans(command) => plans::run(&command),
     };
     outcome.unwrap_or_else(|error| {

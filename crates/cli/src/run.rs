@@ -37,7 +37,7 @@ pub fn run(args: &Args) -> Outcome {
     Err(format!("cannot run {}: {cause}", program.display()).into())
 }
 
-fn library() -> Result<PathBuf, Box<dyn std::error::Error>> {
+pub fn library() -> Result<PathBuf, Box<dyn std::error::Error>> {
     let program = std::env::current_exe()?;
     let [built, installed] = LIBRARY_PLACES.map(|place| program.with_file_name(place));
     built.canonicalize().or_else(|_| installed.canonicalize()).map_err(|_| {

@@ -1,11 +1,22 @@
 //! How every setting is read. A variable that is empty counts as unset.
 
+use std::cell::RefCell;
 use std::ffi::OsString;
 use std::fmt::Display;
 
 use crate::{Error, Result};
 
+thread_local!(static NAMES_READ: RefCell<Option<Vec<String>>> = const { RefCell::new(None) });
+
+/// Also gives the variables that `read` asked for, so that no list of them needs keeping.
+pub fn names_read_by<T>(read: impl FnOnce() -> T) -> (T, Vec<String>) {
+    NAMES_READ.set(Some(Vec::new()));
+    (read(), NAMES_READ.take().unwrap_or_default())
+}
+
 pub fn raw(name: &str) -> Option<OsString> {
+    // Thread-local storage is gone if the call comes from a destructor at exit.
+    let _ = NAMES_READ.try_with(|names| names.borrow_mut().as_mut().map(|n| n.push(name.into())));
     std::env::var_os(name).filter(|value| !value.is_empty())
 }
 

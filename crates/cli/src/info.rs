@@ -1,0 +1,182 @@
+//! `oxccl info`: what the library would find if it started here.
+
+use std::collections::BTreeSet;
+use std::error::Error;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use oxccl::config::{DeviceKind, LogSettings, Settings};
+use oxccl::cuda::{self, Route, SurveyedGpu};
+use oxccl::ffi::abi::{NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH};
+use oxccl::host::reduce::instruction_set;
+use oxccl::plans::{self, Sources};
+use oxccl_plan::catalog::Entry;
+use oxccl_socket::{SocketSettings, env, interfaces};
+
+use crate::{Outcome, printable, run};
+
+const PREFIXES: [&str; 3] = ["OXCCL_", "NCCL_", "MSCCL_"];
+
+type Lines = Result<Vec<String>, Box<dyn Error>>;
+
+/// Show the devices, links, plans and settings that the library would find
+///
+/// Exits with 1 if something there would keep a communicator from starting.
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: &Args) -> Outcome {
+    let (settings, read) = env::names_read_by(|| {
+        LogSettings::from_env();
+        Settings::from_env()
+    });
+    let mut page = Page { out: io::stdout().lock(), has_errors: false };
+    page.section("Library", library())?;
+    match settings {
+        Ok(settings) => {
+            describe_machine(&mut page, &settings)?;
+            page.section("Plans", describe_plans(&settings))?;
+            let is_ours = |name: &str| read.iter().any(|ours| ours == name);
+            page.section("Settings", Ok(variables(is_ours)))?;
+            let others = variables(|name| has_prefix(name) && !is_ours(name));
+            if !others.is_empty() {
+                page.section(
+                    "Ignored, unless a network plugin or the program reads them",
+                    Ok(others),
+                )?;
+            }
+        }
+        Err(error) => {
+            describe_machine(&mut page, &Settings::default())?;
+            page.section("Settings", Err(error.into()))?;
+        }
+    }
+    Ok(if page.has_errors { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+struct Page {
+    out: io::StdoutLock<'static>,
+    has_errors: bool,
+}
+
+impl Page {
+    /// An error takes the place of this section only.
+    fn section(&mut self, title: &str, lines: Lines) -> io::Result<()> {
+        self.has_errors |= lines.is_err();
+        let mut lines = lines.unwrap_or_else(|error| vec![format!("error: {error}")]);
+        if lines.is_empty() {
+            lines.push("none".into());
+        }
+        writeln!(self.out, "{title}")?;
+        lines.iter().try_for_each(|line| writeln!(self.out, "  {}", printable(line)))
+    }
+}
+
+fn library() -> Lines {
+    let release = env!("CARGO_PKG_VERSION");
+    Ok(vec![
+        format!("oxccl {release}, NCCL interface {NCCL_MAJOR}.{NCCL_MINOR}.{NCCL_PATCH}"),
+        run::library().map_or_else(|error| error.to_string(), |path| path.display().to_string()),
+    ])
+}
+
+fn describe_machine(page: &mut Page, settings: &Settings) -> io::Result<()> {
+    // The library does not start the driver then, so neither can a broken one matter.
+    let survey = (settings.device != Some(DeviceKind::Host)).then(|| cuda::survey(settings));
+    let survey = survey.transpose();
+    let found =
+        survey.as_ref().ok().and_then(Option::as_ref).filter(|found| !found.gpus.is_empty());
+
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let mut devices = vec![format!("host: {cores} cores, {} reductions", instruction_set())];
+    let gpus = found.map_or(&[][..], |found| &found.gpus);
+    devices.extend(gpus.iter().enumerate().map(|(ordinal, gpu)| describe_gpu(ordinal, gpu)));
+    page.section("Devices", Ok(devices))?;
+
+    let memory = match (&survey, found) {
+        (Err(error), _) => Err(error.to_string().into()),
+        (_, Some(found)) if found.has_kernels => Ok(("GPU", found.machine)),
+        (_, Some(_)) => Err("this build was made without nvcc and cannot use the GPUs".into()),
+        _ if settings.device == Some(DeviceKind::Cuda) => {
+            Err("OXCCL_DEVICE is cuda, but there is no CUDA driver or no GPU".into())
+        }
+        _ => Ok(("host", "generic")),
+    };
+    let describe = |(memory, detected)| {
+        let machine = settings.machine.as_deref().unwrap_or(detected);
+        vec![format!("on {memory} memory, {machine} machine")]
+    };
+    page.section("Communicators", memory.map(describe))?;
+    page.section("Links", links(gpus, &settings.sockets))
+}
+
+fn describe_gpu(ordinal: usize, gpu: &SurveyedGpu) -> String {
+    let SurveyedGpu { name, bus_id, compute_capability: (major, minor), multiprocessors, .. } = gpu;
+    format!(
+        "GPU {ordinal}: {name}, sm_{major}{minor}, {multiprocessors} multiprocessors, at {bus_id}"
+    )
+}
+
+fn links(gpus: &[SurveyedGpu], sockets: &SocketSettings) -> Lines {
+    let mut lines = Vec::new();
+    for (from, gpu) in gpus.iter().enumerate() {
+        for (route, way) in
+            [(Route::NvLink, "NVLink"), (Route::Pcie, "PCIe"), (Route::Host, "host memory")]
+        {
+            let reached = (0..gpus.len()).filter(|&to| to != from && gpu.routes[to] == route);
+            let reached: Vec<_> = reached.map(|to| to.to_string()).collect();
+            if !reached.is_empty() {
+                lines.push(format!("GPU {from} to {}: {way}", reached.join(", ")));
+            }
+        }
+    }
+    let interfaces = interfaces(sockets)?.into_iter();
+    lines.extend(interfaces.map(|found| format!("interface {}: {}", found.name, found.address)));
+    Ok(lines)
+}
+
+/// By rank count, then in order of priority.
+fn describe_plans(settings: &Settings) -> Lines {
+    let Settings { plan_sources, strict_plans, .. } = settings;
+    let (mut lines, mut rejected) = (Vec::new(), BTreeSet::new());
+    for ranks in rank_counts(plan_sources) {
+        let loaded = plans::load(plan_sources, ranks);
+        lines.extend(loaded.entries.iter().map(describe_plan));
+        rejected.extend(loaded.rejected.iter().map(ToString::to_string));
+    }
+    if let Some(first) = rejected.first().filter(|_| *strict_plans) {
+        return Err(format!("{first} (an error under OXCCL_STRICT_PLANS)").into());
+    }
+    lines.extend(rejected.iter().map(|file| format!("skipped {file}")));
+    Ok(lines)
+}
+
+/// Those that any plan is for, and 1.
+fn rank_counts(sources: &Sources) -> BTreeSet<u32> {
+    let others = plans::load(sources, 1).other_rank_counts;
+    others.into_iter().map(|(_, ranks)| ranks).chain([1]).collect()
+}
+
+fn describe_plan(entry: &Entry) -> String {
+    let Entry { name, verified, protocol, bytes, machine, .. } = entry;
+    let (collective, ranks) = (verified.plan.shape.collective, verified.plan.shape.ranks);
+    let sizes = match (*bytes.start(), *bytes.end()) {
+        (0, u64::MAX) => "any size".into(),
+        (least, u64::MAX) => format!("from {least} bytes"),
+        (least, most) => format!("{least} to {most} bytes"),
+    };
+    let machine = machine.as_deref().unwrap_or("any");
+    format!("{name}: {collective} on {ranks} ranks, {protocol}, {sizes}, {machine} machine")
+}
+
+fn has_prefix(name: &str) -> bool {
+    PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// `NAME=VALUE` for each that is set and wanted, in order.
+fn variables(is_wanted: impl Fn(&str) -> bool) -> Vec<String> {
+    let set = std::env::vars_os().filter(|(_, value)| !value.is_empty());
+    let wanted = set.filter(|(name, _)| is_wanted(&name.to_string_lossy()));
+    let lines = wanted.map(|(name, value)| format!("{}={}", name.display(), value.display()));
+    lines.collect::<BTreeSet<_>>().into_iter().collect()
+}
