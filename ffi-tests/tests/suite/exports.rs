@@ -17,6 +17,11 @@ fn inspect(tool: &str, arguments: &[&str]) -> String {
     run_to_success(&mut command, Duration::from_secs(60))
 }
 
+fn exports() -> Vec<String> {
+    let symbols = inspect("nm", &["--dynamic", "--defined-only"]);
+    symbols.lines().map(|line| line.rsplit(' ').next().unwrap().to_owned()).collect()
+}
+
 fn header(name: &str) -> String {
     fs::read_to_string(repository().join("include").join(name)).unwrap()
 }
@@ -43,9 +48,8 @@ fn the_library_exports_nccls_names_and_the_declared_extensions() {
         .chain(twins.iter().map(String::as_str))
         .collect();
 
-    let symbols = inspect("nm", &["--dynamic", "--defined-only"]);
-    let exported: BTreeSet<_> =
-        symbols.lines().map(|line| line.rsplit(' ').next().unwrap()).collect();
+    let symbols = exports();
+    let exported: BTreeSet<_> = symbols.iter().map(String::as_str).collect();
     let missing: Vec<_> = expected.difference(&exported).collect();
     assert!(missing.is_empty(), "not exported: {missing:?}");
     let extra: Vec<_> = exported.difference(&expected).collect();
@@ -106,6 +110,51 @@ fn what_the_header_does_not_promise_says_that_it_is_unsupported() {
                 }
                 _ => assert_eq!(call_unsupported::<Code>(name), INVALID_USAGE, "{name}"),
             }
+        }
+    });
+}
+
+/// The names in the table of `docs/api.md`, each with whether it is said to work.
+fn documented() -> Vec<(String, bool)> {
+    let page = fs::read_to_string(repository().join("docs/api.md")).unwrap();
+    let table = page.lines().skip_while(|line| *line != "| Area | State | Exports |").skip(2);
+    let mut names = Vec::new();
+    for row in table.take_while(|line| line.starts_with('|')) {
+        let cells: Vec<_> = row.split('|').map(str::trim).collect();
+        let works = cells[2].starts_with("Works");
+        assert!(works || cells[2].starts_with("Unsupported"), "{row}");
+        names.extend(cells[3].split(", ").map(|name| (name.trim_matches('`').to_owned(), works)));
+    }
+    names
+}
+
+#[test]
+fn the_table_in_the_docs_names_every_export_once() {
+    let mut names: Vec<_> = documented().into_iter().map(|(name, _)| name).collect();
+    let has_twin = |name: &&String| name.starts_with("nccl") && !name.ends_with("Internal");
+    let twins: Vec<_> = names.iter().filter(has_twin).map(|name| format!("p{name}")).collect();
+    names.extend(twins);
+    let exports = exports();
+    let rows = |name: &String| names.iter().filter(|listed| *listed == name).count();
+    let wrong: Vec<_> =
+        exports.iter().chain(&names).filter(|n| rows(n) != 1 || !exports.contains(n)).collect();
+    assert!(wrong.is_empty(), "docs/api.md and the library disagree on {wrong:?}");
+}
+
+#[test]
+fn the_table_in_the_docs_gives_the_true_state_of_each() {
+    /// Zero for every argument that any export takes, in registers and then on the stack.
+    type Zeroed = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize, [usize; 32]);
+
+    if !cfg!(target_arch = "x86_64") {
+        return skip("it relies on x86-64's calling convention");
+    }
+    Job::new(Executor::Host, 1).launch(|_| {
+        for (name, works) in documented() {
+            // SAFETY: every export checks its pointers, and the caller removes extra arguments.
+            unsafe { nccl().library.get::<Zeroed>(&*name).unwrap()(0, 0, 0, 0, 0, 0, [0; 32]) };
+            let refused = last_error() == format!("{name}: oxccl does not implement this call");
+            assert_ne!(works, refused, "docs/api.md is wrong about {name}: {}", last_error());
         }
     });
 }
