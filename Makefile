@@ -1,6 +1,7 @@
 # make build                 the library, the `oxccl` command and `gpusim`, in target/release
 # make demo                  verifies a plan and runs it, on host memory and on simulated GPUs
 # make test [ONLY=FILTER]    formatting, lints and all tests; or only the tests that match
+# make gpu-kit               an archive that tests and times the library on a machine with GPUs
 # make install [PREFIX=DIR]  the library under NCCL's name, its headers, and the command; as root,
 #                            after building as yourself: `sudo make -o build install`
 #
@@ -78,6 +79,8 @@ install: build
 	install -D -m 644 -t '$(ROOT)/lib/cmake/NCCL' packaging/*.cmake
 	install -d '$(ROOT)/lib/pkgconfig'
 	{ echo 'prefix=$(FULL_PREFIX)'; cat packaging/nccl.pc.in; } > '$(ROOT)/lib/pkgconfig/nccl.pc'
+
+include ffi-tests/tools.mk nccl-tests-compat/client.mk gpu-kit/kit.mk
 
 # A folder of the wheels in the variable of its name. It appears whole or not at all.
 $(TOOLS)/%:

@@ -79,6 +79,16 @@ pub fn cuda_toolkit() -> Option<PathBuf> {
     Some(nvcc.canonicalize().ok()?.ancestors().nth(2)?.to_owned())
 }
 
+/// What `ffi-tests/tools.mk` fetches and names in `variable`. Without it, says that this test is
+/// skipped.
+pub fn tool(variable: &str) -> Option<PathBuf> {
+    let path = std::env::var_os(variable).filter(|value| !value.is_empty());
+    if path.is_none() {
+        skip(&format!("{variable} is not set, as `make test` sets it"));
+    }
+    path.map(PathBuf::from)
+}
+
 /// Says that this test did not run, past the test runner's capture of `eprintln!`.
 pub fn skip(reason: &str) {
     let thread = std::thread::current();

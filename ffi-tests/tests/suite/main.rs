@@ -2,6 +2,7 @@
 
 mod arguments;
 mod builtins;
+mod clients;
 mod corpus;
 mod exports;
 mod extras;

@@ -1,6 +1,6 @@
 //! C and C++ programs, built as a user would against an installed prefix.
 
-use std::os::unix::fs::symlink;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 const DEADLINE: Duration = Duration::from_secs(180);
 
-fn make(arguments: &[&str]) -> String {
+pub fn make(arguments: &[&str]) -> String {
     let mut make = Command::new("make");
     // Building again could replace the library under the other tests.
     make.current_dir(repository()).env_remove("MAKEFLAGS").arg("--assume-old=build");
@@ -30,33 +30,93 @@ fn install() -> TempDir {
     prefix
 }
 
-/// `flags` are the compiler and its arguments.
+/// Prefixes with our header, and with NVIDIA's in its place.
+fn install_with_either_header() -> Vec<TempDir> {
+    let with_nvidias = tool("OXCCL_TEST_NVIDIA_HEADERS").map(|headers| {
+        let prefix = install();
+        fs::copy(headers.join("nccl.h"), prefix.path().join("include/nccl.h")).unwrap();
+        prefix
+    });
+    [install()].into_iter().chain(with_nvidias).collect()
+}
+
+fn cuda_headers() -> Option<String> {
+    let headers = cuda_toolkit().map(|toolkit| format!("{}/include", toolkit.display()));
+    if headers.is_none() {
+        skip("there is no nvcc, and so no CUDA headers");
+    }
+    headers
+}
+
+fn pkg_config(prefix: &Path, package: &str) -> String {
+    let mut query = Command::new("pkg-config");
+    query.env("PKG_CONFIG_PATH", prefix.join("lib/pkgconfig"));
+    run_to_success(query.args(["--cflags", "--libs", package]), DEADLINE)
+}
+
+/// `flags` are the compiler and its arguments. pkg-config gives the rest.
 fn compile(prefix: &Path, source: &str, flags: &[&str]) -> PathBuf {
     let program = prefix.join("program");
     let mut command = Command::new(flags[0]);
-    command.args(["-Wall", "-Wextra", "-Werror", "-I"]).arg(prefix.join("include"));
-    command.args(if flags[0] == "c++" { ["-x", "c++"] } else { ["-x", "c"] });
+    command.args([
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        "-x",
+        if flags[0] == "c++" { "c++" } else { "c" },
+    ]);
     command.arg(repository().join(source)).args(&flags[1..]).arg("-o").arg(&program);
-    let libraries = prefix.join("lib").display().to_string();
-    command.args([format!("-L{libraries}"), format!("-Wl,-rpath,{libraries}")]).arg("-lnccl");
-    run_to_success(&mut command, DEADLINE);
+    command.args(pkg_config(prefix, "nccl").split_whitespace());
+    run_to_success(command.arg(format!("-Wl,-rpath,{}/lib", prefix.display())), DEADLINE);
     program
 }
 
-#[test]
-fn the_headers_serve_c_and_cpp_with_and_without_cuda() {
-    let prefix = install();
-    let mut variants = vec!["-DOXCCL_NO_CUDA_HEADERS".to_owned()];
-    match cuda_toolkit() {
-        Some(toolkit) => variants.push(format!("-isystem{}/include", toolkit.display())),
-        None => skip("the half with CUDA's headers, as there is no nvcc"),
+fn run_client(program: &Path) {
+    let output = run_to_success(&mut Executor::Host.command(&[], program), DEADLINE);
+    assert!(output.starts_with("4 6 by builtin:"), "{output}");
+}
+
+fn build_and_run_client(prefix: &Path, flag: &str) {
+    for [compiler, standard] in [["cc", "-std=c99"], ["c++", "-std=c++17"]] {
+        run_client(&compile(
+            prefix,
+            "ffi-tests/c/client.c",
+            &[compiler, standard, "-pedantic", flag],
+        ));
     }
-    for variant in &variants {
-        for [compiler, standard] in [["cc", "-std=c99"], ["c++", "-std=c++17"]] {
-            let flags = [compiler, standard, "-pedantic", variant];
-            let program = compile(prefix.path(), "ffi-tests/c/client.c", &flags);
-            let output = run_to_success(&mut Executor::Host.command(&[], &program), DEADLINE);
-            assert!(output.starts_with("4 6 by builtin:"), "{output}");
+}
+
+#[test]
+fn our_header_serves_c_and_cpp_without_cuda() {
+    build_and_run_client(install().path(), "-DOXCCL_NO_CUDA_HEADERS");
+}
+
+#[test]
+fn pkg_config_builds_c_and_cpp_with_either_header() {
+    let Some(cuda) = cuda_headers() else { return };
+    for prefix in install_with_either_header() {
+        build_and_run_client(prefix.path(), &format!("-isystem{cuda}"));
+    }
+}
+
+#[test]
+fn cmake_builds_c_and_cpp_with_either_header() {
+    let Some((cmake, cuda)) = tool("OXCCL_TEST_CMAKE").zip(cuda_headers()) else { return };
+    for prefix in install_with_either_header() {
+        let build = TempDir::new().unwrap();
+        let run = |arguments: &[&str]| {
+            let mut command = Command::new(&cmake);
+            command
+                .current_dir(&build)
+                .env_remove("MAKEFLAGS")
+                .env("CMAKE_PREFIX_PATH", prefix.path());
+            run_to_success(command.args(arguments), DEADLINE)
+        };
+        let project = repository().join("ffi-tests/c");
+        run(&[project.to_str().unwrap(), &format!("-DCUDA_HEADERS={cuda}")]);
+        run(&["--build", "."]);
+        for client in ["client-c", "client-c++"] {
+            run_client(&build.path().join(client));
         }
     }
 }
@@ -67,40 +127,28 @@ fn the_prefix_describes_itself() {
     let path = |relative| prefix.path().join(relative);
     let version = run_to_success(Command::new(path("bin/oxccl")).arg("--version"), DEADLINE);
     assert!(version.contains(env!("CARGO_PKG_VERSION")), "{version}");
-    assert!(path("lib/cmake/NCCL/NCCLConfig.cmake").is_file());
-
-    if Command::new("pkg-config").arg("--version").output().is_err() {
-        return skip("there is no pkg-config");
-    }
-    let mut query = Command::new("pkg-config");
-    query.env("PKG_CONFIG_PATH", path("lib/pkgconfig")).args([
-        "--cflags",
-        "--libs",
-        "nccl >= 2.32",
-    ]);
     let expected = format!("-I{} -L{} -lnccl", path("include").display(), path("lib").display());
-    assert_eq!(run_to_success(&mut query, DEADLINE).trim(), expected);
+    assert_eq!(pkg_config(prefix.path(), "nccl >= 2.32").trim(), expected);
 }
 
 #[test]
-fn the_example_runs_on_gpusim() {
+fn the_example_runs_on_gpusim_with_either_header() {
     let Some(toolkit) = Executor::Cuda.is_available().then(cuda_toolkit).flatten() else { return };
-    let prefix = install();
     // The wheels have no unversioned name for the runtime.
     let libraries =
         ["lib64", "lib"].iter().flat_map(|folder| toolkit.join(folder).read_dir()).flatten();
     let is_runtime = |path: &PathBuf| path.to_string_lossy().contains("/libcudart.so.");
     let runtime = libraries.map(|entry| entry.unwrap().path()).find(is_runtime).unwrap();
-    symlink(&runtime, prefix.path().join("lib/libcudart.so")).unwrap();
-
     let include = format!("-isystem{}/include", toolkit.display());
-    let search = format!("-Wl,-rpath,{}", runtime.parent().unwrap().display());
-    let program =
-        compile(prefix.path(), "examples/allreduce.c", &["cc", &include, &search, "-lcudart"]);
-    let mut command = Executor::Cuda.command(&["--gpus".into(), "3".into()], &program);
-    // The library must find the GPUs by itself.
-    let output = run_to_success(command.env_remove("OXCCL_DEVICE"), DEADLINE);
-    assert!(output.contains("all sums are right"), "{output}");
+    let link = format!("-Wl,-rpath,{},{}", runtime.parent().unwrap().display(), runtime.display());
+
+    for prefix in install_with_either_header() {
+        let program = compile(prefix.path(), "examples/allreduce.c", &["cc", &include, &link]);
+        let mut command = Executor::Cuda.command(&["--gpus".into(), "3".into()], &program);
+        // The library must find the GPUs by itself.
+        let output = run_to_success(command.env_remove("OXCCL_DEVICE"), DEADLINE);
+        assert!(output.contains("all sums are right"), "{output}");
+    }
 }
 
 #[test]

@@ -1,0 +1,77 @@
+//! A stock CUDA wheel of PyTorch, with the library preloaded.
+
+use std::fs;
+use std::net::TcpListener;
+
+use super::*;
+
+/// The folder with the wheels. If there is none, says that the test is skipped.
+fn torch() -> Option<PathBuf> {
+    tool("OXCCL_TEST_TORCH")
+}
+
+fn use_torch(command: &mut Command, torch: &Path) {
+    // Only the modules in use get compiled, and keeping them halves the time of later runs.
+    command.env("PYTHONPATH", torch).env_remove("PYTHONDONTWRITEBYTECODE");
+    command.env("OMP_NUM_THREADS", "1");
+}
+
+fn smoke_test(ranks: usize, flags: &[&str]) {
+    let Some(torch) = torch().filter(|_| Executor::Cuda.is_available()) else { return };
+    let folder = TempDir::new().unwrap();
+    let mut generate = Command::new(python());
+    generate.arg(repository().join("nccl-tests-compat/ring_plan.py"));
+    let plan = run_to_success(generate.args([&ranks.to_string(), "Simple"]), DEADLINE);
+    fs::write(folder.path().join("ring.xml"), plan).unwrap();
+
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    // torchrun's ranks leave its process group. Only gpusim ends them, so it must outlast a hang.
+    let mut command = on_gpusim(ranks, "timeout");
+    command.args(["--signal=KILL", &(DEADLINE.as_secs() - 30).to_string()]);
+    command.arg(built("oxccl")).args(["run", "--"]).arg(python());
+    command.args(["-m", "torch.distributed.run", "--nnodes=1", "--master-addr=127.0.0.1"]);
+    command.args([format!("--nproc-per-node={ranks}"), format!("--master-port={port}")]);
+    command.arg(repository().join("ffi-tests/python/torch_nccl_smoke.py")).args(flags);
+    use_torch(&mut command, &torch);
+    command.current_dir(&folder).env("MSCCL_XML_FILES", "ring.xml");
+    command.envs([("NCCL_DEBUG", "TRACE"), ("NCCL_DEBUG_FILE", "log")]);
+    let output = run_to_success(&mut command, DEADLINE);
+
+    assert_has(&output, &["exit status 0"]);
+    let log = fs::read_to_string(folder.path().join("log")).unwrap();
+    for rank in 0..ranks {
+        assert_has(&output, &[&format!("rank {rank}: ok")]);
+        // The script's 1,021 floats.
+        assert_has(&log, &[&format!("rank {rank}: allreduce of 4084 bytes runs ring.xml")]);
+    }
+}
+
+#[test]
+fn two_ranks() {
+    smoke_test(2, &[]);
+}
+
+#[test]
+fn two_eager_ranks() {
+    smoke_test(2, &["--eager"]);
+}
+
+#[test]
+fn four_ranks() {
+    smoke_test(4, &[]);
+}
+
+#[test]
+fn four_eager_ranks() {
+    smoke_test(4, &["--eager"]);
+}
+
+/// gpusim cannot run PyTorch's kernels, so this shows only that the script itself is sound.
+#[test]
+fn the_kits_training_script_passes_on_gloo() {
+    let Some(torch) = torch() else { return };
+    let mut command = Command::new(python());
+    command.arg(repository().join("gpu-kit/train_ddp.py")).args(["2", "--backend", "gloo"]);
+    use_torch(command.env("GLOO_SOCKET_IFNAME", "lo"), &torch);
+    assert_has(&run_to_success(&mut command, DEADLINE), &["the weights match one process's"]);
+}

@@ -1,0 +1,35 @@
+# Third-party programs and headers that the tests use. Each is found through a variable, and its
+# tests are skipped if that is empty.
+
+# A stock CUDA wheel, with the libraries that it loads in the versions that it names. Its other
+# requirements serve only torch.compile and the like.
+torch-common := --no-deps --no-compile filelock fsspec jinja2 markupsafe mpmath==1.3.0 networkx \
+                sympy==1.14.0 typing-extensions
+torch-2.11 := $(torch-common) torch==2.11.0 nvidia-cublas==13.1.0.3 nvidia-cuda-cupti==13.0.85 \
+              nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96 nvidia-cudnn-cu13==9.19.0.56 \
+              nvidia-cufft==12.0.0.61 nvidia-cufile==1.15.1.6 nvidia-curand==10.4.0.35 \
+              nvidia-cusparse==12.6.3.3 nvidia-cusparselt-cu13==0.8.0 nvidia-nccl-cu13==2.28.9 \
+              nvidia-nvjitlink==13.0.88 nvidia-nvshmem-cu13==3.4.5
+torch-2.16 := $(torch-common) torch==2.16.0 nvidia-cublas==13.4.3.11 nvidia-cuda-cupti==13.2.86 \
+              nvidia-cuda-nvrtc==13.2.86 nvidia-cuda-runtime==13.2.86 nvidia-cudnn-cu13==9.28.1.4 \
+              nvidia-cufft==12.2.0.57 nvidia-cufile==1.17.1.22 nvidia-cusparse==12.7.10.12 \
+              nvidia-cusparselt-cu13==0.8.1.post1 nvidia-nccl-cu13==2.32.3 \
+              nvidia-nvjitlink==13.2.86 nvidia-nvshmem-cu13==3.8.0
+cmake-4.5.1 := cmake==4.5.1
+
+# It takes gigabytes, so of the filtered runs only those that ask for it get it.
+TORCH ?= $(if $(ONLY),$(if $(findstring torch,$(ONLY)),2.11),2.11)
+ifeq ($(torch-$(or $(TORCH),common)),)
+$(error TORCH is '$(TORCH)'; give 2.11, 2.16, or nothing to leave PyTorch out)
+endif
+
+export OXCCL_TEST_PYTHON := $(PYTHON)
+export OXCCL_TEST_TORCH := $(if $(TORCH),$(TOOLS)/torch-$(TORCH))
+export OXCCL_TEST_CMAKE := $(TOOLS)/cmake-4.5.1/cmake/data/bin/cmake
+export OXCCL_TEST_NVIDIA_HEADERS := $(TOOLS)/nccl-headers-2.32.3
+
+test: | $(OXCCL_TEST_TORCH) $(TOOLS)/cmake-4.5.1 $(OXCCL_TEST_NVIDIA_HEADERS)
+
+$(OXCCL_TEST_NVIDIA_HEADERS):
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --target $@.$$$$ \
+	  nvidia-nccl-cu13==2.32.3 && { mv -T $@.$$$$/nvidia/nccl/include $@; rm -r $@.$$$$; }

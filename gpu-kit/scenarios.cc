@@ -1,0 +1,104 @@
+// What the matrix of calls does not reach: long-lived graphs, and aborting a kernel that waits.
+
+#include <chrono>
+#include <thread>
+
+#include "graphs.h"
+#include "trial.h"
+
+using namespace std::chrono_literals;
+
+namespace {
+
+constexpr const char* kUsage = "usage: scenarios graphs RANKS REPLAYS | scenarios abort RANKS";
+
+// Per rank. It is odd, so that no algorithm's chunks divide it.
+constexpr size_t kCount = 1001;
+
+// New communicators for all ranks, which this thread drives.
+struct World {
+  Options options;
+  std::vector<Rank> ranks;
+  std::barrier<> alone{1};
+
+  explicit World(int size) {
+    options.ranksPerThread = size;
+    options.maxBytes = kCount * size * sizeof(float);
+    ranks = createRanks(options);
+  }
+
+  Trial trial(std::string_view program, unsigned seed) {
+    Values values{named(kTypes, "float"), ncclSum, options.ranks(), seed};
+    return {options, named(kPrograms, program), values, kCount, false, ranks, alone};
+  }
+};
+
+void expectNoneWrong(size_t wrong, const std::string& what) {
+  if (wrong > 0) fail(what + ": " + std::to_string(wrong) + " wrong elements");
+}
+
+// The captured call is the communicators' first. Direct calls come between its replays.
+void replay(int size, cudaStreamCaptureMode mode, const char* modeName, int replays) {
+  World world(size);
+  {
+    Graphs graphs(world.ranks, mode, [&] { world.trial("all_reduce", 0).issue(); });
+    for (int round = 0; round < replays; round++) {
+      std::string when = std::string(modeName) + " mode, replay " + std::to_string(round);
+      Trial trial = world.trial("all_reduce", round);
+      trial.fill();
+      graphs.launch();
+      await(world.ranks);
+      expectNoneWrong(trial.countWrong(), when);
+      if (round % 3 == 0) {
+        const char* program = round % 2 ? "sendrecv" : "all_gather";
+        expectNoneWrong(world.trial(program, round).check(), program + (" after " + when));
+      }
+    }
+  }
+  destroyRanks(world.ranks, world.options);
+  std::printf("%s mode: %d replays with new inputs were right\n", modeName, replays);
+}
+
+// Only rank 0 calls, so its kernel waits until a watchdog thread aborts it.
+void abortWaiting(int size, const char* program) {
+  World world(size);
+  expectNoneWrong(world.trial(program, 0).check(), program);
+  const Rank& waiting = world.ranks[0];
+  Trial trial = world.trial(program, 1);
+  trial.ranks = std::span(&waiting, 1);
+  trial.issue();
+  std::this_thread::sleep_for(200ms);
+  if (cudaStreamQuery(waiting.stream) != cudaErrorNotReady) fail("a call did not wait for its peers");
+
+  auto started = std::chrono::steady_clock::now();
+  std::thread watchdog([&] { CHECK(ncclCommAbort(waiting.comm)); });
+  CHECK(cudaStreamSynchronize(waiting.stream));
+  watchdog.join();
+  std::chrono::duration<double, std::milli> elapsed = std::chrono::steady_clock::now() - started;
+  for (const Rank& peer : std::span(world.ranks).subspan(1)) CHECK(ncclCommAbort(peer.comm));
+  std::printf("%s: aborted in %.1f ms\n", program, elapsed.count());
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);
+  auto number = [&](int at) { return at < count ? std::atoi(arguments[at]) : 0; };
+  int size = number(2), replays = number(3);
+  if (size < 2) fail(kUsage);
+
+  std::string_view scenario = arguments[1];
+  if (scenario == "graphs" && replays > 0) {
+    replay(size, cudaStreamCaptureModeGlobal, "global", replays);
+    replay(size, cudaStreamCaptureModeThreadLocal, "thread-local", replays);
+    replay(size, cudaStreamCaptureModeRelaxed, "relaxed", replays);
+  } else if (scenario == "abort") {
+    for (const char* program : {"all_reduce", "sendrecv"}) abortWaiting(size, program);
+    World world(size);
+    expectNoneWrong(world.trial("all_reduce", 0).check(), "all_reduce after the aborts");
+    destroyRanks(world.ranks, world.options);
+    std::puts("new communicators work");
+  } else {
+    fail(kUsage);
+  }
+}
