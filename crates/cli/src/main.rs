@@ -1,10 +1,13 @@
 //! The `oxccl` command. Each subcommand is a module with its `Args` and a `run`.
 
 mod bench;
+mod completions;
+mod destination;
 mod info;
 mod plans;
 mod run;
 mod size;
+mod synth;
 mod verify;
 
 use std::error::Error;
@@ -26,6 +29,8 @@ enum Command {
     Info(info::Args),
     #[command(subcommand)]
     Plans(plans::Command),
+    Synth(synth::Args),
+    Completions(completions::Args),
 }
 
 /// Escapes control characters, so that a file's name can neither forge a line nor steer a terminal.
@@ -41,6 +46,8 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(&args),
         Command::Info(args) => info::run(&args),
         Command::Plans(command) => plans::run(&command),
+        Command::Synth(args) => synth::run(&args),
+        Command::Completions(args) => completions::run(&args),
     };
     outcome.unwrap_or_else(|error| {
         let reader_left =

@@ -1,0 +1,64 @@
+//! The topology and the collective, from their names or from files.
+
+use std::error::Error;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use oxccl_synth::{Gateway, Kind, MAX_FILE_BYTES, Pattern, Topology};
+
+pub const LOCAL: &str = "local";
+
+pub fn topology(argument: &Path, ranks: Option<usize>) -> Result<Topology, Box<dyn Error>> {
+    if let Some(named) = Topology::named(&argument.to_string_lossy(), ranks)? {
+        return Ok(named);
+    }
+    let names = Topology::NAMES.join(", ");
+    let file = read(argument, "topology", &format!("{names}, {LOCAL}"))?;
+    let topology =
+        Topology::read(&file, &stem(argument)).map_err(|cause| in_file(argument, cause))?;
+    match ranks.is_none_or(|ranks| ranks == topology.ranks()) {
+        true => Ok(topology),
+        false => Err(in_file(argument, format!("it has {} ranks: leave out -n", topology.ranks()))),
+    }
+}
+
+pub fn pattern(argument: &Path, ranks: usize, roots: &[usize]) -> Result<Pattern, Box<dyn Error>> {
+    if let Ok(kind) = argument.to_string_lossy().parse() {
+        return Ok(Pattern::new(kind, ranks, roots)?);
+    }
+    let file = read(argument, "collective", &Kind::ALL.map(Kind::name).join(", "))?;
+    if !roots.is_empty() {
+        return Err("a collective from a file has no root".into());
+    }
+    Pattern::read(&file, &stem(argument), ranks).map_err(|cause| in_file(argument, cause))
+}
+
+/// `SENDER:RECEIVER`, or one rank for both.
+pub fn parse_gateway(text: &str) -> Result<Gateway, &'static str> {
+    let (sender, receiver) = text.split_once(':').unwrap_or((text, text));
+    let rank = |text: &str| text.trim().parse().map_err(|_| "expected a rank, or SENDER:RECEIVER");
+    Ok(Gateway { sender: rank(sender)?, receiver: rank(receiver)? })
+}
+
+/// Reads just enough to tell that a file is too large.
+fn read(path: &Path, what: &str, names: &str) -> Result<Vec<u8>, Box<dyn Error>> {
+    let mut bytes = Vec::new();
+    match File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
+    {
+        Ok(_) => Ok(bytes),
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+            Err(format!("unknown {what} {path:?}; expected a file or one of {names}").into())
+        }
+        Err(error) => Err(in_file(path, error)),
+    }
+}
+
+fn stem(path: &Path) -> String {
+    path.file_stem().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+fn in_file(path: &Path, cause: impl std::fmt::Display) -> Box<dyn Error> {
+    format!("{}: {cause}", path.display()).into()
+}

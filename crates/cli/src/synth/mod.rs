@@ -1,0 +1,307 @@
+//! `oxccl synth`: from a topology to a verified plan.
+
+mod input;
+mod progress;
+
+use std::error::Error;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use clap::builder::PathBufValueParser;
+use oxccl_plan::xml::{Dialect, Heading};
+use oxccl_plan::{Collective, Protocol};
+use oxccl_synth::{
+    Bounds, Cluster, Cost, Ending, Gateway, Goal, Kind, Network, Problem, Schedule, Topology,
+};
+
+use crate::completions::offering;
+use crate::destination::Destination;
+use crate::{Outcome, printable};
+use progress::Progress;
+
+const NO_PLAN: u8 = 1;
+const BAD_USAGE: u8 = 2;
+const UNFINISHED: u8 = 3;
+
+/// Find the best plan for a topology, or prove that there is none
+///
+/// In a step, a chunk makes one hop. A step lasts one round or more, and in a round a link carries
+/// as many chunks as its bandwidth. So steps measure latency, and rounds per chunk the time of a
+/// large call. With --steps it solves that instance, and otherwise finds the least steps.
+///
+/// Exits with 0 on success, 1 if no such plan exists, 2 on bad usage, and 3 if it was stopped; it
+/// then writes the best plan so far.
+#[derive(clap::Args)]
+pub struct Args {
+    /// A machine, a shape (with -n), `local` for this machine's GPUs, or a JSON file
+    #[arg(value_parser = offering(Topology::NAMES.into_iter().chain([input::LOCAL]), PathBufValueParser::new()))]
+    topology: PathBuf,
+    /// A name, or a JSON file
+    #[arg(value_parser = offering(Kind::ALL.map(Kind::name), PathBufValueParser::new()))]
+    collective: PathBuf,
+    /// Ranks of a shape, or of each host
+    #[arg(short = 'n', long)]
+    ranks: Option<usize>,
+    /// The root, or with commas those of a multi-root collective [default: 0]
+    #[arg(long, visible_alias = "roots", value_name = "RANK", value_delimiter = ',')]
+    root: Vec<usize>,
+    /// The file to write, or with --pareto a directory [default: only report]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Stop after so long, as on Ctrl-C
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
+    timeout: Option<Duration>,
+    /// Show no progress
+    #[arg(short, long)]
+    quiet: bool,
+    #[command(flatten)]
+    goal: GoalArgs,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+    #[command(flatten)]
+    file: FileArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "What to look for")]
+struct GoalArgs {
+    /// Chunks of each rank's data, or for alltoall of each peer's; with --pareto, the most
+    /// [default: 1; for allreduce, the ranks]
+    #[arg(short, long, value_name = "C")]
+    chunks: Option<u32>,
+    /// The most steps [default: the least that are possible]
+    #[arg(short, long, value_name = "S")]
+    steps: Option<u32>,
+    /// The most rounds [default: one for each step]
+    #[arg(short, long, value_name = "R")]
+    rounds: Option<u32>,
+    /// Let steps be long, and find the least rounds
+    #[arg(long, conflicts_with = "rounds")]
+    least_rounds: bool,
+    /// Find every plan that none beats in both steps and rounds per chunk
+    #[arg(long, conflicts_with_all = ["steps", "rounds", "least_rounds"])]
+    pareto: bool,
+    /// Only print the lower bounds
+    #[arg(long, conflicts_with_all = ["steps", "rounds", "least_rounds", "pareto", "output"])]
+    bounds: bool,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Several hosts")]
+struct ClusterArgs {
+    /// So many hosts of this topology. Local solutions are stitched, unless an option of the search
+    /// other than --chunks asks to solve the whole
+    #[arg(long, value_name = "N")]
+    hosts: Option<usize>,
+    /// What joins the hosts [default: relay]
+    #[arg(long, requires = "hosts", ignore_case = true)]
+    network: Option<NetworkKind>,
+    /// For each network card of a relay, the local rank that sends and the one that receives
+    /// [default: 0:1]
+    #[arg(long, requires = "hosts", value_name = "SENDER:RECEIVER", value_delimiter = ',', value_parser = input::parse_gateway)]
+    gateways: Vec<Gateway>,
+    /// Chunks a round on a network link or port [default: 1]
+    #[arg(long, requires = "hosts", value_name = "B", value_parser = clap::value_parser!(u32).range(1..))]
+    network_bandwidth: Option<u32>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+#[value(rename_all = "lower")]
+enum NetworkKind {
+    /// Only gateways reach other hosts
+    Relay,
+    /// A link between any two ranks of different hosts
+    FullyConnected,
+    /// The same, through one port on each host
+    HubAndSpoke,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "The file")]
+struct FileArgs {
+    /// Copies of the plan that run side by side, each on its share of the data
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=64))]
+    instances: u32,
+    /// How links carry the plan's messages
+    #[arg(long, default_value = "Simple", value_parser = offering(Protocol::ALL.map(Protocol::name), Protocol::from_str))]
+    protocol: Protocol,
+    /// The runtime that is to load it
+    #[arg(long, default_value = "oxccl", value_parser = offering(["oxccl", "msccl", "rccl"], Dialect::from_str))]
+    dialect: Dialect,
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.trim().parse().ok().and_then(|n| Duration::try_from_secs_f64(n).ok());
+    seconds.ok_or("expected a number of seconds")
+}
+
+/// Here exit code 1 is a proof, so no error may have it.
+pub fn run(args: &Args) -> Outcome {
+    let mut report = String::new();
+    let code = synthesise(args, &mut report).unwrap_or_else(|error| {
+        let _ = writeln!(io::stderr(), "oxccl: {}", printable(&error.to_string()));
+        BAD_USAGE
+    });
+    // The files and the exit code hold, whether or not anyone reads this.
+    let _ = io::stdout().write_all(report.as_bytes());
+    Ok(code.into())
+}
+
+fn synthesise(args: &Args, report: &mut String) -> Result<u8, Box<dyn Error>> {
+    let mut say = |line: String| report.extend([&printable(&line), "\n"]);
+    let host = input::topology(&args.topology, args.ranks)?;
+    let cluster = args.cluster.around(&host)?;
+    let topology = cluster.as_ref().map_or(host, |cluster| cluster.topology().clone());
+    let pattern = input::pattern(&args.collective, topology.ranks(), &args.root)?;
+    let chunks = args.goal.chunks.unwrap_or(pattern.natural_chunks());
+    let title = format!("{pattern} on {}", topology.name());
+    let problem = Problem::new(topology, pattern);
+    if let Some((from, to)) = problem.missing_path() {
+        say(format!("no plan exists: no path leads from rank {from} to rank {to}"));
+        return Ok(NO_PLAN);
+    }
+    let bounds = problem.bounds(chunks)?;
+    if args.goal.bounds {
+        say(format!("{title} {}", describe_bounds(&bounds)));
+        return Ok(0);
+    }
+
+    let output = Output::prepare(args)?;
+    let goal = args.goal.goal(chunks);
+    let progress = Progress::start(args.timeout, args.quiet)?;
+    let stitched = cluster.as_ref().filter(|_| goal == Goal::LeastSteps { chunks, rounds: None });
+    let outcome = match stitched {
+        Some(cluster) => problem.stitch(cluster, chunks, &progress)?,
+        None => problem.search(goal, &progress)?,
+    };
+    let cause = if progress.was_interrupted() { "interrupted" } else { "time ran out" };
+    drop(progress);
+
+    say(format!("{title} {}", describe_bounds(&bounds)));
+    let composed = problem.pattern().collective() == Collective::AllReduce
+        && !matches!(goal, Goal::Instance(_));
+    let among = if composed { " among composed plans" } else { "" };
+    let (verdict, code) = match (outcome.ending, goal) {
+        (Ending::Reached, _) if stitched.is_some() => ("stitched from local solutions".into(), 0),
+        (Ending::Reached, Goal::Instance(cost)) => (format!("found a plan within {cost}"), 0),
+        (Ending::Reached, Goal::LeastSteps { .. }) => (format!("found the least steps{among}"), 0),
+        (Ending::Reached, Goal::LeastRounds { .. }) => {
+            (format!("found the least rounds{among}"), 0)
+        }
+        (Ending::Reached, Goal::Pareto { .. }) => (format!("found the Pareto front{among}"), 0),
+        (Ending::Impossible, Goal::Instance(cost)) => {
+            (format!("no plan exists within {cost}"), NO_PLAN)
+        }
+        (Ending::Impossible, _) => {
+            (format!("no plan exists within the given limit{among}"), NO_PLAN)
+        }
+        (Ending::Stopped, _) => {
+            (format!("{cause}; the best so far, which may miss the goal:"), UNFINISHED)
+        }
+        (Ending::TooLarge, _) => (
+            "too large for the solver; the best so far, which may miss the goal:".into(),
+            UNFINISHED,
+        ),
+    };
+    say(verdict);
+    for plan in &outcome.plans {
+        let written = output.write(args, &problem, plan)?;
+        let name = written.map_or(String::new(), |path| format!("{}: ", path.display()));
+        say(format!("{name}{}", describe_plan(plan.cost(), &bounds)));
+    }
+    Ok(code)
+}
+
+fn describe_bounds(bounds: &Bounds) -> String {
+    let (steps, ratio, bottleneck) =
+        (bounds.least.steps, bounds.rounds_per_chunk, bounds.bottleneck());
+    format!("needs at least {} and {ratio} rounds per chunk ({bottleneck})", count_steps(steps))
+}
+
+fn describe_plan(cost: Cost, bounds: &Bounds) -> String {
+    let ratio = cost.rounds_per_chunk();
+    let excess = 100.0 * (ratio.to_f64() / bounds.rounds_per_chunk.to_f64() - 1.0);
+    let steps = count_steps(cost.steps - bounds.least.steps);
+    format!("{cost}; above the bounds by {steps} and {excess:.1}% in rounds per chunk")
+}
+
+fn count_steps(steps: u32) -> String {
+    format!("{steps} step{}", if steps == 1 { "" } else { "s" })
+}
+
+impl GoalArgs {
+    fn goal(&self, chunks: u32) -> Goal {
+        let Self { steps, rounds, .. } = *self;
+        match steps {
+            _ if self.pareto => Goal::Pareto { max_chunks: self.chunks },
+            _ if self.least_rounds => Goal::LeastRounds { chunks, steps },
+            Some(steps) => Goal::Instance(Cost { chunks, steps, rounds: rounds.unwrap_or(steps) }),
+            None => Goal::LeastSteps { chunks, rounds },
+        }
+    }
+}
+
+impl ClusterArgs {
+    fn around(&self, host: &Topology) -> Result<Option<Cluster>, Box<dyn Error>> {
+        let network = match (self.network.unwrap_or(NetworkKind::Relay), &self.gateways[..]) {
+            (NetworkKind::Relay, []) => Network::Relay(vec![Gateway { sender: 0, receiver: 1 }]),
+            (NetworkKind::Relay, gateways) => Network::Relay(gateways.to_vec()),
+            (NetworkKind::FullyConnected, []) => Network::FullyConnected,
+            (NetworkKind::HubAndSpoke, []) => Network::HubAndSpoke,
+            _ => return Err("only a relay network has gateways".into()),
+        };
+        let bandwidth = self.network_bandwidth.unwrap_or(1);
+        let hosts = self.hosts.filter(|&hosts| hosts != 1);
+        Ok(hosts.map(|hosts| Cluster::new(host.clone(), hosts, &network, bandwidth)).transpose()?)
+    }
+}
+
+enum Output<'a> {
+    Nowhere,
+    File(Destination),
+    Directory(&'a Path),
+}
+
+impl<'a> Output<'a> {
+    fn prepare(args: &'a Args) -> Result<Self, String> {
+        let Some(path) = &args.output else { return Ok(Self::Nowhere) };
+        if !args.goal.pareto {
+            return Destination::new(path, &[&args.topology, &args.collective]).map(Self::File);
+        }
+        std::fs::create_dir_all(path)
+            .map_err(|error| format!("cannot make the directory {}: {error}", path.display()))?;
+        Destination::new(&path.join(".probe"), &[]).map(|_| Self::Directory(path))
+    }
+
+    /// Compiles and checks the plan even if it goes nowhere.
+    fn write(
+        &self,
+        args: &Args,
+        problem: &Problem,
+        plan: &Schedule,
+    ) -> Result<Option<PathBuf>, Box<dyn Error>> {
+        let Cost { chunks, steps, rounds } = plan.cost();
+        // Names come from files, and end up in a path.
+        let plain = |name: &str| {
+            name.chars()
+                .take(24)
+                .map(|c| if c.is_ascii_alphanumeric() { c } else { '_' })
+                .collect::<String>()
+        };
+        let (pattern, topology) =
+            (plain(&problem.pattern().to_string()), plain(problem.topology().name()));
+        let name = format!("{pattern}_{topology}_c{chunks}_s{steps}_r{rounds}");
+        let FileArgs { instances, protocol, dialect } = args.file;
+        let text =
+            problem.xml(plan, instances, &Heading { protocol, dialect, ..Heading::new(&name) })?;
+        let destination = match self {
+            Self::Nowhere => return Ok(None),
+            Self::File(destination) => destination,
+            Self::Directory(directory) => &Destination::new(&directory.join(name + ".xml"), &[])?,
+        };
+        destination.write(&text)?;
+        Ok(Some(destination.path().to_owned()))
+    }
+}

@@ -1,0 +1,172 @@
+//! `oxccl synth`, and its plans on host memory.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Output, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+/// A search that takes far longer than any test.
+const ENDLESS: &str = "synth hubandspoke broadcast -n 40 -c 9 -s 13 -o plan.xml";
+
+struct Folder(TempDir);
+
+impl Folder {
+    fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    fn command(&self, args: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_oxccl"));
+        command.args(args.split(' ')).current_dir(&self.0).env_clear();
+        command.envs([
+            ("OXCCL_DEVICE", "host"),
+            ("OXCCL_TIMEOUT", "60"),
+            ("NCCL_SOCKET_IFNAME", "lo"),
+        ]);
+        command
+    }
+
+    /// Checks the exit code, and gives the standard output followed by the standard error.
+    fn run(&self, args: &str, code: i32) -> String {
+        finished(self.command(args).output().unwrap(), code)
+    }
+
+    fn files(&self, directory: &str) -> Vec<String> {
+        let entries = std::fs::read_dir(self.0.path().join(directory)).unwrap();
+        let mut names: Vec<_> =
+            entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+}
+
+fn finished(output: Output, code: i32) -> String {
+    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert_eq!(output.status.code(), Some(code), "{text}");
+    text
+}
+
+#[test]
+fn one_command_gives_a_plan_that_runs() {
+    let cases = [
+        ("dgx1 allgather --chunks 6 --steps 3 --rounds 7", "allgather -n 8"),
+        ("DGX-1 all_to_all -c 3 -s 2 -r 8", "alltoall -n 8"),
+        ("ring allreduce -n 5 --instances 2 --protocol ll", "allreduce -n 5"),
+        ("hubandspoke allreduce -n 4 -c 1 -s 2", "allreduce -n 4"),
+        ("amd4 reducescatter -c 2 --dialect rccl", "reducescatter -n 4"),
+        ("line broadcast -n 4 -c 3 --root 1", "broadcast -n 4"),
+        ("star reduce -n 4 -c 2 --root 3", "reduce -n 4"),
+        ("line gather -n 3 --root 2", "gather -n 3"),
+        ("ring scatter -n 4 -c 2 --root 1", "scatter -n 4"),
+        ("line alltoall -n 3 --hosts 2", "alltoall -n 6"),
+        ("line allreduce -n 2 --hosts 2 --network hubandspoke", "allreduce -n 4"),
+    ];
+    for (synth, bench) in cases {
+        let folder = Folder::new();
+        folder.run(&format!("synth {synth} --timeout 60 -o plan.xml"), 0);
+        assert!(folder.run("verify plan.xml", 0).starts_with("plan.xml: ok"), "{synth}");
+        let table = folder.run(&format!("bench {bench} --plan plan.xml -b 60K -e 60K"), 0);
+        assert!(table.contains("plan.xml") && table.contains("Wrong elements: 0"), "{table}");
+    }
+}
+
+#[test]
+fn a_refuted_instance_exits_with_1_and_leaves_the_file_alone() {
+    let folder = Folder::new();
+    let path = folder.0.path().join("plan.xml");
+    std::fs::write(&path, "before").unwrap();
+    let report = folder.run("synth dgx1 allgather -c 3 -s 2 -r 4 -o plan.xml", 1);
+    assert!(report.contains("no plan exists within 3 chunks, 2 steps, 4 rounds"), "{report}");
+    assert_eq!(std::fs::read_to_string(path).unwrap(), "before");
+    assert_eq!(folder.files("."), ["plan.xml"]);
+}
+
+#[test]
+fn the_front_goes_into_a_directory() {
+    let folder = Folder::new();
+    folder.run("synth dgx1 allgather --pareto --timeout 60 -o front", 0);
+    assert_eq!(
+        folder.files("front"),
+        ["allgather_dgx1_c2_s2_r3.xml", "allgather_dgx1_c6_s3_r7.xml"]
+    );
+}
+
+#[test]
+fn bounds_are_printed_without_a_search() {
+    assert_eq!(
+        Folder::new().run("synth dgx1 allgather --bounds", 0),
+        "allgather on dgx1 needs at least 2 steps and 7/6 rounds per chunk (the links into rank 0)\n"
+    );
+}
+
+#[test]
+fn a_timeout_writes_the_best_plan_so_far() {
+    let folder = Folder::new();
+    let report = folder.run(&format!("{ENDLESS} --timeout 0.2"), 3);
+    assert!(report.contains("time ran out") && report.contains("above the bounds by"), "{report}");
+    folder.run("verify plan.xml", 0);
+}
+
+#[test]
+fn so_does_ctrl_c() {
+    let folder = Folder::new();
+    let mut command = folder.command(&format!("{ENDLESS} --timeout 60"));
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut progress = String::new();
+    BufReader::new(child.stderr.as_mut().unwrap()).read_line(&mut progress).unwrap();
+    kill_process(Pid::from_child(&child), Signal::INT).unwrap();
+    assert!(finished(child.wait_with_output().unwrap(), 3).contains("interrupted"), "{progress}");
+    folder.run("verify plan.xml", 0);
+}
+
+#[test]
+fn no_mistake_passes_for_a_refutation() {
+    let folder = Folder::new();
+    std::fs::write(
+        folder.0.path().join("two.json"),
+        r#"{"version": 1, "ranks": 2, "links": [{"from": 0, "to": 1}]}"#,
+    )
+    .unwrap();
+    let cases = [
+        ("dgx9 allgather", "unknown topology \"dgx9\""),
+        ("dgx1 gossip", "unknown collective \"gossip\""),
+        ("ring allgather", "give -n"),
+        ("dgx1 allgather -n 4", "dgx1 has 8 ranks"),
+        ("dgx1 allgather --root 1", "has no root"),
+        ("dgx1 broadcast --root 8", "there are 8 ranks"),
+        ("dgx1 multirootgather", "--roots"),
+        ("dgx1 allgather -s 3 -r 2", "fewer rounds than steps"),
+        ("dgx1 allgather -c 0", "at least 1 chunk"),
+        ("dgx1 allgather --timeout soon", "seconds"),
+        ("dgx1 allgather -o absent/plan.xml", "cannot write absent/plan.xml"),
+        ("dgx1 alltoall --hosts 2 --gateways 8:1", "a host has 8 ranks"),
+        ("dgx1 alltoall --hosts 65", "2 to 512 ranks"),
+        ("dgx1 gather --dialect msccl", "has no gather plans"),
+        ("two.json broadcast -o two.json", "an input of this command"),
+    ];
+    for (args, cause) in cases {
+        let errors = folder.run(&format!("synth {args}"), 2);
+        assert!(errors.contains(cause), "{args}: {errors}");
+    }
+    assert!(folder.run("synth two.json reduce", 1).contains("no path leads from rank 1 to rank 0"));
+}
+
+#[test]
+fn bash_completes_commands_and_names() {
+    let script = Folder::new().run("completions bash", 0);
+    let complete = |words: &str| {
+        let call = "COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _oxccl oxccl ${COMP_WORDS[-1]} ${COMP_WORDS[-2]}";
+        let folder = Folder::new();
+        let path = folder.0.path().join("complete.sh");
+        std::fs::write(
+            &path,
+            format!("{script}\nCOMP_WORDS=({words}); {call}; echo ${{COMPREPLY[@]}}"),
+        )
+        .unwrap();
+        finished(Command::new("bash").arg(path).output().unwrap(), 0)
+    };
+    assert_eq!(complete("oxccl syn"), "synth\n");
+    assert_eq!(complete("oxccl synth dg"), "dgx1 dgx2\n");
+    assert_eq!(complete("oxccl synth dgx1 allgather --protocol LL1"), "LL128\n");
+}

@@ -1,0 +1,107 @@
+//! Topology files: ours, and those that msccl-tools saves.
+
+use std::collections::HashMap;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use super::{Switch, Topology, check_bandwidth, check_ranks};
+use crate::{Invalid, ensure, json};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    #[serde(rename = "version")]
+    _version: IgnoredAny,
+    name: Option<String>,
+    ranks: usize,
+    links: Vec<Link>,
+    #[serde(default)]
+    switches: Vec<Switch>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Link {
+    between: Option<Vec<usize>>,
+    from: Option<usize>,
+    to: Option<usize>,
+    bandwidth: Option<u32>,
+}
+
+#[derive(Deserialize)]
+struct Tag {
+    msccl_type: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct MscclFile {
+    name: String,
+    /// Indexed by destination, then source.
+    links: Vec<Vec<u32>>,
+    #[serde(default)]
+    switches: Vec<(Vec<usize>, Vec<usize>, u32, String)>,
+}
+
+impl Topology {
+    /// `name` serves if the file has none.
+    pub fn read(file: &[u8], name: &str) -> Result<Self, Invalid> {
+        let text = json::decode(file)?;
+        match json::parse::<Tag>(&text)?.msccl_type.as_deref() {
+            None => json::parse_versioned::<File>(&text)?.into_topology(name),
+            Some("topology") => json::parse::<MscclFile>(&text)?.into_topology(),
+            Some(other) => Err(Invalid(format!("msccl_type is {other:?}, not \"topology\""))),
+        }
+    }
+}
+
+impl File {
+    fn into_topology(self, name: &str) -> Result<Topology, Invalid> {
+        let ranks = self.ranks;
+        check_ranks(ranks)?;
+        let mut bandwidths = HashMap::new();
+        for (index, link) in self.links.iter().enumerate() {
+            let entry = format!("links[{index}]");
+            let bandwidth = link.bandwidth.unwrap_or(1);
+            check_bandwidth(bandwidth, || entry.clone())?;
+            let (sources, destinations) = match link {
+                Link { between: Some(ends), from: None, to: None, .. } if ends.len() >= 2 => {
+                    (&ends[..], &ends[..])
+                }
+                Link { between: None, from: Some(from), to: Some(to), .. } => {
+                    ensure!(from != to, "{entry} joins rank {from} to itself");
+                    (std::slice::from_ref(from), std::slice::from_ref(to))
+                }
+                _ => {
+                    let forms = "\"between\" with two ranks or more, or \"from\" and \"to\"";
+                    return Err(Invalid(format!("{entry} needs either {forms}")));
+                }
+            };
+            for (position, rank) in sources.iter().enumerate() {
+                ensure!(!sources[..position].contains(rank), "{entry} names rank {rank} twice");
+                let last = rank.max(&destinations[position]);
+                ensure!(*last < ranks, "{entry} names rank {last}, but there are {ranks} ranks");
+            }
+            for &from in sources {
+                for &to in destinations.iter().filter(|&&to| to != from) {
+                    let new = bandwidths.insert((from, to), bandwidth).is_none();
+                    ensure!(new, "{entry} repeats the link from rank {from} to rank {to}");
+                }
+            }
+        }
+        let bandwidth = |from, to| bandwidths.get(&(from, to)).copied().unwrap_or(0);
+        Topology::new(self.name.as_deref().unwrap_or(name), ranks, bandwidth, self.switches)
+    }
+}
+
+impl MscclFile {
+    fn into_topology(self) -> Result<Topology, Invalid> {
+        let ranks = self.links.len();
+        for (index, row) in self.links.iter().enumerate() {
+            ensure!(row.len() == ranks, "links[{index}] has {} entries, not {ranks}", row.len());
+        }
+        let switch = |(from, to, bandwidth, name)| Switch { name, from, to, bandwidth };
+        let switches = self.switches.into_iter().map(switch).collect();
+        Topology::new(self.name, ranks, |from, to| self.links[to][from], switches)
+    }
+}
