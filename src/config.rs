@@ -57,6 +57,8 @@ pub struct Settings {
     pub hardware_queues: Option<usize>,
     /// `MSCCL_XML_FILES`, `MSCCL_CONFIG` and `MSCCL_ALGO_DIR`
     pub plan_sources: Sources,
+    /// `NCCL_TOPO_FILE`
+    pub topology_file: Option<PathBuf>,
     /// `NCCL_HOSTID`: replaces the host's name.
     pub host_id: Option<String>,
     /// `NCCL_SOCKET_IFNAME`, `NCCL_SOCKET_FAMILY`, `NCCL_COMM_ID` and `OXCCL_PORT_RANGE`
@@ -81,6 +83,7 @@ impl Settings {
             socket_streams: socket_streams()?,
             virtual_memory_disabled: parsed("NCCL_CUMEM_ENABLE", parse_switch)? == Some(false),
             hardware_queues: text("CUDA_DEVICE_MAX_CONNECTIONS").and_then(|n| n.parse().ok()),
+            topology_file: raw("NCCL_TOPO_FILE").map(PathBuf::from),
             plan_sources: Sources {
                 xml_files: raw("MSCCL_XML_FILES"),
                 config: raw("MSCCL_CONFIG").map(PathBuf::from),

@@ -25,6 +25,8 @@ mod memory;
 #[doc(hidden)]
 pub mod plans;
 #[doc(hidden)]
+pub mod topology;
+#[doc(hidden)]
 pub mod transport;
 
 /// The NCCL release whose interface the library exports.

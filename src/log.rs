@@ -3,6 +3,7 @@
 //! No global subscriber is ever set. Paths that may log run inside [`scoped`], which keeps the cost
 //! of that off the path of a repeated call.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::fs::File;
 use std::sync::Arc;
@@ -47,6 +48,14 @@ pub fn scoped<T>(work: impl FnOnce() -> T) -> T {
 pub fn failure(message: &str) {
     if current().asked_for {
         scoped(|| tracing::warn!("{message}"));
+    }
+}
+
+/// Once in a process, however many ranks and communicators it holds.
+pub fn warn_once(message: String) {
+    static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if WARNED.lock().insert(message.clone()) {
+        tracing::warn!("{message}");
     }
 }
 

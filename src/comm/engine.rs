@@ -12,6 +12,7 @@ use crate::control::Peers;
 use crate::cuda::{self, AbortHandle, Device, MemoryUse, Share};
 use crate::error::{Error, Result};
 use crate::launch::{Batch, Launch};
+use crate::transport::Network;
 use crate::{host, log};
 
 pub enum Engine {
@@ -50,11 +51,11 @@ impl Engine {
         }
     }
 
-    /// The detected machine type.
-    pub fn machine(&self) -> String {
+    /// Present if any of its links are the network's.
+    pub fn network(&self) -> Option<&Network> {
         match self {
-            Self::Host(_) => "generic".into(),
-            Self::Cuda(executor, _) => executor.machine().into(),
+            Self::Host(executor) => executor.network(),
+            Self::Cuda(..) => None,
         }
     }
 

@@ -9,7 +9,7 @@ use super::engine::Engine;
 use super::family::{Ballot, Lineage, seat_after_split};
 use super::operators::Operators;
 use super::planner::Planner;
-use super::selection::Site;
+use super::site::Site;
 use crate::config::Settings;
 use crate::control::{Peers, UniqueId};
 use crate::cuda::Device;
@@ -117,7 +117,7 @@ fn set_up(
     agree(peers, device, settings, &loaded.entries)?;
     let engine =
         Engine::connect(device, peers, settings, &loaded.entries, communicator.abort_flag())?;
-    let site = Site::survey(peers, engine.target(), engine.machine())?;
+    let site = Site::survey(peers, settings, engine.target(), device, engine.network())?;
     let selector = site.selector(settings, loaded.entries);
 
     let (machine, plans) = (&selector.machine, selector.entries.len());

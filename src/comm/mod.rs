@@ -13,6 +13,7 @@ mod registrations;
 mod request;
 mod routines;
 mod selection;
+mod site;
 mod suspension;
 
 pub use communicator::Communicator;
@@ -20,4 +21,4 @@ pub use family::Ballot;
 pub use init::Init;
 pub use registrations::Registration;
 pub use request::{PlanChoice, Request, buffer_bytes};
-pub use selection::Site;
+pub use site::Site;

@@ -16,7 +16,6 @@ use super::kernels::Kernels;
 use super::layout::{Lane, LinkSet, SPILL_BYTES, Sizes};
 use super::links::{Connector, Ports};
 use super::neighbours::Claims;
-use super::nvml;
 use super::retire::{self, Holdings};
 use super::sequence::Sequence;
 use super::signals::{AbortHandle, Signals};
@@ -34,10 +33,10 @@ const STORE_BYTES: usize = 1 << 20;
 /// How long an aborted executor waits for its kernel, which may be queued behind one that is stuck.
 const ABORT_PATIENCE: Duration = Duration::from_millis(500);
 
-/// The target and the machine type that `ranks` ranks would find, each on a GPU like `device`.
-pub fn preview(device: Device, ranks: u32, settings: &Settings) -> Result<(Target, String)> {
+/// The target that `ranks` ranks would find, each on a GPU like `device`.
+pub fn preview(device: Device, ranks: u32, settings: &Settings) -> Result<Target> {
     let sizes = sizes(ranks, Kernels::of(device)?.resident_blocks, settings)?;
-    Ok((sizes.target(), nvml::machine().kind().into()))
+    Ok(sizes.target())
 }
 
 fn sizes(ranks: u32, resident_blocks: u32, settings: &Settings) -> Result<Sizes> {
@@ -151,10 +150,6 @@ impl Executor {
 
     pub fn target(&self) -> Target {
         self.sizes.target()
-    }
-
-    pub fn machine(&self) -> &str {
-        &self.topology.machine
     }
 
     /// The same for all ranks of a communicator, and for no other.

@@ -30,6 +30,7 @@ pub use device::Device;
 pub(crate) use enqueue::{Share, accept};
 pub(crate) use executor::Executor;
 pub use executor::preview;
+pub(crate) use machine::gpus;
 pub use signals::AbortHandle;
 pub use survey::{Survey, SurveyedGpu, survey};
 pub use topology::Route;

@@ -5,9 +5,9 @@ use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 use libloading::Library;
+use oxccl_plan::topology::{BusId, Gpu, Machine, Remote};
 
 use super::driver::{self, functions};
-use super::machine::{BusId, GpuFacts, Machine, Remote};
 
 const SUCCESS: c_int = 0;
 /// `NVML_NVLINK_MAX_LINKS` is smaller so far; asking about a link that does not exist just fails.
@@ -55,17 +55,17 @@ functions! {
     }
 }
 
-/// Without NVML, a machine with no known GPUs. Asked once, since starting NVML is slow.
+/// With no NICs and no PCIe tree, and without NVML no GPUs. Asked once, since starting NVML is slow.
 pub fn machine() -> &'static Machine {
     static MACHINE: OnceLock<Machine> = OnceLock::new();
-    MACHINE.get_or_init(|| Machine { gpus: survey().unwrap_or_default() })
+    MACHINE.get_or_init(|| Machine { gpus: survey().unwrap_or_default(), nics: Vec::new() })
 }
 
 fn succeeded(status: c_int) -> Option<()> {
     (status == SUCCESS).then_some(())
 }
 
-fn survey() -> Option<Vec<GpuFacts>> {
+fn survey() -> Option<Vec<Gpu>> {
     let api = Api::resolve(driver::open("libnvidia-ml.so.1")?).ok()?;
     let mut count = 0;
     // SAFETY: NVML counts its users, so a program that uses it too is not disturbed.
@@ -78,11 +78,11 @@ fn survey() -> Option<Vec<GpuFacts>> {
     }
 }
 
-fn gpus(api: &Api, count: c_uint) -> Vec<GpuFacts> {
+fn gpus(api: &Api, count: c_uint) -> Vec<Gpu> {
     let found: Vec<_> = (0..count).filter_map(|index| gpu(api, index)).collect();
-    let with_peers = |(from, facts): &(Handle, GpuFacts)| {
+    let with_peers = |(from, facts): &(Handle, Gpu)| {
         let peers = found.iter().filter(|(to, _)| to != from && can_store(api, *from, *to));
-        GpuFacts { peers: peers.map(|(_, peer)| peer.bus_id).collect(), ..facts.clone() }
+        Gpu { peers: peers.map(|(_, peer)| peer.bus_id).collect(), ..facts.clone() }
     };
     found.iter().map(with_peers).collect()
 }
@@ -94,7 +94,7 @@ fn can_store(api: &Api, from: Handle, to: Handle) -> bool {
     outcome == SUCCESS && status == POSSIBLE
 }
 
-fn gpu(api: &Api, index: c_uint) -> Option<(Handle, GpuFacts)> {
+fn gpu(api: &Api, index: c_uint) -> Option<(Handle, Gpu)> {
     let (mut handle, mut name, mut pci) = (null_mut(), [0u8; 128], PciInfo::default());
     // SAFETY: each call writes one value of its type, or no more of the name than it is allowed.
     unsafe {
@@ -102,13 +102,9 @@ fn gpu(api: &Api, index: c_uint) -> Option<(Handle, GpuFacts)> {
         succeeded((api.nvmlDeviceGetName)(handle, name.as_mut_ptr().cast(), 127))?;
         succeeded((api.nvmlDeviceGetPciInfo_v3)(handle, &mut pci))?;
     }
-    let facts = GpuFacts {
-        name: CStr::from_bytes_until_nul(&name).ok()?.to_string_lossy().into_owned(),
-        bus_id: pci.address(),
-        links: (0..MAX_LINKS).filter_map(|link| remote(api, handle, link)).collect(),
-        peers: Vec::new(),
-    };
-    Some((handle, facts))
+    let name = CStr::from_bytes_until_nul(&name).ok()?.to_string_lossy();
+    let links = (0..MAX_LINKS).filter_map(|link| remote(api, handle, link)).collect();
+    Some((handle, Gpu { links, ..Gpu::new(name, pci.address()) }))
 }
 
 /// The far end of a link that is up.

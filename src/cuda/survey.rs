@@ -8,7 +8,7 @@ use cudarc::driver::sys::CUdevice_attribute::{
 
 use super::device::Gpu;
 use super::topology::{Route, routes_among};
-use super::{driver, kernels, nvml};
+use super::{driver, kernels};
 use crate::config::Settings;
 use crate::error::Result;
 
@@ -42,7 +42,7 @@ pub fn survey(settings: &Settings) -> Result<Survey> {
     };
     Ok(Survey {
         has_kernels: kernels::are_built(),
-        machine: nvml::machine().kind(),
+        machine: crate::topology::detect(settings)?.kind(),
         gpus: gpus
             .iter()
             .zip(routes_among(&gpus, settings)?)

@@ -7,10 +7,10 @@ use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED as FILE_HANDLES,
     CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED as VIRTUAL_MEMORY,
 };
+use oxccl_plan::topology::BusId;
 use serde::{Deserialize, Serialize};
 
 use super::device::{Device, Gpu};
-use super::machine::BusId;
 use super::{driver, nvml};
 use crate::config::Settings;
 use crate::control::Peers;
@@ -54,7 +54,6 @@ struct Seat {
     bus_id: Option<BusId>,
     resident_blocks: u32,
     has_virtual_memory: bool,
-    machine: String,
     random: u64,
 }
 
@@ -70,7 +69,6 @@ pub struct Topology {
     pub has_virtual_memory: bool,
     /// Blocks that every rank can have resident while all ranks on its GPU have as many.
     pub blocks: u32,
-    pub machine: String,
     /// Tells this communicator from others.
     pub token: u64,
 }
@@ -114,7 +112,6 @@ impl Topology {
             has_virtual_memory: seats.iter().all(|seat| seat.has_virtual_memory),
             in_this_process,
             blocks: shares.min().unwrap_or(0),
-            machine: seats[0].machine.clone(),
             token: seats[0].random,
         })
     }
@@ -163,7 +160,6 @@ fn seat(gpu: Gpu, resident_blocks: u32, settings: &Settings) -> Result<Seat> {
             && driver::virtual_memory().is_some()
             && has(VIRTUAL_MEMORY)
             && has(FILE_HANDLES),
-        machine: nvml::machine().kind().into(),
         random: random(),
     })
 }

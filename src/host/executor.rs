@@ -22,6 +22,7 @@ use crate::config::Settings;
 use crate::control::{Mailbox, Peers};
 use crate::error::{Error, Result, catch, fail};
 use crate::launch::{Batch, Launch, fingerprint};
+use crate::transport::Network;
 
 const SCRATCH_BYTES: usize = 16 << 20;
 
@@ -93,6 +94,10 @@ impl Executor {
         let (crowded, mailbox) = (is_crowded(peers)?, uses_network.then(|| peers.mailbox()));
         let watch = Watch { crowded, mailbox, aborted, timeout: settings.timeout };
         Ok(Self { links, layout, codes: vec![], scratch: vec![], cursors: vec![], watch })
+    }
+
+    pub fn network(&self) -> Option<&Network> {
+        self.links.network()
     }
 
     pub fn capacity(&self) -> Capacity {

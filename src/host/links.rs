@@ -12,6 +12,7 @@ use super::link::{Receiver, Sender};
 use super::region::Region;
 use super::remote::Remote;
 use crate::error::{Code, Error, Result};
+use crate::transport::Network;
 
 /// Ends of one kind, numbered as they are opened.
 pub struct Numbered<T> {
@@ -65,6 +66,10 @@ impl Links {
     pub fn new(region: Region, remote: Option<Remote>) -> Self {
         let (senders, receivers) = Default::default();
         Self { senders, receivers, region, remote: remote.map(Box::new) }
+    }
+
+    pub fn network(&self) -> Option<&Network> {
+        self.remote.as_ref().map(|remote| &remote.network)
     }
 
     pub fn region(&self) -> &Region {

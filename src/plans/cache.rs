@@ -1,6 +1,6 @@
 //! What a process does once, however many ranks and communicators it holds.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use oxccl_plan::catalog::Entry;
@@ -17,7 +17,6 @@ struct Verdict {
 }
 
 static VERDICTS: Mutex<BTreeMap<PathBuf, Verdict>> = Mutex::new(BTreeMap::new());
-static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 
 /// The plan in `file`, with no name.
 pub fn verified(file: PlanFile) -> Result<Entry, Fault> {
@@ -35,10 +34,4 @@ pub fn verified(file: PlanFile) -> Result<Entry, Fault> {
     let outcome = document.and_then(|document| document.verify(String::new()));
     verdicts.insert(key, Verdict { content, outcome: outcome.clone() });
     outcome
-}
-
-pub fn warn_once(message: String) {
-    if WARNED.lock().insert(message.clone()) {
-        tracing::warn!("{message}");
-    }
 }

@@ -14,6 +14,7 @@ use oxccl_plan::catalog::Entry;
 use oxccl_plan::verify::{Fault, Remark};
 use oxccl_plan::xml;
 
+use crate::log;
 use file::PlanFile;
 
 /// Where plans come from, in order of priority: `config`, `xml_files`, `algo_dir`.
@@ -65,7 +66,7 @@ pub fn load(sources: &Sources, ranks: u32) -> Loaded {
         loader.add_directory(directory, None);
     }
     for rejected in &loader.loaded.rejected {
-        cache::warn_once(format!("skipping {rejected}"));
+        log::warn_once(format!("skipping {rejected}"));
     }
     loader.loaded
 }
@@ -86,7 +87,7 @@ fn verified(file: PlanFile) -> Result<Entry, Fault> {
     let path = file.path;
     let entry = Entry { name: base_name(path), ..cache::verified(file)? };
     if entry.verified.remarks.contains(&Remark::RankDependentOrder) {
-        cache::warn_once(format!(
+        log::warn_once(format!(
             "{} {}, so floating-point results may differ between ranks",
             path.display(),
             Remark::RankDependentOrder

@@ -95,6 +95,10 @@ impl Network {
         self.0.terms.paths[0].net.name()
     }
 
+    pub fn is_tcp(&self) -> bool {
+        self.name() == super::tcp::NAME
+    }
+
     /// The NICs of that net that were picked.
     pub fn nics(&self) -> impl Iterator<Item = &Nic> {
         self.0.terms.paths[0].nics()

@@ -3,11 +3,13 @@
 mod bench;
 mod completions;
 mod destination;
+mod columns;
 mod info;
 mod plans;
 mod run;
 mod size;
 mod synth;
+mod topo;
 mod verify;
 
 use std::error::Error;
@@ -27,6 +29,7 @@ enum Command {
     Bench(bench::Args),
     Run(run::Args),
     Info(info::Args),
+    Topo(topo::Args),
     #[command(subcommand)]
     Plans(plans::Command),
     Synth(synth::Args),
@@ -45,6 +48,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::run(&args),
         Command::Run(args) => run::run(&args),
         Command::Info(args) => info::run(&args),
+        Command::Topo(args) => topo::run(&args),
         Command::Plans(command) => plans::run(&command),
         Command::Synth(args) => synth::run(&args),
         Command::Completions(args) => completions::run(&args),

@@ -49,15 +49,12 @@ pub fn run(Command::Explain(args): &Command) -> Outcome {
     let call = args.call()?;
     let settings = Settings::from_env()?;
     let loaded = plans::load(&settings.plan_sources, args.ranks);
-    let (target, machine) = match cuda::Device::find(settings.device, None)? {
+    let target = match cuda::Device::find(settings.device, None)? {
         Some(device) => cuda::preview(device, args.ranks, &settings)?,
-        None => {
-            (Target::Host { capacity: host::capacity_for(settings.buffer_bytes) }, "generic".into())
-        }
+        None => Target::Host { capacity: host::capacity_for(settings.buffer_bytes) },
     };
     let entries = loaded.entries.clone();
-    let cluster = Cluster::one_host(args.ranks);
-    let site = comm::Site { target, machine, cluster, crowding: 1.0 };
+    let site = comm::Site::preview(&settings, target, Cluster::one_host(args.ranks))?;
     let selector = site.selector(&settings, entries);
 
     let mut out = io::stdout().lock();

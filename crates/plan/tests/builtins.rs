@@ -3,7 +3,7 @@
 use oxccl_plan::builtin::{Algorithm, Builtin};
 use oxccl_plan::cost::Load;
 use oxccl_plan::lower::Usage;
-use oxccl_plan::topology::Cluster;
+use oxccl_plan::topology::{Cluster, Distance, Path};
 use oxccl_plan::verify::{verify, verify_lowered};
 use oxccl_plan::{Collective, Placement, Plan};
 
@@ -22,7 +22,9 @@ fn sparse_links(size: u32) -> Vec<Vec<u32>> {
 }
 
 fn sparse(hosts: u32, size: u32) -> Cluster {
-    Cluster::regular(hosts, size).wired(|host| sparse_links(host.size()))
+    let path = |nvlinks| Path { nvlinks, distance: Distance::System };
+    let row = |row: Vec<u32>| row.into_iter().map(path).collect();
+    Cluster::regular(hosts, size).wired(|_| sparse_links(size).into_iter().map(row).collect())
 }
 
 fn clusters() -> Vec<Cluster> {

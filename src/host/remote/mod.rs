@@ -49,7 +49,7 @@ impl<T> Ends<T> {
 
 pub struct Remote {
     /// First, so that its thread stops delivering before the ends go.
-    network: Network,
+    pub network: Network,
     senders: Ends<Sender>,
     receivers: Ends<Receiver>,
     /// The senders whose messages have not all left.

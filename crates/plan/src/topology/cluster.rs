@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use super::Wiring;
+use super::{Path, Wiring};
 
 /// The ranks of one host. A rank's *position* is its index among them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,6 +32,11 @@ impl Host {
     /// Whether data should keep to the links, since they reach all ranks but do not join all pairs.
     pub fn is_sparse(&self) -> bool {
         self.wiring.as_ref().is_some_and(|wiring| wiring.is_sparse())
+    }
+
+    /// How many of its rings differ.
+    pub fn ring_count(&self) -> u32 {
+        self.wiring.as_ref().map_or(1, |wiring| wiring.rings().len() as u32)
     }
 
     /// All ranks in the order of the ring with this `number`, from the one at position `first`.
@@ -98,13 +103,13 @@ impl Cluster {
         Self::new((0..hosts * ranks_per_host).map(|rank| rank / ranks_per_host))
     }
 
-    /// Gives each host the links for which `links` tells how many join each pair of its positions.
-    pub fn wired(mut self, mut links: impl FnMut(&Host) -> Vec<Vec<u32>>) -> Self {
+    /// Gives each host the `paths` between each pair of its positions.
+    pub fn wired(mut self, mut paths: impl FnMut(&Host) -> Vec<Vec<Path>>) -> Self {
         // Hosts are mostly alike, and finding rings is a search.
         let mut known = HashMap::new();
         for host in &mut Arc::make_mut(&mut self.0).hosts {
-            let wiring = |links: &Vec<_>| Wiring::new(links.clone()).map(Arc::new);
-            host.wiring = known.entry(links(host)).or_insert_with_key(wiring).clone();
+            let wiring = |paths: &Vec<_>| Wiring::new(paths.clone()).map(Arc::new);
+            host.wiring = known.entry(paths(host)).or_insert_with_key(wiring).clone();
         }
         self
     }

@@ -2,13 +2,32 @@
 
 use std::cmp::Reverse;
 
+use serde::{Deserialize, Serialize};
+
+use super::Distance;
+
 /// Bounds each search, which is for a Hamiltonian cycle. It counts steps and not time, so that all
 /// ranks find the same rings.
-const MAX_VISITS: u32 = 200_000;
+const MAX_VISITS: u32 = 50_000;
 /// More would go unused, since built-ins have no more instances.
 const MAX_CYCLES: usize = 8;
 
 type Matrix = Vec<Vec<u32>>;
+
+/// The best way from one GPU to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Path {
+    pub nvlinks: u32,
+    /// Over PCIe, which counts only where there is no NVLink.
+    pub distance: Distance,
+}
+
+impl Path {
+    /// Less is better.
+    fn order(self) -> (Reverse<u32>, Distance) {
+        (Reverse(self.nvlinks), if self.nvlinks > 0 { Distance::Local } else { self.distance })
+    }
+}
 
 /// The links of a host on which some pairs of ranks are better joined than others.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,21 +39,24 @@ pub struct Wiring {
 }
 
 impl Wiring {
-    /// From the number of links between each pair, of which the smaller direction counts. `None` if
-    /// all pairs are alike.
-    pub fn new(mut links: Matrix) -> Option<Self> {
-        let size = links.len();
+    /// From the path between each pair, of which the worse direction counts. `None` if all pairs are
+    /// alike.
+    pub fn new(mut paths: Vec<Vec<Path>>) -> Option<Self> {
+        let size = paths.len();
         let pairs = || (0..size).flat_map(|a| (0..a).map(move |b| (a, b)));
         for (a, b) in pairs() {
-            let both_ways = links[a][b].min(links[b][a]);
-            (links[a][b], links[b][a]) = (both_ways, both_ways);
+            let (there, back) = (paths[a][b], paths[b][a]);
+            let worse = if there.order() > back.order() { there } else { back };
+            (paths[a][b], paths[b][a]) = (worse, worse);
         }
-        if pairs().all(|(a, b)| links[a][b] == links[1][0]) {
+        if pairs().all(|(a, b)| paths[a][b].order() == paths[1][0].order()) {
             return None;
         }
+        let links: Matrix =
+            paths.iter().map(|row| row.iter().map(|path| path.nvlinks).collect()).collect();
         let cycles = Packing::best(&links);
         let is_sparse = !cycles.is_empty() && pairs().any(|(a, b)| links[a][b] == 0);
-        let cycles = if cycles.is_empty() { vec![best_effort(&links)] } else { cycles };
+        let cycles = if cycles.is_empty() { vec![nearest_first(&paths)] } else { cycles };
         let both_ways = |cycle: Vec<u32>| [cycle.clone(), cycle.into_iter().rev().collect()];
         Some(Self { rings: cycles.into_iter().flat_map(both_ways).collect(), links, is_sparse })
     }
@@ -44,7 +66,7 @@ impl Wiring {
         self.is_sparse
     }
 
-    /// Where no ring can keep to the links, they use as many as a greedy walk finds.
+    /// Where no ring can keep to NVLinks, they keep near GPUs together.
     pub fn rings(&self) -> &[Vec<u32>] {
         &self.rings
     }
@@ -78,12 +100,13 @@ fn neighbours(links: &Matrix, from: u32, taken: &[u32]) -> Vec<u32> {
     found
 }
 
-/// An order of all ranks that follows a link wherever one leads on.
-fn best_effort(links: &Matrix) -> Vec<u32> {
-    let mut order = vec![0];
-    while let Some(unvisited) = (0..links.len() as u32).find(|rank| !order.contains(rank)) {
-        let linked = neighbours(links, order[order.len() - 1], &order);
-        order.push(linked.first().copied().unwrap_or(unvisited));
+/// An order of all ranks that always goes on to the nearest.
+fn nearest_first(paths: &[Vec<Path>]) -> Vec<u32> {
+    let (mut order, mut rest) = (vec![0], (1..paths.len()).collect::<Vec<_>>());
+    let mut last = 0;
+    while let Some(at) = (0..rest.len()).min_by_key(|&at| paths[last][rest[at]].order()) {
+        last = rest.remove(at);
+        order.push(last as u32);
     }
     order
 }

@@ -3,7 +3,7 @@
 mod config;
 mod dialect;
 mod header;
-mod markup;
+pub(crate) mod markup;
 mod outcome;
 mod program;
 mod write;

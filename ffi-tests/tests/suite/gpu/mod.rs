@@ -12,6 +12,7 @@ mod ordering;
 mod plans;
 mod streams;
 mod suspension;
+mod topology;
 
 use std::ffi::CString;
 use std::ptr::null;

@@ -1,0 +1,79 @@
+//! `oxccl topo`: a machine's GPUs, NICs and links.
+
+mod picture;
+mod text;
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use oxccl::config::Settings;
+use oxccl::topology;
+use oxccl_plan::topology::Machine;
+
+use crate::Outcome;
+
+/// Show the GPUs, NICs and links of a machine, and the rings that follow them
+///
+/// GPUs are numbered by their bus ids. This machine is found as the library finds it: from NVML,
+/// the driver, sysfs and NCCL_TOPO_FILE.
+#[derive(clap::Args)]
+pub struct Args {
+    /// A topology file, or one of ndv2, ndv4 and ndv5 [default: this machine]
+    machine: Option<PathBuf>,
+    /// Print the CUDA_VISIBLE_DEVICES that numbers the GPUs as the reference machine does, with
+    /// GPU 0 nearest the NIC
+    #[arg(long, group = "form")]
+    order: bool,
+    /// Print a topology file, as NCCL_TOPO_FILE takes it
+    #[arg(long, group = "form")]
+    xml: bool,
+    /// Draw the machine as well
+    #[arg(short, long, value_name = "FILE.svg")]
+    output: Option<PathBuf>,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let machine = match &args.machine {
+        None => topology::detect(&Settings::from_env()?)?,
+        Some(name) => reference(name).map_or_else(|| topology::load(name), Ok)?,
+    };
+    if let Some(path) = &args.output {
+        if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg")) {
+            return Err(format!("{} does not end in .svg", path.display()).into());
+        }
+        std::fs::write(path, picture::draw(&machine))
+            .map_err(|cause| format!("cannot write {}: {cause}", path.display()))?;
+    }
+    let text = match args {
+        Args { order: true, .. } => order(&machine)?,
+        Args { xml: true, .. } => machine.to_xml(),
+        _ => text::describe(&machine),
+    };
+    io::stdout().write_all(text.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// A file of that name is `./ndv2`.
+fn reference(name: &Path) -> Option<Machine> {
+    Machine::reference(&name.to_str()?.to_ascii_lowercase())
+}
+
+fn order(machine: &Machine) -> Result<String, &'static str> {
+    let Some(first) = machine.gpus.first() else { return Err("there are no GPUs to order") };
+    let orders = machine.orders();
+    let listed = |order: &Vec<usize>| order.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
+    if let [_, others @ ..] = &orders[..]
+        && !others.is_empty()
+    {
+        let others = others.iter().map(listed).collect::<Vec<_>>().join(" or ");
+        eprintln!(
+            "oxccl: the links also fit {others}; the PCIe tree does not show which GPU is nearest \
+             a NIC, but NCCL_TOPO_FILE can"
+        );
+    }
+    if machine.gpus.iter().any(|gpu| gpu.name != first.name) {
+        eprintln!("oxccl: the GPUs differ in model, so also set CUDA_DEVICE_ORDER=PCI_BUS_ID");
+    }
+    Ok(format!("CUDA_VISIBLE_DEVICES={}\n", listed(&orders[0])))
+}

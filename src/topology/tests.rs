@@ -1,0 +1,117 @@
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use tempfile::TempDir;
+
+use super::*;
+
+/// A sysfs tree, laid out as the kernel's.
+struct Tree(TempDir);
+
+impl Tree {
+    fn write(&self, file: &str, text: &str) {
+        let file = self.0.path().join(file);
+        fs::create_dir_all(file.parent().unwrap()).unwrap();
+        fs::write(file, format!("{text}\n")).unwrap();
+    }
+
+    fn link(&self, link: &str, target: &str) {
+        let link = self.0.path().join(link);
+        fs::create_dir_all(link.parent().unwrap()).unwrap();
+        symlink(self.0.path().join(target), link).unwrap();
+    }
+
+    /// At the end of a path of buses from a root port down. Gives its folder.
+    fn device(&self, numa_node: i32, buses: &[u32]) -> String {
+        let path: Vec<_> = buses.iter().map(|&number| bus(number).to_string()).collect();
+        let folder = format!("devices/pci0000:00/{}", path.join("/"));
+        self.write(&format!("{folder}/numa_node"), &numa_node.to_string());
+        self.link(&format!("bus/pci/devices/{}", path[path.len() - 1]), &folder);
+        folder
+    }
+
+    fn rdma(&self, name: &str, folder: &str, state: &str) {
+        self.link(&format!("class/infiniband/{name}/device"), folder);
+        self.write(&format!("class/infiniband/{name}/ports/1/state"), state);
+        self.write(&format!("class/infiniband/{name}/ports/1/rate"), "200 Gb/sec (4X HDR)");
+    }
+
+    fn ethernet(&self, name: &str, folder: &str, state: &str) {
+        self.write(&format!("{folder}/virtio0/vendor"), "0x1af4");
+        self.link(&format!("class/net/{name}/device"), &format!("{folder}/virtio0"));
+        self.write(&format!("class/net/{name}/operstate"), state);
+        self.write(&format!("class/net/{name}/speed"), "-1");
+    }
+
+    fn sources(&self, file: &str) -> Sources {
+        let file = Description::read(format!("<system>{file}</system>").as_bytes()).unwrap();
+        Sources { sysfs: Sysfs::at(self.0.path()), file }
+    }
+
+    fn folder(&self, link: &str) -> Option<PathBuf> {
+        Some(self.0.path().join(link))
+    }
+}
+
+fn bus(bus: u32) -> BusId {
+    BusId { domain: 0, bus, device: 0 }
+}
+
+fn gpus(buses: &[u32]) -> Vec<Gpu> {
+    buses.iter().map(|&number| Gpu::new("GPU", bus(number))).collect()
+}
+
+/// GPUs 4 and 6 share a switch with two NICs, GPU 11 is a switch further down, GPU 21 hangs on the
+/// same processor and GPU 31 on another.
+fn server() -> Tree {
+    let tree = Tree(TempDir::new().unwrap());
+    for (node, buses) in [
+        (0, &[1, 2, 3, 4][..]),
+        (0, &[1, 2, 5, 6]),
+        (0, &[1, 2, 8, 9, 10, 11]),
+        (0, &[20, 21]),
+        (1, &[30, 31]),
+    ] {
+        tree.device(node, buses);
+    }
+    tree.rdma("mlx5_1", &tree.device(0, &[1, 2, 12, 13]), "4: ACTIVE");
+    tree.rdma("mlx5_0", &tree.device(0, &[1, 2, 14, 15]), "4: ACTIVE");
+    tree.rdma("mlx5_2", &tree.device(1, &[32, 33]), "1: DOWN");
+    tree.ethernet("eth0", &tree.device(1, &[34]), "up");
+    tree
+}
+
+#[test]
+fn each_gpu_is_paired_with_the_nearest_active_nic() {
+    let machine = server().sources("").machine(gpus(&[31, 4, 6, 11, 21, 99]));
+    let nics: Vec<_> = machine.nics.iter().map(|nic| (&*nic.name, nic.megabits)).collect();
+    assert_eq!(nics, [("mlx5_1", Some(200_000)), ("mlx5_0", Some(200_000))]);
+    let pairs = machine.gpus.iter().map(|gpu| machine.nic_of(gpu).unwrap());
+    let pairs: Vec<_> = pairs.map(|(nic, distance)| format!("{nic} {distance}")).collect();
+    assert_eq!(pairs, ["0 PIX", "1 PIX", "0 PXB", "1 PHB", "0 SYS", "1 SYS"]);
+    assert_eq!(machine.gpus[2].place, Place { numa_node: Some(0), switches: vec![bus(2), bus(9)] });
+}
+
+#[test]
+fn without_rdma_the_ethernet_devices_count() {
+    let tree = Tree(TempDir::new().unwrap());
+    tree.ethernet("eth0", &tree.device(-1, &[3]), "up");
+    tree.ethernet("eth1", &tree.device(-1, &[4]), "down");
+    tree.write("class/net/veth7/operstate", "up");
+    let [nic] = &tree.sources("").machine(vec![]).nics[..] else { panic!("not one NIC") };
+    assert_eq!((&*nic.name, nic.bus_id, nic.megabits), ("eth0", bus(3), None));
+    assert_eq!(nic.place, Place::default());
+}
+
+#[test]
+fn a_nets_own_nics_are_ranked_and_a_file_moves_them() {
+    let tree = server();
+    let nics = [None, tree.folder("class/net/eth0/device"), tree.folder("bus/pci/devices/0000:0d:00.0")];
+    let nearest = |file, gpu| tree.sources(file).nearest_nics(gpus(&[4, 6]), bus(gpu), &nics);
+    assert_eq!(nearest("", 4), (vec![2], Distance::Switch));
+    assert_eq!(nearest("", 31), (vec![1], Distance::HostBridge));
+    let file = r#"<cpu numaid="3"><pci busid="ffff:ff:01.0">
+        <pci busid="0000:04:00.0"/> <pci busid="0000:22:00.0"/>
+    </pci></cpu>"#;
+    assert_eq!(nearest(file, 4), (vec![1], Distance::Switch));
+}
