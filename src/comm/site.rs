@@ -108,7 +108,8 @@ impl Site {
         let machine = topology::detect(settings)?;
         let rows = |host: &Host| {
             let bus_ids = machine.gpus.iter().map(|gpu| Some(gpu.bus_id)).cycle();
-            let gpus: Vec<_> = bus_ids.chain(std::iter::repeat(None)).take(host.ranks().len()).collect();
+            let gpus: Vec<_> =
+                bus_ids.chain(std::iter::repeat(None)).take(host.ranks().len()).collect();
             gpus.iter().map(|&own| paths(&machine, own, &gpus, settings)).collect::<Vec<_>>()
         };
         let fabric = gpu_fabric(&rows(cluster.host(0)));
@@ -121,7 +122,11 @@ impl Cores {
         let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let allowed = sched_getaffinity(None).unwrap_or_default();
         let first = (0..CpuSet::MAX_CPU).find(|&core| allowed.is_set(core)).unwrap_or(0);
-        Self { kernel: fingerprint(boot), first: first as u16, count: allowed.count().max(1) as u16 }
+        Self {
+            kernel: fingerprint(boot),
+            first: first as u16,
+            count: allowed.count().max(1) as u16,
+        }
     }
 }
 

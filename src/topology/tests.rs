@@ -106,7 +106,8 @@ fn without_rdma_the_ethernet_devices_count() {
 #[test]
 fn a_nets_own_nics_are_ranked_and_a_file_moves_them() {
     let tree = server();
-    let nics = [None, tree.folder("class/net/eth0/device"), tree.folder("bus/pci/devices/0000:0d:00.0")];
+    let nics =
+        [None, tree.folder("class/net/eth0/device"), tree.folder("bus/pci/devices/0000:0d:00.0")];
     let nearest = |file, gpu| tree.sources(file).nearest_nics(gpus(&[4, 6]), bus(gpu), &nics);
     assert_eq!(nearest("", 4), (vec![2], Distance::Switch));
     assert_eq!(nearest("", 31), (vec![1], Distance::HostBridge));

@@ -16,7 +16,8 @@ fn topo(folder: &Path, args: &[&str], variables: &[(&str, &str)]) -> (i32, Strin
 #[test]
 fn a_saved_machine_shows_its_links_nics_and_rings() {
     let folder = tempfile::tempdir().unwrap();
-    fs::write(folder.path().join("saved.xml"), topo(folder.path(), &["NDv2", "--xml"], &[]).1).unwrap();
+    fs::write(folder.path().join("saved.xml"), topo(folder.path(), &["NDv2", "--xml"], &[]).1)
+        .unwrap();
     let (code, text, _) = topo(folder.path(), &["saved.xml"], &[]);
     assert_eq!(code, 0);
     for line in [
@@ -50,7 +51,8 @@ fn the_order_undoes_a_shuffle_and_says_when_it_is_a_guess() {
 fn names_stay_text_in_the_picture() {
     let folder = tempfile::tempdir().unwrap();
     let (_, reference, _) = topo(folder.path(), &["ndv4", "--xml"], &[]);
-    fs::write(folder.path().join("a.xml"), reference.replace("mlx5_3", "&lt;script>&#27;")).unwrap();
+    fs::write(folder.path().join("a.xml"), reference.replace("mlx5_3", "&lt;script>&#27;"))
+        .unwrap();
     let (code, text, _) = topo(folder.path(), &["a.xml", "-o", "a.svg"], &[]);
     let picture = fs::read_to_string(folder.path().join("a.svg")).unwrap();
     assert!(code == 0 && !text.contains('\x1b') && !picture.contains('\x1b'));

@@ -129,7 +129,8 @@ fn without_a_ring_of_nvlinks_the_ring_keeps_near_gpus_together() {
 #[test]
 fn a_search_for_rings_that_cannot_succeed_ends() {
     // Two cliques that share one GPU.
-    let clique = |from: usize| (from..from + 16).flat_map(move |a| (from..a).map(move |b| (a, b, 1)));
+    let clique =
+        |from: usize| (from..from + 16).flat_map(move |a| (from..a).map(move |b| (a, b, 1)));
     let wiring = Wiring::new(wired(31, clique(0).chain(clique(15))).paths()).unwrap();
     assert!(!wiring.is_sparse() && wiring.rings()[0].len() == 31);
 }
@@ -141,7 +142,10 @@ fn gpus_that_share_nics_start_with_different_ones() {
     assert_eq!(paired, (0..8).map(|nic| (nic, Distance::Switch)).collect::<Vec<_>>());
     let ndv2 = reference("ndv2");
     let distances: Vec<_> = ndv2.gpus.iter().map(|gpu| ndv2.nic_of(gpu).unwrap().1).collect();
-    assert_eq!(distances.iter().map(Distance::to_string).collect::<String>(), "PIXPIXPHBPHBSYSSYSSYSSYS");
+    assert_eq!(
+        distances.iter().map(Distance::to_string).collect::<String>(),
+        "PIXPIXPHBPHBSYSSYSSYSSYS"
+    );
     assert_eq!(ndv2.nearest(&ndv2.gpus[1], &[None, None]), (vec![1, 0], Distance::System));
     assert_eq!(ndv2.nearest(&ndv2.gpus[1], &[]), (vec![], Distance::System));
 }

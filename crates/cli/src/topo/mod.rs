@@ -62,7 +62,8 @@ fn reference(name: &Path) -> Option<Machine> {
 fn order(machine: &Machine) -> Result<String, &'static str> {
     let Some(first) = machine.gpus.first() else { return Err("there are no GPUs to order") };
     let orders = machine.orders();
-    let listed = |order: &Vec<usize>| order.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
+    let listed =
+        |order: &Vec<usize>| order.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
     if let [_, others @ ..] = &orders[..]
         && !others.is_empty()
     {

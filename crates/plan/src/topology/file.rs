@@ -119,7 +119,8 @@ impl Reader<'_> {
             }
         }
         let Machine { gpus, nics } = &mut self.found.machine;
-        if let Some(gpu) = gpu.or_else(|| (base_class == Some(3)).then(|| Gpu::new("GPU", bus_id))) {
+        if let Some(gpu) = gpu.or_else(|| (base_class == Some(3)).then(|| Gpu::new("GPU", bus_id)))
+        {
             if gpus.iter().any(|known| known.bus_id == bus_id) {
                 return Err(address.fault("is the address of two GPUs"));
             } else if gpus.len() == MAX_GPUS {
