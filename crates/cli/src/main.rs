@@ -1,9 +1,9 @@
 //! The `oxccl` command. Each subcommand is a module with its `Args` and a `run`.
 
 mod bench;
+mod columns;
 mod completions;
 mod destination;
-mod columns;
 mod info;
 mod plans;
 mod run;
