@@ -35,6 +35,7 @@ TEST_TOOLS := $(TOOLS)/libclang-18.1.1
 LIBCLANG_PATH := $(TEST_TOOLS)/clang/native
 endif
 export NVCC LIBCLANG_PATH
+export OXCCL_TEST_TOOLS := $(TOOLS)
 
 PYTHON_FILES := $(shell find . \( -name target -o -name '.?*' \) -prune -o -name '*.py' -print)
 LINTERS := $(if $(PYTHON_FILES),$(TOOLS)/linters-0.17.8-2.5.0)
@@ -75,6 +76,7 @@ install: build
 	install -D -m 755 $(RELEASE)/oxccl '$(ROOT)/bin/oxccl'
 	install -D -m 755 $(RELEASE)/liboxccl.so '$(ROOT)/lib/libnccl.so.2'
 	ln -sf libnccl.so.2 '$(ROOT)/lib/libnccl.so'
+	install -m 755 $(RELEASE)/liboxccl_net_ib.so '$(ROOT)/lib/'
 	install -D -m 644 -t '$(ROOT)/include' include/*.h
 	install -D -m 644 -t '$(ROOT)/lib/cmake/NCCL' packaging/*.cmake
 	install -d '$(ROOT)/lib/pkgconfig'

@@ -182,6 +182,7 @@ impl Job {
             [&["--gpus".to_owned(), self.gpus.to_string()], &self.simulator[..]].concat();
         let mut command = self.executor.command(&simulator, &env::current_exe().unwrap());
         command.args([thread::current().name().unwrap(), "--exact", "--nocapture", "--quiet"]);
+        command.arg("--include-ignored");
         command.envs(self.environment.iter().cloned()).env(JOB, number).current_dir(&folder);
         let output = run_to_success(&mut command, self.deadline);
         assert!(folder.path().join(FINISHED).exists(), "job {number} did not run:\n{output}");

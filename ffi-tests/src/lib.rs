@@ -22,6 +22,7 @@ mod device;
 mod job;
 mod process;
 mod rank;
+pub mod softroce;
 mod values;
 
 use std::io::Write;

@@ -1,0 +1,121 @@
+//! Every environment variable that the plugin reads. `docs/infiniband.md` describes them.
+
+use std::ops::RangeInclusive;
+
+use oxccl_socket::env::{parse_integer, parse_switch, parsed};
+use oxccl_socket::{Family, SocketSettings};
+
+use crate::error::Result;
+use crate::nic::{GidPolicy, PortList};
+
+pub const MAX_LANES_PER_RAIL: usize = 128;
+
+/// Read when `init` first succeeds. As in NCCL, a negative number counts as unset.
+#[derive(Debug)]
+pub struct Settings {
+    /// `NCCL_IB_HCA`
+    pub ports: Option<PortList>,
+    /// `NCCL_IB_MERGE_NICS`
+    pub merges_ports: bool,
+    /// `NCCL_NET_FORCE_MERGE`: the ports of each merged NIC.
+    pub forced_merges: Vec<PortList>,
+    /// `NCCL_IB_GID_INDEX`, `NCCL_IB_ROCE_VERSION_NUM`, `NCCL_IB_ADDR_FAMILY`, `NCCL_IB_ADDR_RANGE`
+    pub gids: GidPolicy,
+    /// `NCCL_IB_TIMEOUT`: a packet is sent again after 4.096 µs × 2^this; never, if it is 0.
+    pub timeout: u8,
+    /// `NCCL_IB_RETRY_CNT`
+    pub retries: u8,
+    /// `NCCL_IB_SL`
+    pub service_level: u8,
+    /// `NCCL_IB_TC`
+    pub traffic_class: u8,
+    /// `NCCL_IB_FIFO_TC`: for all that a receiver sends.
+    pub advert_traffic_class: u8,
+    /// `NCCL_IB_PKEY`
+    pub partition_index: u16,
+    /// `NCCL_IB_QPS_PER_CONNECTION`
+    pub lanes_per_rail: usize,
+    /// `NCCL_IB_SPLIT_DATA_ON_QPS`
+    pub splits_messages: bool,
+    /// `NCCL_IB_ADAPTIVE_ROUTING`: unset means on InfiniBand only.
+    pub adaptive_routing: Option<bool>,
+    /// `NCCL_IB_AR_THRESHOLD`
+    pub adaptive_threshold: u64,
+    /// `NCCL_IB_PCI_RELAXED_ORDERING`: unset means wherever libibverbs has it.
+    pub relaxed_ordering: Option<bool>,
+    /// `NCCL_IB_USE_INLINE`
+    pub inlines: bool,
+    /// `NCCL_IB_RETURN_ASYNC_EVENTS`
+    pub events_are_fatal: bool,
+    /// `NCCL_DMABUF_ENABLE`
+    pub dma_buf_enabled: bool,
+    /// `NCCL_GDR_FLUSH_DISABLE`
+    pub flush_disabled: bool,
+    /// For the channel.
+    pub sockets: SocketSettings,
+}
+
+impl Settings {
+    /// `NCCL_IB_DISABLE`, which holds even where another setting is bad.
+    pub fn is_disabled() -> Result<bool> {
+        Ok(switch("NCCL_IB_DISABLE")?.unwrap_or(false))
+    }
+
+    pub fn from_env() -> Result<Self> {
+        let traffic_class = number("NCCL_IB_TC", 0..=u8::MAX)?.unwrap_or(0);
+        let lanes_per_rail = unbounded("NCCL_IB_QPS_PER_CONNECTION")?.unwrap_or(1);
+        let relaxed_ordering = number("NCCL_IB_PCI_RELAXED_ORDERING", 0..=2u8)?;
+        Ok(Self {
+            ports: parsed("NCCL_IB_HCA", str::parse)?,
+            merges_ports: switch("NCCL_IB_MERGE_NICS")?.unwrap_or(true),
+            forced_merges: parsed("NCCL_NET_FORCE_MERGE", PortList::groups)?.unwrap_or_default(),
+            gids: GidPolicy {
+                index: number("NCCL_IB_GID_INDEX", 0..=u8::MAX)?,
+                version: number("NCCL_IB_ROCE_VERSION_NUM", 1..=2)?.unwrap_or(2),
+                family: parsed("NCCL_IB_ADDR_FAMILY", Family::parse)?.unwrap_or(Family::V4),
+                range: parsed("NCCL_IB_ADDR_RANGE", str::parse)?,
+            },
+            // Job scripts often overshoot these two fields, and NCCL lets them.
+            timeout: unbounded("NCCL_IB_TIMEOUT")?.map_or(20, |n| if n < 32 { n as u8 } else { 0 }),
+            retries: unbounded("NCCL_IB_RETRY_CNT")?.map_or(7, |count| count.min(7) as u8),
+            service_level: number("NCCL_IB_SL", 0..=15)?.unwrap_or(0),
+            traffic_class,
+            advert_traffic_class: number("NCCL_IB_FIFO_TC", 0..=u8::MAX)?.unwrap_or(traffic_class),
+            partition_index: number("NCCL_IB_PKEY", 0..=u16::MAX)?.unwrap_or(0),
+            lanes_per_rail: lanes_per_rail.clamp(1, MAX_LANES_PER_RAIL as u64) as usize,
+            splits_messages: switch("NCCL_IB_SPLIT_DATA_ON_QPS")?.unwrap_or(false),
+            adaptive_routing: switch("NCCL_IB_ADAPTIVE_ROUTING")?,
+            adaptive_threshold: unbounded("NCCL_IB_AR_THRESHOLD")?.unwrap_or(8192),
+            relaxed_ordering: relaxed_ordering.filter(|&mode| mode != 2).map(|mode| mode == 1),
+            inlines: switch("NCCL_IB_USE_INLINE")?.unwrap_or(true),
+            events_are_fatal: switch("NCCL_IB_RETURN_ASYNC_EVENTS")?.unwrap_or(true),
+            dma_buf_enabled: switch("NCCL_DMABUF_ENABLE")?.unwrap_or(true),
+            flush_disabled: switch("NCCL_GDR_FLUSH_DISABLE")?.unwrap_or(false),
+            sockets: SocketSettings::from_env()?,
+        })
+    }
+}
+
+fn switch(name: &str) -> Result<Option<bool>> {
+    let parse = |text: &str| parse_switch(text).map(|on| (!text.starts_with('-')).then_some(on));
+    Ok(parsed(name, parse)?.flatten())
+}
+
+fn unbounded(name: &str) -> Result<Option<u64>> {
+    let number = parsed(name, |text| parse_integer(text).ok_or("expected a number"))?;
+    Ok(number.and_then(|number| number.try_into().ok()))
+}
+
+fn number<T>(name: &str, range: RangeInclusive<T>) -> Result<Option<T>>
+where
+    T: TryFrom<i64> + PartialOrd + std::fmt::Display,
+{
+    let parse = |text: &str| match parse_integer(text) {
+        Some(..0) => Ok(None),
+        number => (number.and_then(|number| T::try_from(number).ok()))
+            .filter(|number| range.contains(number))
+            .map(Some)
+            .ok_or(format!("expected a number from {} to {}", range.start(), range.end())),
+    };
+    Ok(parsed(name, parse)?.flatten())
+}

@@ -1,0 +1,128 @@
+//! The TCP connection beside a link, once both ends have proved the secret.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::time::Duration;
+
+use rustix::net::sockopt;
+use serde::{Deserialize, Serialize};
+
+use super::Sketch;
+use crate::error::Error;
+
+/// The largest sketch takes under half of this.
+const MAX_LETTER_BYTES: usize = 16 << 10;
+const MAX_REASON_CHARACTERS: usize = 1000;
+const LENGTH_BYTES: usize = size_of::<u16>();
+
+/// A host that has lost power closes nothing, so the kernel probes: a minute in all.
+const QUIET_BEFORE_PROBES: Duration = Duration::from_secs(30);
+const PROBE_INTERVAL: Duration = Duration::from_secs(5);
+const PROBES: u32 = 6;
+
+/// The handle's version covers these.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Letter {
+    /// From the sender first, and then from the receiver.
+    Sketch(Sketch),
+    /// The sender's lanes are connected, and await adverts.
+    Ready,
+    /// This end saw so many messages through.
+    Closed {
+        messages: u64,
+    },
+    Failed(String),
+}
+
+impl Letter {
+    pub fn failed(error: &Error) -> Self {
+        Self::Failed(error.message.chars().take(MAX_REASON_CHARACTERS).collect())
+    }
+}
+
+/// Nothing blocks. A letter is its length and then its bytes.
+pub struct Channel {
+    stream: TcpStream,
+    /// The other host's address.
+    pub peer: String,
+    unsent: Vec<u8>,
+    received: Vec<u8>,
+}
+
+impl Channel {
+    pub fn new(stream: TcpStream) -> io::Result<Self> {
+        sockopt::set_tcp_keepidle(&stream, QUIET_BEFORE_PROBES)?;
+        sockopt::set_tcp_keepintvl(&stream, PROBE_INTERVAL)?;
+        sockopt::set_tcp_keepcnt(&stream, PROBES)?;
+        sockopt::set_socket_keepalive(&stream, true)?;
+        let peer = stream.peer_addr()?.ip().to_string();
+        Ok(Self { stream, peer, unsent: Vec::new(), received: Vec::new() })
+    }
+
+    /// It leaves with later calls of [`Self::flush`] and [`Self::receive`].
+    pub fn queue(&mut self, letter: &Letter) {
+        let bytes = postcard::to_stdvec(letter).expect("a letter is plain data");
+        self.unsent.extend((bytes.len() as u16).to_le_bytes());
+        self.unsent.extend(bytes);
+    }
+
+    /// Whether all that was queued has left.
+    pub fn flush(&mut self) -> io::Result<bool> {
+        while !self.unsent.is_empty() {
+            let Some(count) = unless_blocked(self.stream.write(&self.unsent))? else { break };
+            self.unsent.drain(..count);
+        }
+        Ok(self.unsent.is_empty())
+    }
+
+    /// Sends a last letter, if the peer is there to take it.
+    pub fn part_with(&mut self, letter: &Letter) {
+        self.queue(letter);
+        let _ = self.flush();
+        // Closing would not do: a forked child may hold the socket too.
+        let _ = self.stream.shutdown(Shutdown::Write);
+    }
+
+    pub fn receive(&mut self) -> io::Result<Option<Letter>> {
+        self.flush()?;
+        if !self.fill_to(LENGTH_BYTES)? {
+            return Ok(None);
+        }
+        let length = usize::from(u16::from_le_bytes([self.received[0], self.received[1]]));
+        if length > MAX_LETTER_BYTES {
+            return Err(io::Error::new(ErrorKind::InvalidData, "it sent too long a letter"));
+        }
+        if !self.fill_to(LENGTH_BYTES + length)? {
+            return Ok(None);
+        }
+        let letter = postcard::from_bytes(&std::mem::take(&mut self.received)[LENGTH_BYTES..]);
+        letter.map(Some).map_err(|cause| io::Error::new(ErrorKind::InvalidData, cause))
+    }
+
+    fn fill_to(&mut self, total: usize) -> io::Result<bool> {
+        let mut buffer = [0; 512];
+        while self.received.len() < total {
+            let wanted = (total - self.received.len()).min(buffer.len());
+            match unless_blocked(self.stream.read(&mut buffer[..wanted]))? {
+                None => return Ok(false),
+                Some(0) => {
+                    return Err(io::Error::new(
+                        ErrorKind::UnexpectedEof,
+                        "its TCP connection closed",
+                    ));
+                }
+                Some(count) => self.received.extend(&buffer[..count]),
+            }
+        }
+        Ok(true)
+    }
+}
+
+fn unless_blocked(result: io::Result<usize>) -> io::Result<Option<usize>> {
+    match result {
+        Err(cause) if matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+            Ok(None)
+        }
+        result => result.map(Some),
+    }
+}

@@ -1,0 +1,172 @@
+//! A link's queue pairs. Lane `i` joins rail `i % rails` of each end.
+
+use std::sync::Arc;
+
+use oxccl_socket::Key;
+use serde::{Deserialize, Serialize};
+
+use super::{Home, MAX_REQUESTS, Role, SEND_DEPTH};
+use crate::config::MAX_LANES_PER_RAIL;
+use crate::error::{OrSystem, Result, error, fail};
+use crate::nic::{MAX_RAILS, Port, PortAddress};
+use crate::verbs::{Access, Capacity, Completion, CompletionQueue, Path, QueuePair, Trouble};
+
+/// The most that still fits a 256-byte request on ConnectX cards, after its headers.
+const INLINE_BYTES: u32 = 220;
+
+/// The sender's settings decide it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Shape {
+    pub lanes: usize,
+    /// How many lanes carry each message.
+    pub width: usize,
+}
+
+impl Shape {
+    pub fn new(home: Home, far_rails: usize) -> Self {
+        let rails = home.nic.rails.len().max(far_rails);
+        let lanes = rails * home.settings.lanes_per_rail;
+        Self { lanes, width: if home.settings.splits_messages { lanes } else { rails } }
+    }
+
+    fn is_sound(self) -> bool {
+        (1..=self.lanes).contains(&self.width) && self.lanes <= MAX_RAILS * MAX_LANES_PER_RAIL
+    }
+}
+
+/// What one end tells the other about its lanes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sketch {
+    pub shape: Shape,
+    rails: Vec<PortAddress>,
+    /// Each lane's queue pair and first packet number.
+    pairs: Vec<(u32, u32)>,
+}
+
+pub struct Lane {
+    pub pair: QueuePair,
+    pub port: &'static Port,
+    pub rail: usize,
+    pub far_rail: usize,
+    /// "from mlx5_0 port 1 (..) to mlx5_0 port 1 (..) on 10.0.0.2"
+    pub name: String,
+}
+
+pub struct Lanes {
+    pub all: Vec<Lane>,
+    /// By rail.
+    queues: Vec<(Arc<CompletionQueue>, &'static Port)>,
+    pub width: usize,
+}
+
+impl Lanes {
+    pub fn new(home: Home, role: Role, shape: Shape) -> Result<(Self, Sketch)> {
+        if !shape.is_sound() {
+            fail!(REMOTE_ERROR, "the peer asks for an impossible link: {shape:?}");
+        }
+        let Home { nic, settings } = home;
+        let inline_bytes = if settings.inlines { INLINE_BYTES } else { 0 };
+        let capacity = Capacity { sends: SEND_DEPTH, receives: MAX_REQUESTS, inline_bytes };
+        let granted = Access { remote_write: role == Role::Receiver, ..Access::default() };
+        let mut lanes = Self { all: Vec::new(), queues: Vec::new(), width: shape.width };
+        let mut sketch = Sketch { shape, rails: Vec::new(), pairs: Vec::new() };
+        for port in &nic.rails {
+            // When a pair breaks, all its work completes at once.
+            let entries = shape.lanes.div_ceil(nic.rails.len()) * (SEND_DEPTH + MAX_REQUESTS);
+            let queue = CompletionQueue::new(&port.device, entries)
+                .or_cannot(format_args!("create a completion queue on {}", port.facts))?;
+            lanes.queues.push((queue, port));
+            sketch.rails.push(port.address(&settings.gids)?);
+        }
+        for rail in (0..nic.rails.len()).cycle().take(shape.lanes) {
+            let (queue, port) = (&lanes.queues[rail].0, &nic.rails[rail]);
+            let partition = settings.partition_index;
+            let pair = QueuePair::new(queue, port.facts.number, partition, capacity, granted)
+                .or_cannot(format_args!(
+                    "create a queue pair on {} with NCCL_IB_PKEY={partition}",
+                    port.facts
+                ))?;
+            sketch.pairs.push((pair.number, random_packet_number()?));
+            lanes.all.push(Lane { pair, port, rail, far_rail: 0, name: String::new() });
+        }
+        Ok((lanes, sketch))
+    }
+
+    pub fn connect(
+        &mut self,
+        home: Home,
+        role: Role,
+        ours: &Sketch,
+        theirs: &Sketch,
+        peer: &str,
+    ) -> Result<()> {
+        if theirs.pairs.len() != self.all.len() || !(1..=MAX_RAILS).contains(&theirs.rails.len()) {
+            fail!(REMOTE_ERROR, "{peer} describes a link of another shape");
+        }
+        let settings = home.settings;
+        for (index, lane) in self.all.iter_mut().enumerate() {
+            lane.far_rail = index % theirs.rails.len();
+            let (near, far) = (&ours.rails[lane.rail], &theirs.rails[lane.far_rail]);
+            let (route, [near, far]) = near.route_to(far).map_err(|reason| {
+                error!(INVALID_USAGE, "cannot connect {near} to {far} on {peer}: {reason}")
+            })?;
+            let (traffic_class, name) = match role {
+                Role::Sender => (settings.traffic_class, format!("from {near} to {far} on {peer}")),
+                Role::Receiver => {
+                    (settings.advert_traffic_class, format!("from {far} on {peer} to {near}"))
+                }
+            };
+            let path = Path {
+                route,
+                far_pair: theirs.pairs[index].0,
+                first_packet: ours.pairs[index].1,
+                far_first_packet: theirs.pairs[index].1,
+                service_level: settings.service_level,
+                traffic_class,
+                timeout: settings.timeout,
+                retries: settings.retries,
+            };
+            // On RoCE the kernel looks up the neighbour now, so a missing route shows here.
+            lane.pair.connect(&path).map_err(|cause| {
+                error!(
+                    SYSTEM_ERROR,
+                    "cannot connect a queue pair {name}: {cause}; check that these addresses reach \
+                     each other, or choose others with NCCL_IB_HCA and NCCL_IB_ADDR_RANGE"
+                )
+            })?;
+            lane.name = name;
+        }
+        Ok(())
+    }
+
+    /// The lanes that carry a message.
+    pub fn of(&self, message: u64) -> impl Iterator<Item = &Lane> {
+        let first = (message * self.width as u64 % self.all.len() as u64) as usize;
+        self.all[first..].iter().chain(&self.all).take(self.width)
+    }
+
+    /// The one lane that carries adverts, which keeps them in order.
+    pub fn for_adverts(&self) -> &Lane {
+        &self.all[0]
+    }
+
+    /// Hands over all that has completed, and gives the first failure.
+    pub fn drain(&self, mut each: impl FnMut(Completion)) -> Result<Option<(Trouble, usize)>> {
+        let mut first = None;
+        for (rail, (queue, port)) in self.queues.iter().enumerate() {
+            let trouble = queue.drain(&mut each).or_cannot(format_args!("poll {}", port.facts))?;
+            first = first.or(trouble.map(|trouble| {
+                let is_its = |lane: &Lane| lane.rail == rail && lane.pair.number == trouble.pair;
+                let lane = self.all.iter().position(is_its).unwrap_or(0);
+                (trouble, lane)
+            }));
+        }
+        Ok(first)
+    }
+}
+
+/// So that neither a late packet of an earlier pair nor a blind guess fits this one.
+pub fn random_packet_number() -> Result<u32> {
+    let [a, b, c, ..] = *Key::random().or_cannot("draw random bytes")?.as_bytes();
+    Ok(u32::from_le_bytes([a, b, c, 0]))
+}

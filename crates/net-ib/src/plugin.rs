@@ -1,0 +1,75 @@
+//! What a process has once `init` has succeeded.
+
+use std::net::IpAddr;
+use std::sync::OnceLock;
+
+use parking_lot::Mutex;
+
+use crate::config::Settings;
+use crate::error::{Result, error, fail};
+use crate::link::Home;
+use crate::nic::{self, Nic};
+use crate::setup::Callers;
+use crate::verbs::Verbs;
+
+static PLUGIN: OnceLock<Plugin> = OnceLock::new();
+
+pub struct Plugin {
+    settings: Settings,
+    pub nics: Vec<Nic>,
+    /// Where listeners take their TCP connections.
+    pub interface: IpAddr,
+    pub callers: Callers,
+}
+
+impl Plugin {
+    /// A failure is not remembered, as a port may yet come up.
+    pub fn init() -> Result<()> {
+        static TURN: Mutex<()> = Mutex::new(());
+        let _turn = TURN.lock();
+        if Settings::is_disabled()? {
+            fail!(INTERNAL_ERROR, "NCCL_IB_DISABLE is set");
+        }
+        if PLUGIN.get().is_none() {
+            let plugin = Self::new()?;
+            PLUGIN.get_or_init(|| plugin);
+        }
+        Ok(())
+    }
+
+    fn new() -> Result<Self> {
+        let verbs = Verbs::get().map_err(|cause| {
+            error!(
+                INTERNAL_ERROR,
+                "cannot load libibverbs, which the rdma-core packages provide: {cause}"
+            )
+        })?;
+        let mut settings = Settings::from_env()?;
+        if *settings.relaxed_ordering.get_or_insert(verbs.has_relaxed_ordering())
+            && !verbs.has_relaxed_ordering()
+        {
+            fail!(
+                INVALID_USAGE,
+                "NCCL_IB_PCI_RELAXED_ORDERING=1 needs the libibverbs of rdma-core 28 or later"
+            );
+        }
+        let nics = nic::discover(verbs, &settings)?;
+        let interface = oxccl_socket::interfaces(&settings.sockets)?[0].address;
+        Ok(Self { settings, nics, interface, callers: Callers::default() })
+    }
+
+    pub fn get() -> Result<&'static Self> {
+        PLUGIN
+            .get()
+            .ok_or_else(|| error!(INVALID_USAGE, "the InfiniBand plugin is not initialised"))
+    }
+
+    pub fn home(&'static self, device: i32) -> Result<Home> {
+        match usize::try_from(device).ok().and_then(|device| self.nics.get(device)) {
+            Some(nic) => Ok(Home { nic, settings: &self.settings }),
+            None => {
+                fail!(INVALID_ARGUMENT, "there is no device {device} among {}", self.nics.len())
+            }
+        }
+    }
+}

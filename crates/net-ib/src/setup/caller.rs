@@ -1,0 +1,120 @@
+//! The sender's side of making a link.
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind};
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
+
+use oxccl_socket::{Handshake, Side};
+use parking_lot::Mutex;
+
+use super::PATIENCE;
+use super::exchange::Exchange;
+use super::handle::{Handle, RawHandle};
+use crate::error::{Error, Result, error};
+use crate::link::{Home, Link};
+
+/// A listener that is crowded, or that we kept waiting, hangs up on us as on any stranger.
+const MAX_REDIALS: u32 = 16;
+/// The interface has no way to cancel a connection, so one that is left alone this long is dropped.
+const ABANDONED_AFTER: Duration = Duration::from_secs(300);
+
+/// The connections that are being made, by the ticket in their handle.
+#[derive(Default)]
+pub struct Callers(Mutex<Desk>);
+
+#[derive(Default)]
+struct Desk {
+    waiting: HashMap<u64, (Caller, Instant)>,
+    last_ticket: u64,
+}
+
+impl Callers {
+    pub fn connect(&self, home: Home, raw: &mut RawHandle) -> Result<Option<Box<Link>>> {
+        let handle = raw.read()?;
+        let (ticket, known) = self.0.lock().take(u64::from_ne_bytes(raw.ticket), &handle);
+        raw.ticket = [0; _];
+        let mut caller = known.map_or_else(|| Caller::new(home, handle), Ok)?;
+        let link = caller.advance()?;
+        if link.is_none() {
+            self.0.lock().waiting.insert(ticket, (caller, Instant::now()));
+            raw.ticket = ticket.to_ne_bytes();
+        }
+        Ok(link)
+    }
+}
+
+impl Desk {
+    /// The caller that has this ticket, or else a new ticket.
+    fn take(&mut self, ticket: u64, handle: &Handle) -> (u64, Option<Caller>) {
+        if self
+            .waiting
+            .get(&ticket)
+            .is_some_and(|(caller, _)| caller.handle.address == handle.address)
+        {
+            return (ticket, self.waiting.remove(&ticket).map(|(caller, _)| caller));
+        }
+        self.waiting.retain(|_, (_, last_call)| last_call.elapsed() < ABANDONED_AFTER);
+        self.last_ticket += 1;
+        (self.last_ticket, None)
+    }
+}
+
+struct Caller {
+    home: Home,
+    handle: Handle,
+    started: Instant,
+    redials: u32,
+    /// Until the challenge is over.
+    call: Option<(TcpStream, Handshake)>,
+    exchange: Option<Exchange>,
+}
+
+impl Caller {
+    fn new(home: Home, handle: Handle) -> Result<Self> {
+        let call = Some(dial(&handle)?);
+        Ok(Self { home, handle, started: Instant::now(), redials: 0, call, exchange: None })
+    }
+
+    fn advance(&mut self) -> Result<Option<Box<Link>>> {
+        if let Some((mut stream, mut handshake)) = self.call.take() {
+            match handshake.advance(&mut stream) {
+                Ok(true) => {
+                    self.exchange = Some(Exchange::as_sender(self.home, stream, self.handle.rails)?)
+                }
+                Ok(false) if self.started.elapsed() < PATIENCE => {
+                    self.call = Some((stream, handshake))
+                }
+                Ok(false) => return Err(unreachable(&self.handle, ErrorKind::TimedOut.into())),
+                Err(cause) if is_hang_up(&cause) && self.redials < MAX_REDIALS => {
+                    self.redials += 1;
+                    self.call = Some(dial(&self.handle)?);
+                }
+                Err(cause) => return Err(unreachable(&self.handle, cause)),
+            }
+        }
+        self.exchange.as_mut().map_or(Ok(None), Exchange::advance)
+    }
+}
+
+fn dial(handle: &Handle) -> Result<(TcpStream, Handshake)> {
+    let stream =
+        oxccl_socket::connect(handle.address).map_err(|cause| unreachable(handle, cause))?;
+    Ok((stream, Handshake::new(handle.secret, Side::Caller)))
+}
+
+fn is_hang_up(cause: &io::Error) -> bool {
+    matches!(
+        cause.kind(),
+        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe
+    )
+}
+
+fn unreachable(handle: &Handle, cause: io::Error) -> Error {
+    error!(
+        SYSTEM_ERROR,
+        "cannot reach {} over TCP to set up an RDMA link: {cause}; NCCL_SOCKET_IFNAME chooses the \
+         interface, and OXCCL_PORT_RANGE the ports",
+        handle.address
+    )
+}

@@ -1,0 +1,141 @@
+//! The library over the plugin, through the C ABI, between two hosts that have one device each.
+
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use oxccl_ffi_tests::api::{self, group};
+use oxccl_ffi_tests::*;
+
+use crate::machine::*;
+
+/// With this a silent path is given up after 0.5 s, and a lost packet costs 67 ms.
+const SHORT_TIMEOUT: &str = "14";
+/// What `docs/infiniband.md` promises for it, with room for emulation on a busy machine.
+const ERROR_BOUND: Duration = Duration::from_secs(10);
+
+macro_rules! in_the_guest {
+    ($($name:ident),+) => {$(
+        mod $name {
+            #[test]
+            #[ignore = "needs the guest"]
+            fn host() {
+                super::$name(super::Executor::Host);
+            }
+        }
+    )+};
+}
+in_the_guest!(
+    calls_are_exact_and_go_by_rdma,
+    calls_are_exact_with_loss,
+    a_link_taken_down_fails_both_hosts
+);
+
+/// Rank `r` is on host `r % 2`.
+fn job(executor: Executor, ranks: usize) -> Job {
+    let hosts: Vec<_> = (0..ranks).map(|rank| rank % 2).collect();
+    Job::new(executor, ranks).hosts_by_rank(&hosts).env("NCCL_NET", "IB")
+}
+
+fn join(seat: &Seat) -> Rank {
+    set("NCCL_IB_HCA", &format!("=rxe{}", seat.index % 2));
+    Rank::join(seat)
+}
+
+/// Sends `bytes` to the next rank, which is on the other host.
+fn pass_along(rank: &Rank, bytes: usize) {
+    let payload = |from: usize| {
+        let mut payload = vec![0; bytes];
+        Rng::with_seed(from as u64).fill(&mut payload);
+        payload
+    };
+    let (next, previous) =
+        ((rank.index + 1) % rank.ranks, (rank.index + rank.ranks - 1) % rank.ranks);
+    let [from, to] =
+        [payload(rank.index), vec![0; bytes]].map(|contents| Buffer::new(&rank.device, &contents));
+    let (kind, stream) = (Type::U8 as i32, rank.device.stream);
+    group(|| {
+        ok!(ncclSend(from.at(0), bytes, kind, next as i32, rank.comm, stream));
+        ok!(ncclRecv(to.at(0), bytes, kind, previous as i32, rank.comm, stream));
+    });
+    rank.device.synchronize();
+    assert!(to.read() == payload(previous), "rank {} received other bytes", rank.index);
+}
+
+fn make_every_call(rank: &Rank, counts: &[usize]) {
+    for &count in counts {
+        for (turn, collective) in Collective::STANDARD.into_iter().enumerate() {
+            let (root, placement) = (turn % rank.ranks, Placement::ALL[turn % 3]);
+            Case { count, root, placement, seed: turn as u64, ..Case::new(collective) }.run(rank);
+        }
+        pass_along(rank, 4 * count);
+    }
+}
+
+fn calls_are_exact_and_go_by_rdma(executor: Executor) {
+    job(executor, executor.choose(4, 2)).launch(|seat| {
+        let rank = join(seat);
+        make_every_call(&rank, executor.choose(&[3, 20_001], &[3, 2_001]));
+
+        let bytes = executor.choose(1 << 20, 256 << 10);
+        let counters = || {
+            seat.barrier();
+            let packets = counter(seat.index % 2, "rcvd_pkts");
+            let counts =
+                [bytes_received(["roce0", "roce1"][seat.index % 2]), packets, bytes_received("lo")];
+            seat.barrier();
+            counts
+        };
+        let before = counters();
+        pass_along(&rank, bytes);
+        let after = counters();
+        let [by_rdma, packets, by_tcp] =
+            [0, 1, 2].map(|index| (after[index] - before[index]) as usize);
+        let to_this_host = bytes * rank.ranks / 2;
+        println!(
+            "{to_this_host} bytes sent: {by_rdma} by RDMA in {packets} packets, {by_tcp} by TCP"
+        );
+        assert!(by_rdma >= to_this_host && packets >= to_this_host / 4096 && by_tcp < bytes / 20);
+        rank.destroy();
+    });
+}
+
+fn calls_are_exact_with_loss(executor: Executor) {
+    job(executor, 2).env("NCCL_IB_TIMEOUT", "15").launch(|seat| {
+        let _loss = Change::loss(seat.index, 1);
+        let rank = join(seat);
+        make_every_call(&rank, executor.choose(&[3, 50_001], &[2_001]));
+        // Until the loss has surely struck in both directions.
+        let has_dropped =
+            || !sh(&format!("tc -s qdisc show dev roce{}", seat.index)).contains("dropped 0,");
+        while seat.exchange(&[has_dropped().into()]) != [[1], [1]] {
+            pass_along(&rank, 256 << 10);
+        }
+        rank.destroy();
+        seat.barrier();
+    });
+}
+
+fn a_link_taken_down_fails_both_hosts(executor: Executor) {
+    job(executor, 2).env("NCCL_IB_TIMEOUT", SHORT_TIMEOUT).launch(|seat| {
+        let rank = join(seat);
+        // Rank 1 only waits, so verbs tells it nothing.
+        let broadcast = Case { count: 5000, ..Case::new(Collective::Broadcast) };
+        broadcast.run(&rank);
+        let call = broadcast.prepare(&rank);
+        seat.barrier();
+        let down = (seat.index == 0).then(|| Change::link_down(0));
+        seat.barrier();
+
+        let started = Instant::now();
+        let code = eventually(|| Some(call.try_issue()).filter(|&code| code != api::SUCCESS));
+        let (took, sentence) = (started.elapsed(), api::last_error());
+        println!("rank {} failed after {took:?}: {sentence}", seat.index);
+        assert!([api::SYSTEM_ERROR, api::REMOTE_ERROR].contains(&code), "code {code}");
+        assert!(
+            took < ERROR_BOUND && sentence.contains("rxe0 port 1") && sentence.contains("is down")
+        );
+        seat.barrier();
+        ok!(ncclCommAbort(rank.comm));
+        drop(down);
+    });
+}
