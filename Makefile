@@ -18,7 +18,7 @@ endif
 
 RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
 # Every cargo command takes the same packages and profile, so that each reuses the others' work.
-CARGO_FLAGS := --workspace --release --locked
+CARGO_FLAGS := --workspace --release --locked --features oxccl-python/module
 
 # Pin all five: nvcc's wheel accepts any version of the others, but its ptxas does not.
 cuda-13.0.88 := nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-crt==13.0.88 \
@@ -59,14 +59,16 @@ lint: | $(BUILD_TOOLS) $(LINTERS)
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy $(CARGO_FLAGS) --all-targets -- -D warnings
 ifneq ($(LINTERS),)
-	$(LINTERS)/bin/ruff check --no-cache $(PYTHON_FILES)
-	PYTHONPATH=$(LINTERS) $(PYTHON) -m mypy --cache-dir $(RELEASE)/mypy $(PYTHON_FILES)
+	$(LINTERS)/bin/ruff check --no-cache $(PYTHON_FILES) python/oxccl/_native.pyi
+	PYTHONPATH=$(LINTERS) $(PYTHON) -m mypy --cache-dir $(RELEASE)/mypy \
+	  $(filter-out ./python/tests/%,$(PYTHON_FILES))
 endif
 
 # The tests of the C ABI load what `cargo build` leaves in $(RELEASE), which `cargo test` does not.
 test: $(if $(ONLY),,lint) | $(BUILD_TOOLS) $(TEST_TOOLS)
 	$(CARGO) build $(CARGO_FLAGS) --all-targets
 	$(CARGO) test $(CARGO_FLAGS) --no-fail-fast -- $(ONLY)
+	$(TEST_PYTHON)
 
 # Not make's `abspath`, which splits at spaces. Some shells leave a `~` after `=` alone.
 FULL_PREFIX = $(shell realpath -ms -- '$(if $(filter ~ ~/%,$(firstword $(PREFIX))),$(subst ~,$(HOME),$(PREFIX)),$(PREFIX))')
@@ -82,7 +84,7 @@ install: build
 	install -d '$(ROOT)/lib/pkgconfig'
 	{ echo 'prefix=$(FULL_PREFIX)'; cat packaging/nccl.pc.in; } > '$(ROOT)/lib/pkgconfig/nccl.pc'
 
-include ffi-tests/tools.mk nccl-tests-compat/client.mk gpu-kit/kit.mk
+include ffi-tests/tools.mk nccl-tests-compat/client.mk gpu-kit/kit.mk python/python.mk
 
 # A folder of the wheels in the variable of its name. It appears whole or not at all.
 $(TOOLS)/%:

@@ -145,6 +145,11 @@ impl Job {
         self
     }
 
+    /// As [`Job::file`], for contents that are costly to make: the ranks do not make them again.
+    pub fn file_with(self, path: &str, contents: impl FnOnce() -> String) -> Self {
+        if env::var_os(JOB).is_some() { self } else { self.file(path, contents()) }
+    }
+
     /// Runs `body` on each rank of a new communicator, as [`Job::launch`] does.
     #[track_caller]
     pub fn run(&self, body: impl Fn(&Rank) + Sync) -> Option<Outcome> {

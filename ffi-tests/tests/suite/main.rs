@@ -11,6 +11,7 @@ mod gpu;
 mod groups;
 mod guest;
 mod harness;
+mod language;
 mod lifecycle;
 mod logging;
 mod memory;

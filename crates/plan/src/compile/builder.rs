@@ -158,6 +158,13 @@ impl Builder {
         }
     }
 
+    /// Says what the first chunk of `span` holds.
+    pub fn describe(&self, span: Span) -> Result<String, Error> {
+        self.check_bounds(span)?;
+        let held = self.contents.describe(self.content(span));
+        Ok(format!("{} holds {held}", self.name(span.nth(0))))
+    }
+
     /// The same program with input and output in one buffer, if every operation would still read
     /// what it reads now and every output that it writes would end up the same.
     pub fn in_place(&self) -> Option<Self> {

@@ -1,0 +1,16 @@
+//! `oxccl._native`, on Python's stable ABI. `python/oxccl/_native.pyi` describes it.
+
+#![cfg(feature = "module")]
+
+mod error;
+mod reference;
+mod trace;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::{reference::Ref, trace::Trace};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}
