@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use oxccl_plan::Protocol;
 use oxccl_plan::builtin::Algorithm;
+use oxccl_plan::topology::Distance;
 use oxccl_socket::SocketSettings;
 use oxccl_socket::env::{parse_integer, parse_switch, parsed, raw, text};
 
@@ -51,6 +52,10 @@ pub struct Settings {
     pub infiniband_disabled: bool,
     /// `NCCL_SOCKET_NTHREADS` times `NCCL_NSOCKS_PERTHREAD`
     pub socket_streams: Option<usize>,
+    /// `NCCL_NET_GDR_LEVEL`: the furthest that a NIC may be from a GPU whose memory it uses.
+    pub gpu_direct_level: Option<Distance>,
+    /// `NCCL_NET_GDR_READ`: whether a NIC also sends from GPU memory.
+    pub gpu_direct_reads: Option<bool>,
     /// `NCCL_CUMEM_ENABLE=0`
     pub virtual_memory_disabled: bool,
     /// `CUDA_DEVICE_MAX_CONNECTIONS`, which is the driver's to act on or to reject.
@@ -81,6 +86,8 @@ impl Settings {
             net_plugins: text("NCCL_NET_PLUGIN"),
             infiniband_disabled: parsed("NCCL_IB_DISABLE", parse_switch)?.unwrap_or(false),
             socket_streams: socket_streams()?,
+            gpu_direct_level: parsed("NCCL_NET_GDR_LEVEL", str::parse)?,
+            gpu_direct_reads: parsed("NCCL_NET_GDR_READ", parse_tuning_switch)?.flatten(),
             virtual_memory_disabled: parsed("NCCL_CUMEM_ENABLE", parse_switch)? == Some(false),
             hardware_queues: text("CUDA_DEVICE_MAX_CONNECTIONS").and_then(|n| n.parse().ok()),
             topology_file: raw("NCCL_TOPO_FILE").map(PathBuf::from),
@@ -141,6 +148,15 @@ fn parse_device(text: &str) -> Result<DeviceKind, &'static str> {
         "host" => Ok(DeviceKind::Host),
         "cuda" => Ok(DeviceKind::Cuda),
         _ => Err("expected host or cuda"),
+    }
+}
+
+/// A negative number is NCCL's way of saying "unset".
+fn parse_tuning_switch(text: &str) -> Result<Option<bool>, &'static str> {
+    if parse_integer(text).is_some_and(i64::is_negative) {
+        Ok(None)
+    } else {
+        parse_switch(text).map(Some)
     }
 }
 

@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 
 use oxccl_plan::catalog::Entry;
-use oxccl_plan::{Geometry, Schedule};
+use oxccl_plan::{Geometry, Link, Schedule};
 
 use crate::arithmetic::Arithmetic;
 use crate::error::{Code, Error};
@@ -19,8 +19,15 @@ pub struct Routine {
 
 impl Routine {
     pub fn uses_links(&self) -> bool {
-        let mut steps = self.schedule.program.steps();
-        steps.any(|(_, step)| step.incoming().chain(step.outgoing()).next().is_some())
+        self.links().next().is_some()
+    }
+
+    /// Once for each message.
+    pub fn links(&self) -> impl Iterator<Item = (Direction, Link)> {
+        self.schedule.program.steps().flat_map(|(_, step)| {
+            let incoming = step.incoming().map(|link| (Direction::Receive, link));
+            incoming.chain(step.outgoing().map(|link| (Direction::Send, link)))
+        })
     }
 }
 

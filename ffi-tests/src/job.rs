@@ -98,6 +98,11 @@ impl Job {
         }
     }
 
+    /// Whether this process belongs to a job, and so must skip what leads up to it with effects.
+    pub fn is_inside() -> bool {
+        env::var_os(JOB).is_some()
+    }
+
     pub fn threads(self, as_threads: bool) -> Self {
         Self { as_threads, ..self }
     }

@@ -339,6 +339,7 @@ impl Communicator {
         // The handle stays live while this waits, so that an abort can end the wait.
         let state = self.state.lock().take().filter(|_| self.failure().is_none());
         let drained = state.map_or(Ok(()), |mut state| state.engine.drain());
+        let drained = drained.map_err(|error| self.fail(error));
         // Relaxed: the lock below orders the rest.
         self.tag.store(DESTROYED, Ordering::Relaxed);
         // A non-blocking init may still be running, or have just finished.

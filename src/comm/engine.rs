@@ -55,7 +55,7 @@ impl Engine {
     pub fn network(&self) -> Option<&Network> {
         match self {
             Self::Host(executor) => executor.network(),
-            Self::Cuda(..) => None,
+            Self::Cuda(executor, _) => executor.network(),
         }
     }
 

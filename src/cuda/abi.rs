@@ -10,7 +10,10 @@ pub const MAX_THREADS: u32 = 512;
 pub const MAX_BLOCKS: u32 = 1024;
 pub const SLOTS: usize = 2;
 pub const HEAD_BYTES: usize = 128;
+pub const STAGED: u64 = 1 << 63;
 pub const SOME_PEER: u32 = u32::MAX;
+/// `LL::kMessageOfFirstWrap`.
+pub const LL_FIRST_WRAP: u32 = 16;
 pub const INLINE_WORDS: usize = 254;
 pub const PARCEL_WORDS: usize = 508;
 pub const WORD_BYTES: usize = size_of::<u64>();

@@ -24,6 +24,8 @@ pub struct Code {
     pub residence: Residence,
     pub blocks: u32,
     pub has_waits: bool,
+    /// For the executor to set.
+    pub uses_network: bool,
     pub protocol: Protocol,
     /// Chunks in the longest message.
     pub message_chunks: u32,
@@ -82,6 +84,7 @@ impl Code {
             residence: Residence::Host(words),
             blocks: program.blocks.len() as u32,
             has_waits: !awaited.is_empty(),
+            uses_network: false,
             // With no link, the protocol only decides how threads share the work.
             protocol: if message_chunks == 0 { Protocol::Simple } else { schedule.protocol },
             message_chunks,

@@ -59,6 +59,8 @@ impl Accepted<'_, '_> {
     /// # Safety
     /// The addresses in the shares are valid on their GPUs until the work has run.
     pub unsafe fn enqueue(self) -> Result<()> {
+        // This may allocate, which must not have to wait for a kernel of the same group.
+        self.shares.iter_mut().try_for_each(work::reach_peers)?;
         let _no_freeing = retire::postpone();
         let mut by_destination = self.shares.chunk_by_mut(go_together);
         // SAFETY: the caller vouches for the addresses.

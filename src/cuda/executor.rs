@@ -7,7 +7,7 @@ use oxccl_plan::Link;
 use oxccl_plan::catalog::Entry;
 use oxccl_plan::select::Target;
 
-use super::abi::{self, Address, MAX_THREADS, RANK_STATE_BYTES, Words};
+use super::abi::{self, Address, RANK_STATE_BYTES, Words};
 use super::arena::MemoryUse;
 use super::code::{Code, Residence};
 use super::device::Device;
@@ -16,37 +16,46 @@ use super::kernels::Kernels;
 use super::layout::{Lane, LinkSet, SPILL_BYTES, Sizes};
 use super::links::{Connector, Ports};
 use super::neighbours::Claims;
+use super::remote::Remote;
 use super::retire::{self, Holdings};
 use super::sequence::Sequence;
 use super::signals::{AbortHandle, Signals};
 use super::stream::{Event, Stream};
-use super::topology::Topology;
+use super::topology::{Route, Topology};
 use crate::config::Settings;
 use crate::control::Peers;
 use crate::error::{Result, fail};
-use crate::launch::Routine;
+use crate::launch::{Direction, Routine};
+use crate::log;
+use crate::transport::Network;
 
-/// One block must be able to give a thread to the sends to, and the receives from, every peer.
-const MAX_RANKS: u32 = MAX_THREADS / 2;
+/// Each takes memory in all the others.
+const MAX_LOCAL_RANKS: u32 = 256;
 /// For compiled routines.
 const STORE_BYTES: usize = 1 << 20;
 /// How long an aborted executor waits for its kernel, which may be queued behind one that is stuck.
 const ABORT_PATIENCE: Duration = Duration::from_millis(500);
+/// And how long for the messages of finished kernels to leave, which peers may be counting on.
+const BACKLOG_PATIENCE: Duration = Duration::from_millis(200);
 
 /// The target that `ranks` ranks would find, each on a GPU like `device`.
 pub fn preview(device: Device, ranks: u32, settings: &Settings) -> Result<Target> {
-    let sizes = sizes(ranks, Kernels::of(device)?.resident_blocks, settings)?;
+    let sizes = sizes(ranks, ranks, Kernels::of(device)?.resident_blocks, settings)?;
     Ok(sizes.target())
 }
 
-fn sizes(ranks: u32, resident_blocks: u32, settings: &Settings) -> Result<Sizes> {
-    if ranks > MAX_RANKS {
-        fail!(InvalidUsage, "{ranks} ranks on one host's GPUs are more than {MAX_RANKS}");
+fn sizes(ranks: u32, local_ranks: u32, resident_blocks: u32, settings: &Settings) -> Result<Sizes> {
+    if local_ranks > MAX_LOCAL_RANKS {
+        fail!(
+            InvalidUsage,
+            "{local_ranks} ranks on one host's GPUs are more than {MAX_LOCAL_RANKS}"
+        );
     }
-    if resident_blocks < 2 {
-        fail!(InvalidUsage, "too many ranks share a GPU: each needs two resident blocks");
+    let needed = 1 + Sizes::transfer_blocks(ranks);
+    if resident_blocks < needed {
+        fail!(InvalidUsage, "too many ranks share a GPU: each needs {needed} resident blocks");
     }
-    Ok(Sizes::choose(ranks, resident_blocks, settings.buffer_bytes))
+    Ok(Sizes::choose(ranks, local_ranks, resident_blocks, settings.buffer_bytes))
 }
 
 /// The parts of a rank's device memory that no peer touches.
@@ -91,6 +100,9 @@ pub struct Executor {
     pub(super) signals: Arc<Signals>,
     /// Plans whose links are known to exist.
     admitted: Vec<Entry>,
+    settings: Settings,
+    /// If any link of any rank crosses the network. Ahead of the holdings, whose memory it uses.
+    pub(super) remote: Option<Remote>,
     holdings: Holdings,
 }
 
@@ -111,7 +123,7 @@ impl Executor {
         holdings.0.pinned.push(page);
 
         let mut topology = Topology::discover(device, kernels.resident_blocks, peers, settings)?;
-        let sizes = sizes(peers.ranks(), topology.blocks, settings)?;
+        let sizes = sizes(peers.ranks(), topology.most_local, topology.blocks, settings)?;
         let links = LinkSet {
             common: sizes.common_lanes().collect(),
             ..LinkSet::of_plans(entries, &sizes)
@@ -129,7 +141,7 @@ impl Executor {
         topology.log(device);
         let claims = Claims::of(device, &topology, &sequence.last_launch);
 
-        Ok(Self {
+        let mut executor = Self {
             device,
             kernels,
             topology,
@@ -144,12 +156,49 @@ impl Executor {
             has_taken_turns: false,
             signals,
             admitted: Vec::new(),
+            settings: settings.clone(),
+            remote: None,
             holdings,
-        })
+        };
+        executor.open_network(peers)?;
+        Ok(executor)
+    }
+
+    /// Collective. Does nothing unless a route has come to need the network.
+    fn open_network(&mut self, peers: &mut Peers) -> Result<()> {
+        let Self { device, topology, sizes, signals, settings, remote, holdings, .. } = self;
+        let is_needed = topology.peers().any(|peer| topology.route(peer) == Route::Network);
+        if remote.is_none() && peers.all_gather(&is_needed)?.contains(&true) {
+            *remote =
+                Some(Remote::open(*device, peers, settings, *sizes, signals, &mut holdings.0)?);
+        }
+        Ok(())
+    }
+
+    /// Sets up this rank's end of a link, if that crosses the network and this is its first use.
+    #[inline]
+    pub(super) fn reach(&mut self, direction: Direction, peer: u32, lane: Lane) -> Result<()> {
+        match &mut self.remote {
+            Some(remote) if self.topology.route(peer) == Route::Network => {
+                let add =
+                    || log::scoped(|| remote.add_end(direction, peer, lane, &mut self.holdings.0));
+                self.ports.ensure((direction, peer, lane), add)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_compiled(&self, routine: &Routine) -> bool {
+        self.codes.get(routine.id).is_some_and(Option::is_some)
     }
 
     pub fn target(&self) -> Target {
         self.sizes.target()
+    }
+
+    pub fn network(&self) -> Option<&Network> {
+        self.remote.as_ref().map(|remote| &remote.network)
     }
 
     /// The same for all ranks of a communicator, and for no other.
@@ -192,6 +241,7 @@ impl Executor {
                 ports: &mut self.ports,
             }
             .connect(peers, links, 0, 0)?;
+            self.open_network(peers)?;
         }
         self.admitted.push(entry.clone());
         Ok(())
@@ -199,7 +249,7 @@ impl Executor {
 
     /// Collective. Waits for all ranks' work, and then frees what [`Self::resume`] can bring back.
     pub fn suspend(&mut self, peers: &mut Peers) -> Result<()> {
-        self.drain()?;
+        self.finish(|| false)?;
         peers.all_gather(&())?;
         self.ports.arenas.iter_mut().try_for_each(|arena| arena.suspend(self.device))?;
         // Memory is only free once every peer has unmapped it.
@@ -219,9 +269,15 @@ impl Executor {
         MemoryUse { suspendable: bytes(true), persistent: bytes(false) }
     }
 
-    /// Returns once all enqueued work has run, or the executor has been aborted.
+    /// Returns once all enqueued work has run and its messages have left, or the rank has halted.
     pub fn drain(&self) -> Result<()> {
-        self.wait_for_last_launch(|| self.signals.is_halted())?;
+        self.finish(|| self.has_backlog())
+    }
+
+    /// Waits for the last launch, and then for as long as the rank `is_busy`.
+    fn finish(&self, is_busy: impl Fn() -> bool) -> Result<()> {
+        let is_done = || Ok(self.sequence.last_launch.is_done()? && !is_busy());
+        poll_until(|| if self.signals.is_halted() { Ok(true) } else { is_done() })?;
         if self.signals.is_halted() {
             self.signals.check()?;
             fail!(InvalidUsage, "the communicator was aborted");
@@ -230,21 +286,15 @@ impl Executor {
         Ok(())
     }
 
-    /// Polls, since a thread blocked in the driver could not be released.
-    fn wait_for_last_launch(&self, give_up: impl Fn() -> bool) -> Result<()> {
-        let mut pause = Duration::from_micros(10);
-        while !self.sequence.last_launch.is_done()? && !give_up() {
-            std::thread::sleep(pause);
-            pause = (2 * pause).min(Duration::from_millis(2));
-        }
-        Ok(())
+    fn has_backlog(&self) -> bool {
+        self.remote.as_ref().is_some_and(|remote| remote.proxy.has_backlog())
     }
 
     /// Compiles a routine at its first use, and enqueues its move to the GPU if there is room.
     /// Otherwise it stays on the host and travels with each launch.
     #[inline]
     pub(super) fn prepare(&mut self, routine: &Routine, stream: Stream) -> Result<&Code> {
-        if self.codes.get(routine.id).is_none_or(Option::is_none) {
+        if !self.has_compiled(routine) {
             self.install(routine, stream)?;
         }
         Ok(self.code(routine))
@@ -262,6 +312,8 @@ impl Executor {
             self.ports.find(direction, peer, Lane::Channel(channel, protocol))
         };
         let mut code = Code::compile(&routine.schedule, port)?;
+        code.uses_network =
+            routine.links().any(|(_, link)| self.topology.route(link.peer) == Route::Network);
         if let Residence::Host(Words(words)) = &code.residence {
             let address = self.private.store_next;
             let end = address + size_of_val(words.as_slice()) as u64;
@@ -286,6 +338,19 @@ impl Drop for Executor {
         self.signals.abort();
         let deadline = Instant::now() + ABORT_PATIENCE;
         // A context that has failed runs nothing any more.
-        let _ = self.wait_for_last_launch(|| Instant::now() >= deadline);
+        let _ =
+            poll_until(|| Ok(self.sequence.last_launch.is_done()? || Instant::now() >= deadline));
+        let deadline = Instant::now() + BACKLOG_PATIENCE;
+        let _ = poll_until(|| Ok(!self.has_backlog() || Instant::now() >= deadline));
     }
+}
+
+/// Polls, since a thread blocked in the driver could not be released.
+fn poll_until(is_over: impl Fn() -> Result<bool>) -> Result<()> {
+    let mut pause = Duration::from_micros(10);
+    while !is_over()? {
+        std::thread::sleep(pause);
+        pause = (2 * pause).min(Duration::from_millis(2));
+    }
+    Ok(())
 }

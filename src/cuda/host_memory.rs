@@ -24,6 +24,10 @@ pub struct Pages {
 }
 
 impl Pages {
+    pub fn address(&self) -> usize {
+        self.start
+    }
+
     pub fn word(&self, offset: usize) -> &AtomicU64 {
         assert!(offset < self.bytes && offset.is_multiple_of(size_of::<AtomicU64>()));
         // SAFETY: the word is aligned and within the mapping, and any bits are a valid one.

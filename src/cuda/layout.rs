@@ -7,7 +7,7 @@ use oxccl_plan::catalog::Entry;
 use oxccl_plan::select::Target;
 use oxccl_plan::{Capacity, Protocol};
 
-use super::abi::{HEAD_BYTES, MAX_BLOCKS, Port, SLOTS, WORD_BYTES};
+use super::abi::{HEAD_BYTES, MAX_BLOCKS, MAX_THREADS, Port, SLOTS, WORD_BYTES};
 use crate::launch::Direction;
 
 const KIB: usize = 1 << 10;
@@ -19,6 +19,9 @@ const BUILTIN_LINKS: u32 = 112;
 /// The same for transfers and their stripes.
 const TRANSFER_LINKS: u32 = 32;
 const MAX_STRIPES: u32 = 16;
+/// Network links are made only where they are used. However many ranks other hosts have, the sizes
+/// leave room for as many peers as a full host has.
+const PEERS_ON_A_FULL_HOST: u32 = 7;
 /// What the Simple buffers of those links share, unless `NCCL_BUFFSIZE` sizes them.
 const SIMPLE_BUDGET: usize = 36 * MIB;
 /// And the most that they get if it does. It is often set for NCCL, which has far fewer links.
@@ -31,9 +34,9 @@ pub const SPILL_BYTES: usize = 2 * MIB;
 /// A plan's code may have to travel with its launch, beside the jobs and a built-in for the tail.
 const MAX_CODE_BYTES: usize = SPILL_BYTES - 64 * KIB;
 /// Each counter has a line to itself, and slots start on one.
-const LINE_BYTES: usize = 128;
+pub const LINE_BYTES: usize = 128;
 /// LL and LL128 fill a slot in pairs of rows of this size; see `kernels/protocols.cuh`.
-const BAND_BYTES: usize = 1024;
+pub const BAND_BYTES: usize = 1024;
 
 /// The payload that one warp moves at a time.
 pub fn tile_bytes(protocol: Protocol) -> usize {
@@ -64,18 +67,30 @@ pub struct Sizes {
     /// That built-ins may use.
     pub channels: u32,
     pub stripes: u32,
-    /// For a collective. One more can be resident, so that transfers always have a block.
+    /// For a collective. More can be resident, so that transfers always have blocks too.
     pub blocks: u32,
     pub scratch_bytes: usize,
     simple_message_bytes: usize,
 }
 
 impl Sizes {
-    pub fn choose(ranks: u32, resident_blocks: u32, buffer_bytes: Option<usize>) -> Self {
-        let peers = (ranks - 1).max(1);
-        let blocks = (resident_blocks - 1).min(MAX_BLOCKS);
+    /// The blocks that give a thread to the sends to, and the receives from, every peer.
+    pub fn transfer_blocks(ranks: u32) -> u32 {
+        (2 * ranks).div_ceil(MAX_THREADS)
+    }
+
+    /// `local_ranks` is the most that any host has.
+    pub fn choose(
+        ranks: u32,
+        local_ranks: u32,
+        resident_blocks: u32,
+        buffer_bytes: Option<usize>,
+    ) -> Self {
+        let all_peers = (ranks - 1).max(1);
+        let peers = all_peers.min((local_ranks - 1).max(PEERS_ON_A_FULL_HOST));
+        let blocks = (resident_blocks - Self::transfer_blocks(ranks)).min(MAX_BLOCKS);
         let channels = (BUILTIN_LINKS / peers).min(blocks).clamp(2, MAX_BUILTIN_CHANNELS);
-        let stripes = (TRANSFER_LINKS / peers).min(blocks).clamp(1, MAX_STRIPES);
+        let stripes = (TRANSFER_LINKS / all_peers).min(blocks).clamp(1, MAX_STRIPES);
         let share = |total: usize| {
             let each = total / (peers * (channels + stripes)) as usize;
             (each - each % (32 * KIB)).max(64 * KIB)
@@ -229,7 +244,7 @@ mod tests {
     fn links_of_built_ins_take_bounded_memory() {
         for ranks in 2..=64 {
             for (wanted, limit) in [(None, 52), (Some(4 * MIB), 172), (Some(1024 * MIB), 172)] {
-                let sizes = Sizes::choose(ranks, 132, wanted);
+                let sizes = Sizes::choose(ranks, ranks, 132, wanted);
                 let bytes = Inbox::new(&common(&sizes), &sizes, 0, 1).bytes * (ranks as usize - 1);
                 assert!(bytes <= limit * MIB, "{ranks} ranks, {wanted:?}: {bytes} bytes");
             }
@@ -237,8 +252,17 @@ mod tests {
     }
 
     #[test]
+    fn many_hosts_keep_their_channels_and_a_thread_for_every_transfer() {
+        for ranks in [16, 256, 257, 4096] {
+            let sizes = Sizes::choose(ranks, 8, 132, None);
+            assert_eq!(sizes.channels, MAX_BUILTIN_CHANNELS);
+            assert!(2 * (ranks - 1) * sizes.stripes <= (132 - sizes.blocks) * MAX_THREADS);
+        }
+    }
+
+    #[test]
     fn nothing_in_an_inbox_overlaps_and_all_that_is_polled_is_zeroed() {
-        let sizes = Sizes::choose(4, 132, Some(10_000));
+        let sizes = Sizes::choose(4, 4, 132, Some(10_000));
         let mut links = common(&sizes);
         links.particular.extend([
             (1, 0, Lane::Channel(40, Protocol::LL)),
@@ -269,7 +293,7 @@ mod tests {
 
     #[test]
     fn slots_hold_the_flags_as_well() {
-        let sizes = Sizes::choose(2, 132, Some(8 * KIB));
+        let sizes = Sizes::choose(2, 2, 132, Some(8 * KIB));
         assert_eq!(Protocol::ALL.map(|protocol| sizes.message_bytes(protocol)), [4096; 3]);
         assert_eq!(Protocol::ALL.map(|protocol| sizes.slot_bytes(protocol)), [4096, 8192, 5120]);
     }

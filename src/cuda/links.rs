@@ -1,8 +1,9 @@
-//! Sets up links: allocates this rank's inboxes, maps the peers' and proves each mapping.
+//! Sets up the links within a host: allocates this rank's inboxes, maps the peers' and proves each mapping.
 //!
-//! A pair of ranks whose mapping cannot be made or proved falls back to host memory.
+//! A pair of ranks whose mapping cannot be made or proved falls back to host memory or the network.
 
 use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -27,10 +28,13 @@ use crate::launch::Direction;
 
 const ALIGNMENT: usize = 256;
 
+/// Ports, by direction, peer and lane.
+type ByLink = FxHashMap<(Direction, u32, Lane), Address>;
+
 /// This rank's ends of its links.
 #[derive(Default)]
 pub struct Ports {
-    by_link: FxHashMap<(Direction, u32, Lane), Address>,
+    by_link: ByLink,
     /// The links of all ranks that plans have asked for, so that all agree on what is missing.
     pub particular: BTreeSet<(u32, u32, Lane)>,
     /// Where they lie.
@@ -38,6 +42,19 @@ pub struct Ports {
 }
 
 impl Ports {
+    /// Has `make` supply the port, unless there is one.
+    #[inline]
+    pub fn ensure(
+        &mut self,
+        key: (Direction, u32, Lane),
+        make: impl FnOnce() -> Result<Address>,
+    ) -> Result<()> {
+        if let Entry::Vacant(place) = self.by_link.entry(key) {
+            place.insert(make()?);
+        }
+        Ok(())
+    }
+
     pub fn find(&self, direction: Direction, peer: u32, lane: Lane) -> Result<Address> {
         match self.by_link.get(&(direction, peer, lane)) {
             Some(&port) => Ok(port),
@@ -50,7 +67,7 @@ impl Ports {
 #[derive(Serialize, Deserialize)]
 struct Offer {
     ticket: Ticket,
-    /// By peer: where its inbox starts, in device or in host memory as its route demands.
+    /// By rank of the host: where its inbox starts, in device or in host memory as its route demands.
     offsets: Vec<u64>,
 }
 
@@ -92,7 +109,7 @@ impl Connector<'_> {
         let private = PrivateStream::new(self.device)?;
         let stream = private.stream;
         let ports_offset = private_bytes.next_multiple_of(ALIGNMENT);
-        // Each turn but the last moves at least one pair to host memory.
+        // Each turn but the last moves at least one pair to its detour.
         loop {
             let (mut pairs, mut attempt) = (self.pairs(&links), Holdings::default());
             let ports: usize =
@@ -107,10 +124,11 @@ impl Connector<'_> {
                 // SAFETY: the range is in the new allocation, which no peer writes before `prove`.
                 unsafe { stream.zero(address, bytes) }?;
             }
-            self.write_ports(stream, base + ports_offset as u64, &pairs)?;
+            let by_link = self.write_ports(stream, base + ports_offset as u64, &pairs)?;
             self.prove(peers, stream, &mut pairs)?;
             if !self.fall_back(peers, &pairs)? {
                 self.held.absorb(attempt);
+                self.ports.by_link.extend(by_link);
                 self.ports.particular.extend(links.particular);
                 self.ports.arenas.push(arena);
                 return Ok(base);
@@ -130,7 +148,8 @@ impl Connector<'_> {
             our_pages: None,
             fault: None,
         };
-        self.topology.peers().map(pair).collect()
+        let is_mapped = |&peer: &u32| self.topology.route(peer) != Route::Network;
+        self.topology.peers().filter(is_mapped).map(pair).collect()
     }
 
     /// Allocates our inboxes after `reserved` bytes, maps theirs, and fills in both addresses.
@@ -143,13 +162,13 @@ impl Connector<'_> {
     ) -> Result<Arena> {
         let (device, topology) = (self.device, &*self.topology);
         let (mut device_bytes, mut host_bytes) = (reserved.next_multiple_of(ALIGNMENT), 0);
-        let mut offsets = vec![0; topology.routes.len()];
+        let mut offsets = vec![0; topology.local.len()];
         for pair in pairs.iter() {
             let (end, alignment) = match pair.route {
                 Route::Host => (&mut host_bytes, PAGE_BYTES),
                 _ => (&mut device_bytes, ALIGNMENT),
             };
-            offsets[pair.peer as usize] = *end as u64;
+            offsets[topology.place(pair.peer)] = *end as u64;
             *end += pair.ours.bytes.next_multiple_of(alignment);
         }
         let sharing = self.sharing(pairs);
@@ -173,7 +192,10 @@ impl Connector<'_> {
         let host_files = peers.all_gather_fds(host_file.as_ref().map(OwnedFd::as_fd))?;
         for pair in pairs {
             let peer = pair.peer as usize;
-            let (ours, theirs) = (offers[rank].offsets[peer], offers[peer].offsets[rank]);
+            let (ours, theirs) = (
+                offers[rank].offsets[topology.place(pair.peer)],
+                offers[peer].offsets[topology.place(topology.rank)],
+            );
             if pair.route == Route::Host {
                 let (Some(file), Some((host_base, pages))) = (&host_files[peer], &own_host) else {
                     fail!(Internal, "rank {peer} sent no host memory");
@@ -206,8 +228,8 @@ impl Connector<'_> {
         }
     }
 
-    fn write_ports(&mut self, stream: Stream, first: Address, pairs: &[Pair]) -> Result<()> {
-        let mut records = Vec::new();
+    fn write_ports(&self, stream: Stream, first: Address, pairs: &[Pair]) -> Result<ByLink> {
+        let (mut records, mut by_link) = (Vec::new(), ByLink::default());
         for pair in pairs {
             let (ours, theirs) =
                 ((&pair.ours, pair.our_address), (&pair.theirs, pair.their_address));
@@ -223,7 +245,7 @@ impl Connector<'_> {
                         Protocol::LL128 => !pair.route.keeps_lines_whole(),
                     };
                     let address = first + size_of_val(records.as_slice()) as u64;
-                    self.ports.by_link.insert((direction, pair.peer, lane), address);
+                    by_link.insert((direction, pair.peer, lane), address);
                     records.push(Port {
                         slots: receiver_address + slots,
                         watched: if sends { read } else { sent },
@@ -235,10 +257,10 @@ impl Connector<'_> {
             }
         }
         if records.is_empty() {
-            return stream.synchronize();
+            return stream.synchronize().map(|()| by_link);
         }
         // SAFETY: `connect` reserved room for every port.
-        unsafe { stream.write(first, bytemuck::cast_slice(&records)) }
+        unsafe { stream.write(first, bytemuck::cast_slice(&records)) }.map(|()| by_link)
     }
 
     /// Has a kernel store a word in every peer's inbox, and checks the words that came.
@@ -275,7 +297,7 @@ impl Connector<'_> {
         Ok(())
     }
 
-    /// Routes through host memory each pair in which either rank found a fault. False, on all ranks
+    /// Sends on its detour each pair in which either rank found a fault. False, on all ranks
     /// alike, if there is none.
     fn fall_back(&mut self, peers: &mut Peers, pairs: &[Pair]) -> Result<bool> {
         let rank = self.topology.rank;
@@ -283,11 +305,15 @@ impl Connector<'_> {
         let faults: Vec<Vec<u32>> = peers.all_gather(&faulty(pairs).map(|f| f.0).collect())?;
         if let Some((_, cause)) = faulty(pairs).next() {
             let lost = &faults[rank as usize];
-            tracing::warn!("rank {rank} falls back to slower host memory for {lost:?}: {cause}");
+            let detour = match self.topology.detour {
+                Route::Host => "slower host memory",
+                _ => "the network",
+            };
+            tracing::warn!("rank {rank} falls back to {detour} for {lost:?}: {cause}");
         }
         for Pair { peer, fault, .. } in pairs {
             if fault.is_some() || faults[*peer as usize].contains(&rank) {
-                self.topology.routes[*peer as usize] = Route::Host;
+                self.topology.routes[*peer as usize] = self.topology.detour;
             }
         }
         Ok(faults.iter().any(|peers| !peers.is_empty()))

@@ -17,6 +17,7 @@ mod machine;
 mod memory;
 mod neighbours;
 mod nvml;
+mod remote;
 mod retire;
 mod sequence;
 mod signals;

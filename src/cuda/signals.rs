@@ -45,26 +45,33 @@ impl Signals {
 
     /// Ends the rank's kernels, and makes later ones do nothing.
     pub fn abort(&self) {
-        // Relaxed: the word is the whole message.
-        let (aborted, relaxed) = (halt::ABORTED.into(), Ordering::Relaxed);
-        let _ = self.halt_word().compare_exchange(0, aborted, relaxed, relaxed);
+        // Release: a fault is recorded before the halt shows.
+        let aborted = halt::ABORTED.into();
+        let _ = self.halt_word().compare_exchange(0, aborted, Ordering::Release, Ordering::Relaxed);
     }
 
     #[inline]
     pub fn is_halted(&self) -> bool {
-        // Relaxed: as above.
-        self.halt_word().load(Ordering::Relaxed) != 0
+        // Acquire: pairs with the above.
+        self.halt_word().load(Ordering::Acquire) != 0
     }
 
-    /// Fails if a kernel has halted the rank. The first to find that tells the other ranks.
+    /// Fails if a kernel or the proxy has halted the rank. The first to find that tells the other ranks.
     #[inline]
     pub fn check(&self) -> Result<()> {
         if self.is_halted() { self.explain() } else { Ok(()) }
     }
 
+    pub fn spread_fault(&self) {
+        let _ = self.check();
+    }
+
     #[cold]
     fn explain(&self) -> Result<()> {
-        // Relaxed: as above.
+        if let Some(fault) = self.fault.get() {
+            return Err(fault.clone());
+        }
+        // Relaxed: the word is the whole message.
         let word = self.halt_word().load(Ordering::Relaxed);
         let rank = (word >> 32) as u32;
         let peer = match rank {
@@ -83,15 +90,16 @@ impl Signals {
             halt::NO_ROOM => stall("receive"),
             _ => return Ok(()),
         };
-        if self.fault.set(error.clone()).is_ok() {
-            self.fail(error.clone());
-        }
+        self.fail(error.clone());
         Err(error)
     }
 
-    /// Fails the communicator on all ranks, which ends their kernels.
+    /// Ends the rank's kernels, and fails the communicator on all ranks.
     pub fn fail(&self, error: Error) {
-        self.mailbox.fail(error);
+        if self.fault.set(error.clone()).is_ok() {
+            self.mailbox.fail(error);
+        }
+        self.abort();
     }
 
     /// Comes before the launches can run.
@@ -115,6 +123,10 @@ impl Signals {
     pub fn note_capture(&self) {
         // Relaxed: the flag is the whole message.
         self.has_captured.store(true, Ordering::Relaxed);
+    }
+
+    pub fn set_proxy(&self, thread: Thread) {
+        self.proxy.get_or_init(|| thread);
     }
 
     pub fn wake_proxy(&self) {
@@ -141,7 +153,7 @@ impl AbortHandle {
         self.0.upgrade().is_some_and(|signals| signals.has_captured.load(Ordering::Relaxed))
     }
 
-    /// Why a kernel has given up, if one has.
+    /// Why a kernel or the proxy has given up, if one has.
     pub fn fault(&self) -> Option<Error> {
         self.0.upgrade()?.check().err()
     }

@@ -1,5 +1,6 @@
 //! Where the ranks are, and how each pair can reach each other.
 
+use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
 
@@ -22,6 +23,8 @@ const DEFAULT_HARDWARE_QUEUES: usize = 8;
 /// How the links between two ranks run. Ordered from worst to best.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Route {
+    /// Through each rank's proxy thread and a net.
+    Network,
     /// Through host memory that both GPUs map.
     Host,
     /// Into the receiver's GPU, by a path that may split a line of 128 bytes.
@@ -31,12 +34,18 @@ pub enum Route {
 }
 
 impl Route {
+    /// Itself if it leads into the peer's GPU.
+    fn or(self, detour: Self) -> Self {
+        if self == Self::Host { detour } else { self }
+    }
+
     pub fn keeps_lines_whole(self) -> bool {
         matches!(self, Self::NvLink | Self::SameGpu)
     }
 
     fn describe(self) -> &'static str {
         match self {
+            Self::Network => "the network (only LL's sends run without Simple's counters)",
             Self::Host => "host memory (LL128 runs with Simple's counters)",
             Self::Pcie => "peer memory over PCIe (LL128 runs with Simple's counters)",
             Self::NvLink => "peer memory over NVLink",
@@ -54,6 +63,7 @@ struct Seat {
     bus_id: Option<BusId>,
     resident_blocks: u32,
     has_virtual_memory: bool,
+    shares_host_memory: bool,
     random: u64,
 }
 
@@ -65,8 +75,14 @@ pub struct Topology {
     pub in_this_process: Vec<bool>,
     /// The other ranks of this process on this GPU.
     pub neighbours: Vec<u32>,
+    /// The ranks of this host, in order.
+    pub local: Vec<u32>,
     /// Whether device memory is made and shared by cuMem. The same on all ranks, as are those below.
     pub has_virtual_memory: bool,
+    /// For ranks of one host that cannot map each other's GPU memory.
+    pub detour: Route,
+    /// The most ranks that a host has.
+    pub most_local: u32,
     /// Blocks that every rank can have resident while all ranks on its GPU have as many.
     pub blocks: u32,
     /// Tells this communicator from others.
@@ -85,14 +101,24 @@ impl Topology {
         let seats = peers.all_gather(&seat(device.gpu, resident_blocks, settings)?)?;
         let own = &seats[rank as usize];
 
-        let seen = routes_seen(device.gpu, own, &seats, settings)?;
-        let by_others = peers.all_gather(&seen)?;
-        let routes =
-            seen.iter().zip(&by_others).map(|(&ours, theirs)| ours.min(theirs[rank as usize]));
+        let hosts = peers.hosts();
+        let local = hosts.ranks_of(hosts.of(rank)).to_vec();
+        let most_local = (0..hosts.count()).map(|host| hosts.ranks_of(host).len() as u32).max();
+        let detour = detour(&seats);
+
+        let local_seats: Vec<_> = local.iter().map(|&peer| &seats[peer as usize]).collect();
+        let seen = routes_seen(device.gpu, own, &local_seats, settings)?;
+        let (by_others, place) =
+            (peers.all_gather(&seen)?, local.partition_point(|&peer| peer < rank));
+        let mut routes = vec![Route::Network; seats.len()];
+        for (&peer, &ours) in local.iter().zip(&seen) {
+            routes[peer as usize] = ours.min(by_others[peer as usize][place]).or(detour);
+        }
 
         let in_this_process: Vec<_> = seats.iter().map(|s| s.process == own.process).collect();
-        let sharers = |seat: &Seat| seats.iter().filter(|other| other.gpu == seat.gpu).count();
-        let shares = seats.iter().map(|seat| seat.resident_blocks / sharers(seat) as u32);
+        let mut sharers = HashMap::<_, u32>::new();
+        seats.iter().for_each(|seat| *sharers.entry(seat.gpu).or_default() += 1);
+        let shares = seats.iter().map(|seat| seat.resident_blocks / sharers[&seat.gpu]);
         let is_near = |seat: &Seat| (seat.process, seat.gpu) == (own.process, own.gpu);
         let near = (0..).zip(&seats).filter(|&(peer, seat)| peer != rank && is_near(seat));
         let neighbours: Vec<u32> = near.map(|(peer, _)| peer).collect();
@@ -108,12 +134,20 @@ impl Topology {
         Ok(Self {
             rank,
             neighbours,
-            routes: routes.collect(),
+            routes,
+            local,
+            detour,
+            most_local: most_local.unwrap_or(1),
             has_virtual_memory: seats.iter().all(|seat| seat.has_virtual_memory),
             in_this_process,
             blocks: shares.min().unwrap_or(0),
             token: seats[0].random,
         })
+    }
+
+    /// Where `rank` of this host comes in [`Self::local`].
+    pub fn place(&self, rank: u32) -> usize {
+        self.local.partition_point(|&other| other < rank)
     }
 
     /// The other ranks.
@@ -127,13 +161,13 @@ impl Topology {
     }
 
     pub fn log(&self, device: Device) {
-        for route in [Route::SameGpu, Route::NvLink, Route::Pcie, Route::Host] {
+        for route in [Route::SameGpu, Route::NvLink, Route::Pcie, Route::Host, Route::Network] {
             let peers: Vec<_> = self.peers().filter(|&peer| self.route(peer) == route).collect();
             if peers.is_empty() {
                 continue;
             }
             let sharing = match route {
-                Route::Host => "",
+                Route::Host | Route::Network => "",
                 _ if peers.iter().all(|&peer| self.in_this_process[peer as usize]) => "",
                 _ if self.has_virtual_memory => ", mapped by cuMem",
                 _ => ", mapped by legacy IPC",
@@ -142,6 +176,10 @@ impl Topology {
             tracing::info!("rank {rank} on GPU {gpu} reaches {peers:?} through {route}{sharing}");
         }
     }
+}
+
+fn detour(seats: &[Seat]) -> Route {
+    if seats.iter().all(|seat| seat.shares_host_memory) { Route::Host } else { Route::Network }
 }
 
 fn random() -> u64 {
@@ -160,6 +198,7 @@ fn seat(gpu: Gpu, resident_blocks: u32, settings: &Settings) -> Result<Seat> {
             && driver::virtual_memory().is_some()
             && has(VIRTUAL_MEMORY)
             && has(FILE_HANDLES),
+        shares_host_memory: !settings.shared_memory_disabled,
         random: random(),
     })
 }
@@ -167,17 +206,22 @@ fn seat(gpu: Gpu, resident_blocks: u32, settings: &Settings) -> Result<Seat> {
 /// The routes from each of these GPUs to each, were there a rank on every one.
 pub(super) fn routes_among(gpus: &[Gpu], settings: &Settings) -> Result<Vec<Vec<Route>>> {
     let seats = gpus.iter().map(|&gpu| seat(gpu, 0, settings)).collect::<Result<Vec<_>>>()?;
-    gpus.iter().zip(&seats).map(|(&gpu, own)| routes_seen(gpu, own, &seats, settings)).collect()
+    let (seats, detour) = (Vec::from_iter(&seats), detour(&seats));
+    let routes = |(&gpu, own): (&Gpu, &&Seat)| {
+        let seen = routes_seen(gpu, own, &seats, settings)?;
+        Ok(seen.into_iter().map(|route| route.or(detour)).collect())
+    };
+    gpus.iter().zip(&seats).map(routes).collect()
 }
 
-/// The best route to each rank, as far as this rank can tell.
-fn routes_seen(gpu: Gpu, own: &Seat, seats: &[Seat], settings: &Settings) -> Result<Vec<Route>> {
+/// The best route to each of this host's `seats`, as far as this rank can tell.
+fn routes_seen(gpu: Gpu, own: &Seat, seats: &[&Seat], settings: &Settings) -> Result<Vec<Route>> {
     if settings.peer_access_disabled {
         return Ok(vec![Route::Host; seats.len()]);
     }
     let visible = Gpu::all()?.into_iter().map(|gpu| Ok((gpu.uuid()?, gpu)));
     let visible = visible.collect::<Result<Vec<_>>>()?;
-    let route = |seat: &Seat| {
+    let route = |seat: &&Seat| {
         if seat.gpu == own.gpu {
             return Ok(Route::SameGpu);
         }

@@ -3,7 +3,7 @@
 //! The two run side by side, so a peer may take part in them in either order.
 
 use bytemuck::Zeroable;
-use oxccl_plan::Protocol;
+use oxccl_plan::{Link, Protocol};
 
 use super::abi::{self, Address, Job, MAX_THREADS, Queue, ScaleKind, Track, TrackKind, Words};
 use super::abi::{WARP, WORD_BYTES};
@@ -13,12 +13,38 @@ use super::executor::Executor;
 use super::kernels::Grid;
 use super::layout::Lane;
 use super::stream::Stream;
+use super::topology::Route;
 use crate::arithmetic::Scale;
 use crate::error::{Result, fail};
 use crate::launch::{Launch, Transfer};
 
 /// Leaves most of the GPU to the program, however many peers there are.
 const MAX_TRANSFER_BLOCKS: u32 = 32;
+
+/// Sets up the network links that a share is the first to use.
+#[inline]
+pub fn reach_peers(Share { executor, launches, transfers, .. }: &mut Share<'_>) -> Result<()> {
+    if executor.remote.is_none() {
+        return Ok(());
+    }
+    for Launch { routine, .. } in *launches {
+        if !executor.has_compiled(routine) {
+            for (direction, Link { peer, channel }) in routine.links() {
+                executor.reach(
+                    direction,
+                    peer,
+                    Lane::Channel(channel, routine.schedule.protocol),
+                )?;
+            }
+        }
+    }
+    for transfer in *transfers {
+        for stripe in 0..stripes_used(executor, &[*transfer]) {
+            executor.reach(transfer.direction, transfer.peer, Lane::Stripe(stripe))?;
+        }
+    }
+    Ok(())
+}
 
 /// What a share needs of the grid.
 pub struct Demand {
@@ -34,11 +60,18 @@ pub struct Demand {
 impl Demand {
     /// Also prepares the share's routines, on `stream`.
     pub fn of(share: &mut Share<'_>, stream: Stream) -> Result<Self> {
+        let Executor { remote, kernels, sequence, topology, .. } = share.executor;
+        if let Some(remote) = remote {
+            remote.write_ports(kernels, sequence, stream)?;
+        }
+        let mut uses_network =
+            share.transfers.iter().any(|t| topology.route(t.peer) == Route::Network);
         let (mut job_blocks, mut jobs, mut threads) = (0, 0, WARP);
         for launch in share.launches {
             let code = share.executor.prepare(&launch.routine, stream)?;
             if !code.is_empty() {
                 jobs += 1;
+                uses_network |= code.uses_network;
                 job_blocks = code.blocks.max(job_blocks);
                 threads = code.threads(&launch.geometry).max(threads);
             }
@@ -49,7 +82,7 @@ impl Demand {
         let longest = transfers.iter().map(|transfer| transfer.bytes).max().unwrap_or(0);
         let message_bytes = longest.min(share.executor.sizes.message_bytes(Protocol::Simple));
         threads = threads_for(message_bytes, Protocol::Simple).max(threads);
-        Ok(Self { job_blocks, jobs, threads, transfers, queues, uses_network: false })
+        Ok(Self { job_blocks, jobs, threads, transfers, queues, uses_network })
     }
 
     pub fn least_blocks(&self) -> u32 {

@@ -120,9 +120,12 @@ fn describe_gpu(ordinal: usize, gpu: &SurveyedGpu) -> String {
 fn links(gpus: &[SurveyedGpu], sockets: &SocketSettings) -> Lines {
     let mut lines = Vec::new();
     for (from, gpu) in gpus.iter().enumerate() {
-        for (route, way) in
-            [(Route::NvLink, "NVLink"), (Route::Pcie, "PCIe"), (Route::Host, "host memory")]
-        {
+        for (route, way) in [
+            (Route::NvLink, "NVLink"),
+            (Route::Pcie, "PCIe"),
+            (Route::Host, "host memory"),
+            (Route::Network, "the network"),
+        ] {
             let reached = (0..gpus.len()).filter(|&to| to != from && gpu.routes[to] == route);
             let reached: Vec<_> = reached.map(|to| to.to_string()).collect();
             if !reached.is_empty() {

@@ -207,7 +207,10 @@ impl Ref {
                 match trace.area(buffer)? {
                     area @ Area::Scratch(_) => trace.builder.size(rank, area),
                     _ => {
-                        return Err(refuse(py, format!("a destination in {buffer} needs an index")));
+                        return Err(refuse(
+                            py,
+                            format!("a destination in {buffer} needs an index"),
+                        ));
                     }
                 }
             }

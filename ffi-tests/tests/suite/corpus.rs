@@ -87,14 +87,14 @@ impl Plan {
         );
     }
 
-    fn test(&self, executor: Executor) {
+    fn test(&self, executor: Executor, job: Job) {
         let buffer_bytes = executor.choose(65536, 32768);
         let config = format!(
             r#"<msccl_algos><load path="{}" minbytes="0" maxbytes="{}"/></msccl_algos>"#,
             self.path.display(),
             1u64 << 40
         );
-        let job = Job::new(executor, self.ranks).file("config.xml", config);
+        let job = job.file("config.xml", config);
         let job = job.env("MSCCL_CONFIG", "config.xml").env("OXCCL_STRICT_PLANS", "1");
         let job = job.env("NCCL_BUFFSIZE", buffer_bytes.to_string()).env("NCCL_DEBUG", "TRACE");
         let outcome = job.run(|rank| {
@@ -136,7 +136,15 @@ fn test_plans(executor: Executor, protocol: &str) {
         sound_plans().iter().filter(|plan| plan.protocol == protocol && plan.ranks <= most_ranks)
     {
         println!("{}", plan.path.display());
-        plan.test(executor);
+        plan.test(executor, Job::new(executor, plan.ranks));
+    }
+}
+
+#[test]
+fn plans_for_two_hosts_run_on_gpus_across_them() {
+    for plan in sound_plans().iter().filter(|plan| plan.path.to_str().unwrap().contains("2x4")) {
+        println!("{}", plan.path.display());
+        plan.test(Executor::Cuda, Job::new(Executor::Cuda, 8).hosts(&[4, 4]));
     }
 }
 

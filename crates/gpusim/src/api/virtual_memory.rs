@@ -90,6 +90,12 @@ exports! {
         handle.set(driver.physical.add(|_| memory).0)
     }
 
+    fn cuMemGetHandleForAddressRange(descriptor: Out<i32>, address: u64, len: u64, handle_type: u32, flags: u64) {
+        const DMA_BUF: u32 = 1;
+        require(handle_type == DMA_BUF && flags == 0, "the type must be dma-buf, and the flags zero")?;
+        descriptor.set(driver()?.memory.read().dma_buf(address, len)?.into_raw_fd())
+    }
+
     fn cuMemAddressReserve(address: Out<u64>, len: u64, alignment: u64, _hint: u64, flags: u64) {
         require(flags == 0, "the flags must be zero")?;
         address.set(driver()?.memory.write().reserve(len, alignment)?)

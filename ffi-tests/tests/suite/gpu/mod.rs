@@ -3,11 +3,13 @@
 mod abort;
 mod arithmetic;
 mod contexts;
+mod direct;
 mod drivers;
 mod faults;
 mod graphs;
 mod launches;
 mod links;
+mod network;
 mod ordering;
 mod plans;
 mod streams;

@@ -122,6 +122,11 @@ fn host_memory() {
 }
 
 #[test]
+fn network() {
+    passes_under_each_protocol(on_gpus(3).hosts(&[2, 1]));
+}
+
+#[test]
 fn one_gpu() {
     passes_under_each_protocol(on_gpus(3).threads(true).gpus(1));
 }
@@ -136,6 +141,10 @@ fn blocks_that_wait_for_each_other() {
 /// Threads share one engine, so what they see of each other does not depend on the host's scheduler.
 fn pair() -> Job {
     on_gpus(2).threads(true).deadline(Duration::from_secs(60))
+}
+
+fn networked() -> Job {
+    pair().env("NCCL_P2P_DISABLE", "1").env("NCCL_SHM_DISABLE", "1")
 }
 
 fn mutated(job: Job, protocol: &str, rewrite: &str, seed: u64) -> Job {
@@ -184,6 +193,7 @@ mutations! {
     ll128_with_plain_stores: pair(), "LL128", collectives, "st.volatile.global=st.global" => WRONG_RESULT;
     ll128_without_a_fence_on_pcie: over_pcie(pair()), "LL128", collectives, "fence.acq_rel.sys;=" => WRONG_RESULT;
     ll128_with_a_narrow_fence_in_host_memory: pair().env("NCCL_P2P_DISABLE", "1"), "LL128", collectives, "fence.acq_rel.sys=fence.acq_rel.gpu" => WRONG_RESULT;
+    simple_without_its_fence_on_a_network: networked(), "Simple", collectives, "fence.acq_rel.sys;=" => WRONG_RESULT;
     progress_without_a_release: with_relay_plan(pair()), "LL", relay, "st.release.gpu=st.relaxed.gpu" => WRONG_RESULT;
     progress_with_a_narrow_release: with_relay_plan(pair()), "LL", relay, "st.release.gpu=st.release.cta" => WRONG_RESULT;
     progress_without_an_acquire: with_relay_plan(pair()), "LL", relay, "ld.acquire.gpu=ld.relaxed.gpu" => WRONG_RESULT;

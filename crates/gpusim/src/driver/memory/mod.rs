@@ -9,6 +9,8 @@ mod view;
 mod virtual_memory;
 
 use std::collections::{BTreeMap, HashSet};
+use std::io::Write;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use gpusim_ptx::GARBAGE;
@@ -239,6 +241,20 @@ impl AddressSpace {
             _ => Err(Code::InvalidValue
                 .because("an IPC handle needs the start of an allocation from cuMemAlloc")),
         }
+    }
+
+    /// Stands for a dma-buf: a file with the range's address and length, for a mock NIC to check.
+    pub fn dma_buf(&self, start: u64, len: u64) -> Result<OwnedFd> {
+        const PAGE: u64 = 4096;
+        require(len > 0 && (start | len).is_multiple_of(PAGE), "the range is not whole pages")?;
+        let mapping = self.find(start).filter(|mapping| len <= mapping.end() - start);
+        require(
+            mapping.is_some_and(|mapping| matches!(mapping.backing, Backing::Allocated(_))),
+            "the range is not within an allocation from cuMemAlloc",
+        )?;
+        let mut file = pages::anonymous_file()?;
+        file.write_all([start, len].map(u64::to_ne_bytes).as_flattened())?;
+        Ok(file.into())
     }
 
     pub fn import(

@@ -56,7 +56,7 @@ pub struct DeviceMemory {
     origin: Origin,
 }
 
-fn anonymous_file() -> io::Result<File> {
+pub(super) fn anonymous_file() -> io::Result<File> {
     // SAFETY: the name is a C string.
     match unsafe { libc::memfd_create(c"gpusim".as_ptr(), libc::MFD_CLOEXEC) } {
         -1 => Err(io::Error::last_os_error()),
