@@ -17,8 +17,9 @@ torch-2.16 := $(torch-common) torch==2.16.0 nvidia-cublas==13.4.3.11 nvidia-cuda
               nvidia-nvjitlink==13.2.86 nvidia-nvshmem-cu13==3.8.0
 cmake-4.5.1 := cmake==4.5.1
 
-# It takes gigabytes, so of the filtered runs only those that ask for it get it.
-TORCH ?= $(if $(ONLY),$(if $(findstring torch,$(ONLY)),2.11),2.11)
+# It takes gigabytes, so of the filtered runs only those that ask for it get it. Other projects
+# have their own use for this name, so only the command line can set it.
+TORCH = $(if $(ONLY),$(if $(findstring torch,$(ONLY)),2.11),2.11)
 ifeq ($(torch-$(or $(TORCH),common)),)
 $(error TORCH is '$(TORCH)'; give 2.11, 2.16, or nothing to leave PyTorch out)
 endif

@@ -109,14 +109,18 @@ def survey(report: Report) -> list[str]:
     return [] if info.fault else re.findall(r"^  GPU \d+: ([^,]*)", info.output, re.MULTILINE)
 
 
-def run_parts(report: Report, args: argparse.Namespace, gpus: int) -> None:
+def run_parts(report: Report, args: argparse.Namespace, names: list[str]) -> None:
+    gpus = len(names)
     machine = parts.Machine(
         gpus=gpus,
+        is_simulated="gpusim" in names,
         ranks=args.ranks or (gpus if gpus > 1 else RANKS_ON_ONE_GPU),
         sizes=parts.SMALL if args.small else parts.FULL,
         nccl=args.nccl.absolute() if args.nccl else find_nccl(),
     )
     report.preamble.append(f"GPUs: {gpus}. Ranks: {machine.ranks}.")
+    if machine.is_simulated:
+        report.preamble.append(SIMULATED)
     for name in args.parts or PARTS:
         run, limit = PARTS[name]
         section = report.begin(name, dict(args.limit).get(name, limit))
@@ -145,12 +149,10 @@ def main() -> int:
         sys.exit(f"cannot write {report.path}: {error.strerror}")
 
     gpus = survey(report)
-    if args.small or "gpusim" in gpus:
-        report.preamble.append(SIMULATED if "gpusim" in gpus else "Run with `--small`.")
     if gpus:
-        run_parts(report, args, len(gpus))
+        run_parts(report, args, gpus)
     else:
-        print("There is no usable GPU.")
+        print("There is no usable GPU, or a setting is bad. The report says which.")
     print(f"\n{report.summary()}\n\nThe report is in {report.path}")
     return 0 if gpus and not any(section.failed for section in report.sections) else 1
 

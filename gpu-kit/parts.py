@@ -50,6 +50,7 @@ SMALL = Sizes(
 @dataclass(frozen=True)
 class Machine:
     gpus: int
+    is_simulated: bool
     ranks: int
     sizes: Sizes
     # NVIDIA's library, to time beside ours.
@@ -117,6 +118,9 @@ def abort(section: Section, machine: Machine) -> None:
 
 
 def training(section: Section, machine: Machine) -> None:
+    if machine.is_simulated:
+        section.add("gpusim cannot run PyTorch's kernels.")
+        return
     probe = execute(
         [sys.executable, "-c", "import importlib.metadata as m; m.version('torch')"], {}, 5
     )

@@ -10,8 +10,9 @@ use oxccl::cuda::{self, Route, SurveyedGpu};
 use oxccl::ffi::abi::{NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH};
 use oxccl::host::reduce::instruction_set;
 use oxccl::plans::{self, Sources};
+use oxccl::transport::{self, Nic};
 use oxccl_plan::catalog::Entry;
-use oxccl_socket::{SocketSettings, env, interfaces};
+use oxccl_socket::{env, interfaces};
 
 use crate::{Outcome, printable, run};
 
@@ -107,7 +108,7 @@ fn describe_machine(page: &mut Page, settings: &Settings) -> io::Result<()> {
         vec![format!("on {memory} memory, {machine} machine")]
     };
     page.section("Communicators", memory.map(describe))?;
-    page.section("Links", links(gpus, &settings.sockets))
+    page.section("Links", links(gpus, settings))
 }
 
 fn describe_gpu(ordinal: usize, gpu: &SurveyedGpu) -> String {
@@ -117,7 +118,7 @@ fn describe_gpu(ordinal: usize, gpu: &SurveyedGpu) -> String {
     )
 }
 
-fn links(gpus: &[SurveyedGpu], sockets: &SocketSettings) -> Lines {
+fn links(gpus: &[SurveyedGpu], settings: &Settings) -> Lines {
     let mut lines = Vec::new();
     for (from, gpu) in gpus.iter().enumerate() {
         for (route, way) in [
@@ -133,9 +134,21 @@ fn links(gpus: &[SurveyedGpu], sockets: &SocketSettings) -> Lines {
             }
         }
     }
-    let interfaces = interfaces(sockets)?.into_iter();
+    let interfaces = interfaces(&settings.sockets)?.into_iter();
     lines.extend(interfaces.map(|found| format!("interface {}: {}", found.name, found.address)));
+    for (net, nics) in transport::survey(settings) {
+        match nics {
+            Ok(nics) => lines.extend(nics.iter().map(|nic| describe_nic(&net, nic))),
+            Err(cause) => lines.push(format!("net {net}: not used: {cause}")),
+        }
+    }
     Ok(lines)
+}
+
+fn describe_nic(net: &str, nic: &Nic) -> String {
+    let memory = if nic.takes_cuda || nic.takes_dma_buf { "host and GPU" } else { "host" };
+    let gigabits = f64::from(nic.megabits_per_second) / 1000.0;
+    format!("net {net}: {}, {gigabits} Gbit/s, {memory} memory", nic.name)
 }
 
 /// By rank count, then in order of priority.

@@ -41,6 +41,7 @@ fn it_shows_the_plans_and_tells_settings_from_misspellings() {
         &[
             "on host memory, generic machine",
             "interface lo: 127.0.0.1",
+            "net Socket: lo, ",
             "  ring.xml: allreduce on 4 ranks, Simple, any size, any machine\n",
             "  small\\n.xml: allreduce on 4 ranks, Simple, 0 to 1024 bytes, ndv4 machine\n",
             "  skipped ./bad.xml: invalid",

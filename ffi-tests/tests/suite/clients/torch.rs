@@ -16,7 +16,7 @@ fn use_torch(command: &mut Command, torch: &Path) {
     command.env("OMP_NUM_THREADS", "1");
 }
 
-fn smoke_test(ranks: usize, flags: &[&str]) {
+fn smoke_test(ranks: usize, flags: &[&str], switches: &[&str]) {
     let Some(torch) = torch().filter(|_| Executor::Cuda.is_available()) else { return };
     let folder = TempDir::new().unwrap();
     let mut generate = Command::new(python());
@@ -35,6 +35,7 @@ fn smoke_test(ranks: usize, flags: &[&str]) {
     use_torch(&mut command, &torch);
     command.current_dir(&folder).env("MSCCL_XML_FILES", "ring.xml");
     command.envs([("NCCL_DEBUG", "TRACE"), ("NCCL_DEBUG_FILE", "log")]);
+    command.envs(switches.iter().map(|name| (name, "1")));
     let output = run_to_success(&mut command, DEADLINE);
 
     assert_has(&output, &["exit status 0"]);
@@ -48,22 +49,33 @@ fn smoke_test(ranks: usize, flags: &[&str]) {
 
 #[test]
 fn two_ranks() {
-    smoke_test(2, &[]);
+    smoke_test(2, &[], &[]);
 }
 
 #[test]
 fn two_eager_ranks() {
-    smoke_test(2, &["--eager"]);
+    smoke_test(2, &["--eager"], &[]);
 }
 
 #[test]
 fn four_ranks() {
-    smoke_test(4, &[]);
+    smoke_test(4, &[], &[]);
 }
 
 #[test]
 fn four_eager_ranks() {
-    smoke_test(4, &["--eager"]);
+    smoke_test(4, &["--eager"], &[]);
+}
+
+/// These make the classic backend poll, use `ncclCommInitRankScalable`, and register its memory.
+#[test]
+fn two_ranks_with_the_optional_calls() {
+    let switches = [
+        "TORCH_NCCL_USE_COMM_NONBLOCKING",
+        "TORCH_NCCL_RANKS_PER_ROOT",
+        "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",
+    ];
+    smoke_test(2, &["--eager"], &switches);
 }
 
 /// gpusim cannot run PyTorch's kernels, so this shows only that the script itself is sound.
