@@ -7,6 +7,7 @@ mod destination;
 mod info;
 mod plans;
 mod run;
+mod show;
 mod size;
 mod synth;
 mod topo;
@@ -33,6 +34,7 @@ enum Command {
     #[command(subcommand)]
     Plans(plans::Command),
     Synth(synth::Args),
+    Show(show::Args),
     Completions(completions::Args),
 }
 
@@ -51,6 +53,7 @@ fn main() -> ExitCode {
         Command::Topo(args) => topo::run(&args),
         Command::Plans(command) => plans::run(&command),
         Command::Synth(args) => synth::run(&args),
+        Command::Show(args) => show::run(&args),
         Command::Completions(args) => completions::run(&args),
     };
     outcome.unwrap_or_else(|error| {

@@ -38,7 +38,7 @@ pub fn run(args: &Args) -> Outcome {
     Ok(code)
 }
 
-fn describe_sound(entry: &Entry) -> String {
+pub fn describe_sound(entry: &Entry) -> String {
     let verified = &entry.verified;
     let shape = verified.plan.shape;
     let verdict = if verified.checked { "ok" } else { "unchecked" };
@@ -59,7 +59,7 @@ fn describe_sound(entry: &Entry) -> String {
 }
 
 /// Scripts take the verdict to be the word after the file, so no colon may cling to it.
-fn describe_fault(fault: &Fault) -> String {
+pub fn describe_fault(fault: &Fault) -> String {
     match (fault.line, fault.rank) {
         (None, None) => format!("{} ({})", fault.kind, fault.cause),
         _ => fault.to_string(),

@@ -7,7 +7,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 /// A search that takes far longer than any test.
-const ENDLESS: &str = "synth hubandspoke broadcast -n 40 -c 9 -s 13 -o plan.xml";
+const ENDLESS: &str = "synth hubandspoke broadcast -n 64 -c 20 -s 25 -o plan.xml";
 
 struct Folder(TempDir);
 
@@ -77,7 +77,7 @@ fn a_refuted_instance_exits_with_1_and_leaves_the_file_alone() {
     let path = folder.0.path().join("plan.xml");
     std::fs::write(&path, "before").unwrap();
     let report = folder.run("synth dgx1 allgather -c 3 -s 2 -r 4 -o plan.xml", 1);
-    assert!(report.contains("no plan exists within 3 chunks, 2 steps, 4 rounds"), "{report}");
+    assert!(report.contains("no plan exists with 3 chunks, 2 steps, 4 rounds"), "{report}");
     assert_eq!(std::fs::read_to_string(path).unwrap(), "before");
     assert_eq!(folder.files("."), ["plan.xml"]);
 }
@@ -96,7 +96,7 @@ fn the_front_goes_into_a_directory() {
 fn bounds_are_printed_without_a_search() {
     assert_eq!(
         Folder::new().run("synth dgx1 allgather --bounds", 0),
-        "allgather on dgx1 needs at least 2 steps and 7/6 rounds per chunk (the links into rank 0)\n"
+        "allgather on dgx1 needs at least 2 steps and 7/6 rounds per chunk (the links into rank 0); with 1 chunk, 2 rounds\n"
     );
 }
 

@@ -109,7 +109,11 @@ impl Bounds {
             flows.iter().filter(|(flow, _)| cut.parts(flow)).map(|(_, n)| u64::from(*n)).sum()
         };
         let mut bounds = Self::count(topology, flows, chunks, volume, crossings);
-        bounds.least.rounds = bounds.least.rounds.max(late_arrivals(topology, flows));
+        bounds.least.rounds = bounds
+            .least
+            .rounds
+            .max(late_arrivals(topology, flows))
+            .max(slow_growth(topology, flows));
         bounds
     }
 
@@ -211,6 +215,19 @@ fn late_arrivals(topology: &Topology, flows: &[(Flow, u32)]) -> u32 {
         }
     }
     least
+}
+
+/// The last copy of a flow leaves its origin after the others. From then on, each of its holders
+/// can make only so many more in a round.
+fn slow_growth(topology: &Topology, flows: &[(Flow, u32)]) -> u32 {
+    let ports: Vec<_> =
+        topology.links_from.iter().map(|links| port_capacity(topology, links)).collect();
+    let growth = 1 + ports.iter().max().expect("there are ranks");
+    let rounds = |(flow, copies): &(Flow, u32)| {
+        let queueing = u64::from(copies - 1) / ports[flow.origin];
+        queueing as u32 + (flow.targets.len() as u64).ilog(growth) + 1
+    };
+    flows.iter().map(rounds).max().unwrap_or(0)
 }
 
 /// At least what `links`, which all meet one rank, carry in a round.

@@ -136,16 +136,18 @@ impl Problem {
         let thorough = matches!(goal, Goal::Instance(_));
         let solver = Solver::new(&self.topology, &self.pattern, chunks, thorough, watcher);
         let cost = |steps, rounds| Cost { chunks, steps, rounds };
-        let fewest_steps = solver.known().iter().map(|plan| plan.cost().steps).min();
+        let known: Vec<_> = solver.known().iter().map(Schedule::cost).collect();
+        let fewest_steps = known.iter().map(|cost| cost.steps).min();
+        let enough = known.iter().map(|cost| cost.rounds).max().expect("there is a greedy plan");
         let (range, instance): (_, &dyn Fn(u32) -> Cost) = match (goal, rounds) {
             (Goal::Instance(instance), _) => (0..=0, &move |_| instance),
             (Goal::LeastSteps { .. }, Some(rounds)) => {
-                (least.steps..=rounds.min(MAX_STEPS), &move |n| cost(n, rounds))
+                (least.steps..=rounds, &move |n| cost(n, rounds))
             }
-            (Goal::LeastSteps { .. }, None) => (least.rounds..=MAX_ROUNDS, &|n| cost(n, n)),
+            (Goal::LeastSteps { .. }, None) => (least.rounds..=enough, &|n| cost(n, n)),
             _ => {
                 let steps = steps.or(fewest_steps).expect("there is a greedy plan");
-                (least.rounds..=MAX_ROUNDS, &move |n| cost(steps.min(n), n))
+                (least.rounds..=enough, &move |n| cost(steps.min(n), n))
             }
         };
         Ok(minimise(&solver, range, instance, watcher))
@@ -206,6 +208,7 @@ impl Problem {
         let floor = bounds.rounds_per_chunk;
         let reaching =
             Ratio::new(floor.numerator * u64::from(natural), floor.denominator).denominator;
+        // Each of an all-reduce's two phases must come out even.
         let multiples = if natural > 1 && self.pattern.ranks > 2 { 2 * reaching } else { reaching };
         let default =
             (multiples.max(FRONT_MULTIPLES) * u64::from(natural)).min(MAX_FRONT_CHUNKS.into());
@@ -221,7 +224,7 @@ impl Problem {
         for chunks in (unit..=max_chunks).step_by(unit as usize) {
             let solver = Solver::new(&self.topology, &self.pattern, chunks, false, watcher);
             solver.known().into_iter().for_each(|plan| front.offer(plan));
-            solvers.push((self.bounds(chunks)?.least, solver));
+            solvers.push((self.bounds(chunks)?.least, solver.only_usual()));
             if watcher.should_stop() {
                 break;
             }
@@ -288,12 +291,8 @@ impl Front {
 
     /// The easiest instance with `steps` and the chunks of `least` that would improve the front.
     fn next_instance(&self, least: Cost, steps: u32) -> Option<Cost> {
-        let rounds = match self.ratio(steps) {
-            Some(best) => {
-                ((best.numerator * u64::from(least.chunks) - 1) / best.denominator) as u32
-            }
-            None => steps.max(least.rounds) * least.chunks,
-        };
+        let best = self.ratio(steps)?;
+        let rounds = ((best.numerator * u64::from(least.chunks) - 1) / best.denominator) as u32;
         (rounds >= steps.max(least.rounds)).then_some(Cost { steps, rounds, ..least })
     }
 }

@@ -158,6 +158,13 @@ impl<'a> Solver<'a> {
         Self { topology, pattern, chunks, forms, follows_sums, watcher }
     }
 
+    /// Gives up plans in which every term travels on its own. They never win on bandwidth, and
+    /// proving just how slow they are takes long.
+    pub fn only_usual(mut self) -> Self {
+        self.forms.truncate(1);
+        self
+    }
+
     /// Never empty.
     pub fn known(&self) -> Vec<Schedule> {
         self.forms.iter().flat_map(|form| form.known(self.chunks)).collect()

@@ -186,13 +186,16 @@ fn synthesise(args: &Args, report: &mut String) -> Result<u8, Box<dyn Error>> {
     let (verdict, code) = match (outcome.ending, goal) {
         (Ending::Reached, _) if stitched.is_some() => ("stitched from local solutions".into(), 0),
         (Ending::Reached, Goal::Instance(cost)) => (format!("found a plan within {cost}"), 0),
+        (Ending::Reached, Goal::LeastSteps { rounds: None, .. }) => {
+            (format!("found the least steps of one round each{among}"), 0)
+        }
         (Ending::Reached, Goal::LeastSteps { .. }) => (format!("found the least steps{among}"), 0),
         (Ending::Reached, Goal::LeastRounds { .. }) => {
             (format!("found the least rounds{among}"), 0)
         }
         (Ending::Reached, Goal::Pareto { .. }) => (format!("found the Pareto front{among}"), 0),
         (Ending::Impossible, Goal::Instance(cost)) => {
-            (format!("no plan exists within {cost}"), NO_PLAN)
+            (format!("no plan exists with {cost}"), NO_PLAN)
         }
         (Ending::Impossible, _) => {
             (format!("no plan exists within the given limit{among}"), NO_PLAN)
@@ -209,26 +212,38 @@ fn synthesise(args: &Args, report: &mut String) -> Result<u8, Box<dyn Error>> {
     for plan in &outcome.plans {
         let written = output.write(args, &problem, plan)?;
         let name = written.map_or(String::new(), |path| format!("{}: ", path.display()));
-        say(format!("{name}{}", describe_plan(plan.cost(), &bounds)));
+        say(format!("{name}{}", describe_plan(plan.cost(), &bounds, args.goal.pareto)));
     }
     Ok(code)
 }
 
 fn describe_bounds(bounds: &Bounds) -> String {
-    let (steps, ratio, bottleneck) =
-        (bounds.least.steps, bounds.rounds_per_chunk, bounds.bottleneck());
-    format!("needs at least {} and {ratio} rounds per chunk ({bottleneck})", count_steps(steps))
+    let Cost { chunks, steps, rounds } = bounds.least;
+    format!(
+        "needs at least {} and {} rounds per chunk ({}); with {}, {}",
+        count(steps, "step"),
+        bounds.rounds_per_chunk,
+        bounds.bottleneck(),
+        count(chunks, "chunk"),
+        count(rounds, "round")
+    )
 }
 
-fn describe_plan(cost: Cost, bounds: &Bounds) -> String {
-    let ratio = cost.rounds_per_chunk();
-    let excess = 100.0 * (ratio.to_f64() / bounds.rounds_per_chunk.to_f64() - 1.0);
-    let steps = count_steps(cost.steps - bounds.least.steps);
-    format!("{cost}; above the bounds by {steps} and {excess:.1}% in rounds per chunk")
+/// The plans of a front differ in their chunks, so only rounds per chunk compare.
+fn describe_plan(cost: Cost, bounds: &Bounds, is_front: bool) -> String {
+    let excess = cost.rounds_per_chunk().to_f64() / bounds.rounds_per_chunk.to_f64() - 1.0;
+    let rounds = match is_front {
+        true => format!("{:.0}% in rounds per chunk", 100.0 * excess),
+        false => count(cost.rounds - bounds.least.rounds, "round"),
+    };
+    format!(
+        "{cost}; above the bounds by {} and {rounds}",
+        count(cost.steps - bounds.least.steps, "step")
+    )
 }
 
-fn count_steps(steps: u32) -> String {
-    format!("{steps} step{}", if steps == 1 { "" } else { "s" })
+fn count(number: u32, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 impl GoalArgs {

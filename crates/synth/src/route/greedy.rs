@@ -11,6 +11,8 @@ use crate::{Cost, Topology, Watcher};
 /// Items times links, over all runs with one step length.
 const WORK: usize = 1 << 16;
 const MAX_RUNS: usize = 12;
+/// Every step looks at all items, so steps are kept long enough to need only about so many.
+const MANY_STEPS: u32 = 256;
 
 /// First a plan with the least steps, whatever the watcher says, then ones with shorter steps.
 pub fn plans<'a>(
@@ -21,7 +23,8 @@ pub fn plans<'a>(
 ) -> impl Iterator<Item = Vec<Transfer>> + 'a {
     let items: usize = demand.items.iter().map(Vec::len).sum();
     let runs = (WORK / (items * topology.links.len()).max(1)).clamp(1, MAX_RUNS);
-    let lengths = std::iter::successors(Some(1), |rounds| Some(rounds + 1 + rounds / 3));
+    let shortest = (least.rounds / MANY_STEPS).max(1);
+    let lengths = std::iter::successors(Some(shortest), |rounds| Some(rounds + 1 + rounds / 3));
     let lengths: Vec<_> = lengths.take_while(|&rounds| rounds < least.rounds.max(2)).collect();
     let lengths = std::iter::once(u32::MAX).chain(lengths);
     let trials = lengths.flat_map(move |rounds| std::iter::repeat_n(rounds, runs));

@@ -11,11 +11,12 @@ const AMD4_CYCLE: [usize; 4] = [0, 1, 3, 2];
 const AMD8_GROUP: [usize; 4] = [0, 2, 3, 5];
 
 impl Topology {
-    pub const NAMES: [&str; 11] = [
+    pub const NAMES: [&str; 12] = [
         "dgx1",
         "dgx2",
         "ndv2",
         "ndv4",
+        "ndv5",
         "amd4",
         "amd8",
         "ring",
@@ -34,7 +35,7 @@ impl Topology {
         }
         let own = match name {
             "amd4" => Some(4),
-            "dgx1" | "ndv2" | "ndv4" | "amd8" => Some(8),
+            "dgx1" | "ndv2" | "ndv4" | "ndv5" | "amd8" => Some(8),
             "dgx2" => Some(16),
             _ => None,
         };
@@ -55,7 +56,7 @@ impl Topology {
         let port =
             |rank| Switch::port(&format!("rank {rank}"), vec![rank], (0..count).collect(), 1);
         let switches = match name {
-            "dgx2" | "ndv4" | "hubandspoke" => (0..count).flat_map(port).collect(),
+            "dgx2" | "ndv4" | "ndv5" | "hubandspoke" => (0..count).flat_map(port).collect(),
             _ => Vec::new(),
         };
         let name = if own.is_some() { name.to_owned() } else { format!("{name}{count}") };

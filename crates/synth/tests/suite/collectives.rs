@@ -61,6 +61,8 @@ fn least_steps_match_theory() {
     let cases = [
         ("hubandspoke:8", "broadcast", 1, 3), // Holders double.
         ("hubandspoke:9", "reduce", 1, 4),
+        ("hubandspoke:8", "broadcast", 3, 5),
+        ("line:2", "broadcast", 70_000, 70_000),
         ("dgx2", "alltoall", 1, 15), // One port.
         ("ring:7", "allgather", 1, 3),
         ("ring:8", "alltoall", 2, 16), // 32 chunks cross 2 links.
