@@ -170,3 +170,21 @@ fn bash_completes_commands_and_names() {
     assert_eq!(complete("oxccl synth dg"), "dgx1 dgx2\n");
     assert_eq!(complete("oxccl synth dgx1 allgather --protocol LL1"), "LL128\n");
 }
+
+#[test]
+fn a_saved_machine_serves_as_a_file_and_as_the_local_one() {
+    let folder = Folder::new();
+    std::fs::write(folder.0.path().join("saved.xml"), folder.run("topo ndv2 --xml", 0)).unwrap();
+    assert!(folder.run("synth saved.xml allgather --bounds", 0).contains("2 steps and 7/6 rounds"));
+    // GPUs would be used in place of the file.
+    if folder.command("synth local allgather --bounds").output().unwrap().status.success() {
+        return eprintln!("skipped: the local topology from a file, since this machine has GPUs");
+    }
+    let mut local = folder.command("synth local allgather --bounds");
+    let report = finished(local.env("NCCL_TOPO_FILE", "saved.xml").output().unwrap(), 0);
+    assert!(
+        report.starts_with("allgather on local needs at least 2 steps and 7/6 rounds"),
+        "{report}"
+    );
+    assert!(folder.run("synth local allgather -n 5 --bounds", 0).contains("1 step and 4 rounds"));
+}

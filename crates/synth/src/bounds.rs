@@ -22,16 +22,17 @@ pub struct Ratio {
 
 impl Ratio {
     pub fn new(numerator: u64, denominator: u64) -> Self {
-        let (mut a, mut b) = (numerator, denominator);
-        while b != 0 {
-            (a, b) = (b, a % b);
-        }
-        Self { numerator: numerator / a, denominator: denominator / a }
+        let common = common_divisor(numerator, denominator);
+        Self { numerator: numerator / common, denominator: denominator / common }
     }
 
     pub fn to_f64(self) -> f64 {
         self.numerator as f64 / self.denominator as f64
     }
+}
+
+pub(crate) fn common_divisor(a: u64, b: u64) -> u64 {
+    if b == 0 { a } else { common_divisor(b, a % b) }
 }
 
 impl Ord for Ratio {

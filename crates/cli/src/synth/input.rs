@@ -10,6 +10,9 @@ use oxccl_synth::{Gateway, Kind, MAX_FILE_BYTES, Pattern, Topology};
 pub const LOCAL: &str = "local";
 
 pub fn topology(argument: &Path, ranks: Option<usize>) -> Result<Topology, Box<dyn Error>> {
+    if argument.as_os_str().eq_ignore_ascii_case(LOCAL) {
+        return local(ranks);
+    }
     if let Some(named) = Topology::named(&argument.to_string_lossy(), ranks)? {
         return Ok(named);
     }
@@ -20,6 +23,22 @@ pub fn topology(argument: &Path, ranks: Option<usize>) -> Result<Topology, Box<d
     match ranks.is_none_or(|ranks| ranks == topology.ranks()) {
         true => Ok(topology),
         false => Err(in_file(argument, format!("it has {} ranks: leave out -n", topology.ranks()))),
+    }
+}
+
+/// The first `ranks` GPUs. Ranks on host memory each copy to one peer at a time, as through a hub.
+fn local(ranks: Option<usize>) -> Result<Topology, Box<dyn Error>> {
+    let gpus = oxccl::topology::detect(&oxccl::config::Settings::from_env()?)?.gpus;
+    let count = ranks.unwrap_or(gpus.len());
+    match gpus.get(..count) {
+        _ if gpus.is_empty() && ranks.is_none() => {
+            Err("this machine has no GPU; for ranks on host memory, give -n".into())
+        }
+        _ if gpus.is_empty() => {
+            Ok(Topology::named("hubandspoke", ranks)?.expect("it has that name"))
+        }
+        Some(gpus) => Ok(Topology::of_gpus(LOCAL, gpus)?),
+        None => Err(format!("-n is {count}, but this machine has {} GPUs", gpus.len()).into()),
     }
 }
 

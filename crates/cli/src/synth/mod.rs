@@ -35,7 +35,7 @@ const UNFINISHED: u8 = 3;
 /// then writes the best plan so far.
 #[derive(clap::Args)]
 pub struct Args {
-    /// A machine, a shape (with -n), `local` for this machine's GPUs, or a JSON file
+    /// A machine, a shape (with -n), `local` for this machine's GPUs, or a file
     #[arg(value_parser = offering(Topology::NAMES.into_iter().chain([input::LOCAL]), PathBufValueParser::new()))]
     topology: PathBuf,
     /// A name, or a JSON file

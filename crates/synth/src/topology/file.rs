@@ -1,7 +1,8 @@
-//! Topology files: ours, and those that msccl-tools saves.
+//! Topology files: ours, those that msccl-tools saves, and NCCL's.
 
 use std::collections::HashMap;
 
+use oxccl_plan::topology::Description;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
@@ -46,6 +47,17 @@ struct MscclFile {
 impl Topology {
     /// `name` serves if the file has none.
     pub fn read(file: &[u8], name: &str) -> Result<Self, Invalid> {
+        let mut meaningful = file.iter().filter(|byte| byte.is_ascii_graphic());
+        if meaningful.next() == Some(&b'<') {
+            let description =
+                Description::read(file).map_err(|fault| Invalid(fault.to_string()))?;
+            let gpus = description.machine.gpus;
+            ensure!(
+                !gpus.is_empty(),
+                "the file lists no GPU; `oxccl topo --xml` saves one that does"
+            );
+            return Self::of_gpus(name, &gpus);
+        }
         let text = json::decode(file)?;
         match json::parse::<Tag>(&text)?.msccl_type.as_deref() {
             None => json::parse_versioned::<File>(&text)?.into_topology(name),

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod file;
+mod machine;
 mod named;
 
 use std::collections::VecDeque;

@@ -1,3 +1,4 @@
+use oxccl_plan::topology::Machine;
 use oxccl_synth::{Goal, Pattern, Problem, Topology};
 
 use crate::{costs, topology};
@@ -19,7 +20,8 @@ fn a_file_reads_the_same_however_it_was_saved() {
     let windows = format!("\u{feff}{}", DGX1.replace('\n', "\r\n"));
     let wide =
         |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect();
-    let files: [Vec<u8>; 5] = [
+    let files: [Vec<u8>; 6] = [
+        DGX1.replace('2', "2.0").into(),
         DGX1.into(),
         windows.clone().into(),
         wide(&windows, u16::to_le_bytes),
@@ -101,4 +103,21 @@ fn a_collective_comes_from_a_file() {
     assert!(refusal(r#"{"from": [0, 0], "to": [[1, 0], [1, 0]]}"#).contains("a second time"));
     assert!(refusal(r#"{"from": [0, 0], "to": [[1, 4000000000]]}"#).contains("the limit is"));
     assert!(refusal("").contains("no segment goes to another rank"));
+}
+
+#[test]
+fn gpus_give_the_topology_of_their_links() {
+    let of = |kind, gpus: &[usize]| {
+        let all = Machine::reference(kind).unwrap().gpus;
+        Topology::of_gpus(kind, &gpus.iter().map(|&gpu| all[gpu].clone()).collect::<Vec<_>>())
+            .unwrap()
+    };
+    let eight = [0, 1, 2, 3, 4, 5, 6, 7];
+    assert_eq!(matrix(&of("ndv2", &eight)), matrix(&topology("dgx1")));
+    let through_switch = crate::problem(of("ndv4", &eight), "allgather", &[]);
+    assert_eq!(through_switch.bounds(1).unwrap().least.rounds, 7);
+    // GPU 6 has no NVLink to the other two.
+    let mixed = of("ndv2", &[0, 1, 6]);
+    assert_eq!(matrix(&mixed), [[0, 2, 1], [2, 0, 1], [1, 1, 0]]);
+    assert_eq!(crate::problem(mixed, "gather", &[2]).bounds(1).unwrap().least.rounds, 2);
 }

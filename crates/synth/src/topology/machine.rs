@@ -1,0 +1,53 @@
+//! The topology of real GPUs.
+
+use oxccl_plan::topology::{Gpu, Remote};
+
+use super::{FAR, Switch, Topology};
+use crate::Invalid;
+use crate::bounds::common_divisor;
+
+impl Topology {
+    /// Each GPU is a rank. Only NVLink counts if it joins them all. Otherwise the pairs that it
+    /// does not join share each GPU's PCIe port, which counts as one NVLink.
+    pub fn of_gpus(name: &str, gpus: &[Gpu]) -> Result<Self, Invalid> {
+        let over_nvlink = build(name, gpus, false)?;
+        match over_nvlink.distances_from(0).contains(&FAR) {
+            true => build(name, gpus, true),
+            false => Ok(over_nvlink),
+        }
+    }
+}
+
+fn build(name: &str, gpus: &[Gpu], with_pcie: bool) -> Result<Topology, Invalid> {
+    let ranks = gpus.len();
+    let nvlinks = |from: usize, to: usize| gpus[from].path_to(&gpus[to]).nvlinks;
+    let bandwidth = |from, to| nvlinks(from, to).max(with_pcie.into());
+    let mut switches = Vec::new();
+    for (rank, gpu) in gpus.iter().enumerate() {
+        let is_switched = |&peer: &usize| {
+            nvlinks(rank, peer) > 0 && gpu.links_to(Remote::Device(gpus[peer].bus_id)) == 0
+        };
+        let is_on_pcie = |&peer: &usize| with_pcie && peer != rank && nvlinks(rank, peer) == 0;
+        let ports: [(_, Vec<_>, _); 2] = [
+            ("NVSwitch", (0..ranks).filter(is_switched).collect(), gpu.switch_links()),
+            ("PCIe", (0..ranks).filter(is_on_pcie).collect(), 1),
+        ];
+        for (kind, peers, bandwidth) in ports.into_iter().filter(|port| !port.1.is_empty()) {
+            switches.extend(Switch::port(
+                &format!("rank {rank} {kind}"),
+                vec![rank],
+                peers,
+                bandwidth,
+            ));
+        }
+    }
+    // In lowest terms, so that few chunks fill the links.
+    let all = super::pairs(ranks).map(|(from, to)| bandwidth(from, to));
+    let unit = all
+        .chain(switches.iter().map(|switch| switch.bandwidth))
+        .map(u64::from)
+        .fold(0, common_divisor)
+        .max(1) as u32;
+    switches.iter_mut().for_each(|switch| switch.bandwidth /= unit);
+    Topology::new(name, ranks, |from, to| bandwidth(from, to) / unit, switches)
+}
