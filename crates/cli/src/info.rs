@@ -147,8 +147,11 @@ fn links(gpus: &[SurveyedGpu], settings: &Settings) -> Lines {
 
 fn describe_nic(net: &str, nic: &Nic) -> String {
     let memory = if nic.takes_cuda || nic.takes_dma_buf { "host and GPU" } else { "host" };
-    let gigabits = f64::from(nic.megabits_per_second) / 1000.0;
-    format!("net {net}: {}, {gigabits} Gbit/s, {memory} memory", nic.name)
+    let speed = match nic.megabits_per_second {
+        0 => "unknown speed".into(),
+        megabits => format!("{} Gbit/s", f64::from(megabits) / 1000.0),
+    };
+    format!("net {net}: {}, {speed}, {memory} memory", nic.name)
 }
 
 /// By rank count, then in order of priority.
