@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use oxccl_plan::Protocol;
 use oxccl_plan::builtin::Algorithm;
 use oxccl_plan::topology::Distance;
+use oxccl_plan::select::{BlockLimits, Lists, Restrictions};
 use oxccl_socket::SocketSettings;
 use oxccl_socket::env::{parse_integer, parse_switch, parsed, raw, text};
 
@@ -36,8 +36,14 @@ pub struct Settings {
     pub strict_plans: bool,
     /// `OXCCL_TIMEOUT`: for init and for a stalled call.
     pub timeout: Option<Duration>,
-    /// `NCCL_PROTO`: the protocols that built-ins may use. Never an empty list.
-    pub protocols: Option<Vec<Protocol>>,
+    /// `NCCL_ALGO`
+    pub algorithms: Option<Lists>,
+    /// `NCCL_PROTO`
+    pub protocols: Option<Lists>,
+    /// `NCCL_MIN_NCHANNELS` and `NCCL_MAX_NCHANNELS`, or their older names.
+    pub channels: BlockLimits,
+    /// `NCCL_MIN_CTAS` and `NCCL_MAX_CTAS`. Init fills in the rest from the communicator's config.
+    pub ctas: BlockLimits,
     /// `NCCL_BUFFSIZE`: the size of one link's buffer.
     pub buffer_bytes: Option<usize>,
     /// `NCCL_P2P_DISABLE`
@@ -60,7 +66,7 @@ pub struct Settings {
     pub virtual_memory_disabled: bool,
     /// `CUDA_DEVICE_MAX_CONNECTIONS`, which is the driver's to act on or to reject.
     pub hardware_queues: Option<usize>,
-    /// `MSCCL_XML_FILES`, `MSCCL_CONFIG` and `MSCCL_ALGO_DIR`
+    /// `MSCCL_XML_FILES`, `MSCCL_CONFIG`, `MSCCL_ALGO_DIR` and `OXCCL_PLANS`
     pub plan_sources: Sources,
     /// `NCCL_TOPO_FILE`
     pub topology_file: Option<PathBuf>,
@@ -78,7 +84,13 @@ impl Settings {
             algorithm: parsed("OXCCL_ALGO", str::parse)?,
             strict_plans: parsed("OXCCL_STRICT_PLANS", parse_switch)?.unwrap_or(false),
             timeout: parsed(TIMEOUT, parse_seconds)?,
-            protocols: parsed("NCCL_PROTO", parse_protocols)?,
+            algorithms: parsed("NCCL_ALGO", Lists::of_algorithms)?,
+            protocols: parsed("NCCL_PROTO", Lists::of_protocols)?,
+            channels: BlockLimits {
+                least: blocks("NCCL_MIN_NCHANNELS")?.or(blocks("NCCL_MIN_NRINGS")?),
+                most: blocks("NCCL_MAX_NCHANNELS")?.or(blocks("NCCL_MAX_NRINGS")?),
+            },
+            ctas: BlockLimits { least: blocks("NCCL_MIN_CTAS")?, most: blocks("NCCL_MAX_CTAS")? },
             buffer_bytes: parsed("NCCL_BUFFSIZE", parse_buffer_bytes)?.flatten(),
             peer_access_disabled: parsed("NCCL_P2P_DISABLE", parse_switch)?.unwrap_or(false),
             shared_memory_disabled: parsed("NCCL_SHM_DISABLE", parse_switch)?.unwrap_or(false),
@@ -95,9 +107,23 @@ impl Settings {
                 xml_files: raw("MSCCL_XML_FILES"),
                 config: raw("MSCCL_CONFIG").map(PathBuf::from),
                 algo_dir: raw("MSCCL_ALGO_DIR").map(PathBuf::from),
+                tables: raw("OXCCL_PLANS"),
             },
             ..Self::for_joining()?
         })
+    }
+
+    pub fn restrictions(&self) -> Restrictions {
+        let (Self { channels, ctas, .. }, none) = (self, Restrictions::default());
+        // As in NCCL, `maxCTAs` bounds `minCTAs`, and otherwise a minimum beats a maximum.
+        let least_ctas = ctas.least.map(|least| least.min(ctas.most.unwrap_or(least)));
+        let least = channels.least.max(least_ctas);
+        let most = channels.most.into_iter().chain(ctas.most).min();
+        Restrictions {
+            algorithms: self.algorithms.unwrap_or(none.algorithms),
+            protocols: self.protocols.unwrap_or(none.protocols),
+            blocks: BlockLimits { least, most: most.map(|most| most.max(least.unwrap_or(1))) },
+        }
     }
 
     /// Only those without which a rank cannot reach the others, not even to tell them of a bad one.
@@ -173,32 +199,32 @@ fn parse_buffer_bytes(text: &str) -> Result<Option<usize>, &'static str> {
     Ok((bytes >= 0).then(|| bytes.clamp(*BUFFER_BYTES.start(), *BUFFER_BYTES.end()) as usize))
 }
 
-/// A comma-separated list, or after `^` the protocols to leave out.
-///
-/// NCCL lets `;collective:list` entries follow. They only tune, so they are ignored.
-fn parse_protocols(text: &str) -> Result<Vec<Protocol>, String> {
-    let general = text.split(';').next().filter(|list| !list.contains(':')).unwrap_or("^");
-    let (list, excluded) = general.strip_prefix('^').map_or((general, false), |rest| (rest, true));
-    let names = list.split(',').filter(|name| !name.trim().is_empty());
-    let named: Vec<Protocol> =
-        names.map(str::parse).collect::<Result<_, _>>().map_err(|cause| format!("{cause}"))?;
-    let allowed: Vec<_> =
-        Protocol::ALL.into_iter().filter(|protocol| named.contains(protocol) != excluded).collect();
-    if allowed.is_empty() { Err("it leaves no protocol".into()) } else { Ok(allowed) }
+/// A number below 1 counts as unset.
+fn blocks(name: &str) -> Result<Option<u32>> {
+    let number = parsed(name, |text| parse_integer(text).ok_or("expected a whole number"))?;
+    Ok(number.filter(|&number| number > 0).map(|number| number.try_into().unwrap_or(u32::MAX)))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use Protocol::{LL, LL128, Simple};
 
     #[test]
-    fn protocol_lists_read_as_in_nccl() {
-        assert_eq!(parse_protocols("ll,Simple"), Ok(vec![Simple, LL]));
-        assert_eq!(parse_protocols("^LL128"), Ok(vec![Simple, LL]));
-        assert_eq!(parse_protocols("LL128;allreduce:LL"), Ok(vec![LL128]));
-        assert_eq!(parse_protocols("allreduce:LL"), Ok(vec![Simple, LL, LL128]));
-        assert_eq!(parse_protocols("^LL,LL128,Simple"), Err("it leaves no protocol".into()));
+    fn limits_on_channels_and_ctas_combine_as_in_nccl() {
+        let limits = |(least, most): (u32, u32)| BlockLimits {
+            least: Some(least).filter(|&least| least > 0),
+            most: Some(most).filter(|&most| most > 0),
+        };
+        for (channels, ctas, both) in [
+            ((0, 8), (0, 4), (0, 4)),
+            ((2, 0), (3, 0), (3, 0)),
+            ((0, 0), (8, 4), (4, 4)),
+            ((8, 4), (0, 0), (8, 8)),
+        ] {
+            let (channels, ctas) = (limits(channels), limits(ctas));
+            let settings = Settings { channels, ctas, ..Settings::default() };
+            assert_eq!(settings.restrictions().blocks, limits(both));
+        }
     }
 
     #[test]

@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_char};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use oxccl_plan::select::BlockLimits;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::engine::Engine;
@@ -57,6 +58,8 @@ pub struct Communicator {
     lineage: OnceLock<Lineage>,
     revoked: AtomicBool,
     is_blocking: AtomicBool,
+    /// What its config asked for, which children without a config inherit.
+    pub(super) ctas: OnceLock<BlockLimits>,
     /// Those being made from this one, and some that were.
     children: Mutex<Vec<&'static Self>>,
     /// The process that made it. A fork's copy shares its links and kernels, and must leave them be.
@@ -82,6 +85,7 @@ impl Communicator {
             lineage: OnceLock::new(),
             revoked: false.into(),
             is_blocking: true.into(),
+            ctas: OnceLock::new(),
             children: Mutex::default(),
             owner: std::process::id(),
             aborted: Arc::default(),

@@ -85,6 +85,24 @@ pub unsafe fn end() -> Result<()> {
     }
 }
 
+/// Ends a group, but in place of running its calls gives the microseconds that they would take.
+/// Communicators are still created and closed. An inner group has no time of its own.
+pub fn simulate_end() -> Result<Option<f64>> {
+    let mut time = None;
+    if DEPTH.get() == 1 {
+        let each = with_group(|group| std::mem::take(&mut group.batches)).into_iter();
+        let mut each = each.map(|(communicator, mut batch)| {
+            let mut state = communicator.lock()?;
+            pair_own_transfers(communicator.rank(), &mut state, &mut batch)?;
+            Ok(state.planner.time(&batch))
+        });
+        let longest = each.try_fold(0.0, |longest, time: Result<f64>| Ok(time?.max(longest)));
+        time = longest.inspect_err(spoil).ok();
+    }
+    // SAFETY: the outermost group now has no calls, and an inner one runs none.
+    unsafe { end() }.map(|()| time)
+}
+
 /// Makes the open group, if any, fail when it ends.
 pub fn spoil(error: &Error) {
     if is_open() {

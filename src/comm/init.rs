@@ -1,7 +1,8 @@
 //! Brings a communicator to life: join, load plans, agree, connect.
 
 use oxccl_plan::catalog::Entry;
-use oxccl_plan::select::Target;
+use oxccl_plan::registry::{Offer, Rule};
+use oxccl_plan::select::{BlockLimits, Target};
 
 use super::Communicator;
 use super::communicator::{Phase, State};
@@ -27,6 +28,8 @@ pub struct Init {
     device: Result<Option<Device>>,
     /// In a split, the ranks of the parent first vote on who goes where.
     ballot: Option<Ballot>,
+    /// The config's `minCTAs` and `maxCTAs`.
+    pub ctas: BlockLimits,
 }
 
 impl Init {
@@ -35,12 +38,12 @@ impl Init {
         Self::on(|settings| Device::find(settings.device, ordinal), id, rank, ranks)
     }
 
-    /// On the device of `parent`, and as blocking as that.
+    /// On the device of `parent`, and with its config.
     pub(super) fn beside(parent: &Communicator, id: UniqueId, rank: u32, ranks: u32) -> Self {
         let init = Self::on(|_| Ok(parent.device), id, rank, ranks);
         init.communicator.set_blocking(parent.is_blocking());
         parent.adopt(init.communicator);
-        init
+        Self { ctas: parent.ctas.get().copied().unwrap_or_default(), ..init }
     }
 
     fn on(
@@ -52,7 +55,7 @@ impl Init {
         let settings = Settings::from_env();
         let device = settings.clone().and_then(find);
         let communicator = Communicator::allocate(rank, ranks, device.clone().ok().flatten());
-        Self { communicator, id, settings, device, ballot: None }
+        Self { communicator, id, settings, device, ballot: None, ctas: BlockLimits::default() }
     }
 
     pub(super) fn after_vote(self, ballot: Ballot) -> Self {
@@ -87,7 +90,10 @@ impl Init {
             communicator.reseat(rank, ranks);
             peers = join(&self.id.derive(&format!("colour {color}")))?;
         }
-        let ready = self.settings.and_then(|settings| {
+        let ready = self.settings.and_then(|mut settings| {
+            let BlockLimits { least, most } = *communicator.ctas.get_or_init(|| self.ctas);
+            settings.ctas.least = settings.ctas.least.or(least);
+            settings.ctas.most = settings.ctas.most.or(most);
             let state = set_up(communicator, self.device?, &mut peers, &settings)?;
             // Also a barrier, so that no rank succeeds unless all do.
             Ok((state, Lineage::new(peers.all_gather(&UniqueId::generate()?)?[0])))
@@ -114,13 +120,13 @@ fn set_up(
     if let Some(rejected) = loaded.rejected.first().filter(|_| settings.strict_plans) {
         fail!(InvalidUsage, "{rejected} (an error under OXCCL_STRICT_PLANS)");
     }
-    agree(peers, device, settings, &loaded.entries)?;
-    let engine =
-        Engine::connect(device, peers, settings, &loaded.entries, communicator.abort_flag())?;
+    agree(peers, device, settings, &loaded)?;
+    let files = loaded.files();
+    let engine = Engine::connect(device, peers, settings, &files, communicator.abort_flag())?;
     let site = Site::survey(peers, settings, engine.target(), device, engine.network())?;
-    let selector = site.selector(settings, loaded.entries);
+    let selector = site.selector(settings, &loaded);
 
-    let (machine, plans) = (&selector.machine, selector.entries.len());
+    let (machine, plans) = (&selector.machine, files.len());
     let memory = match selector.target {
         Target::Host { .. } => format!(
             "host memory ({} reductions, one link layout for all protocols)",
@@ -143,7 +149,7 @@ fn agree(
     peers: &mut Peers,
     device: Option<Device>,
     settings: &Settings,
-    entries: &[Entry],
+    loaded: &plans::Loaded,
 ) -> Result<()> {
     fn shown(value: Option<impl std::fmt::Debug>) -> String {
         value.map_or("unset".into(), |value| format!("{value:?}"))
@@ -154,10 +160,14 @@ fn agree(
         ("OXCCL_MACHINE", shown(settings.machine.as_ref())),
         ("OXCCL_ALGO", shown(settings.algorithm)),
         ("OXCCL_STRICT_PLANS", u8::from(settings.strict_plans).to_string()),
-        ("NCCL_PROTO", shown(settings.protocols.as_ref())),
+        ("NCCL_ALGO", shown(settings.algorithms.map(|lists| lists.to_string()))),
+        ("NCCL_PROTO", shown(settings.protocols.map(|lists| lists.to_string()))),
+        ("NCCL_MIN_NCHANNELS or minCTAs", shown(settings.restrictions().blocks.least)),
+        ("NCCL_MAX_NCHANNELS or maxCTAs", shown(settings.restrictions().blocks.most)),
         ("NCCL_SHM_DISABLE", u8::from(settings.shared_memory_disabled).to_string()),
         ("NCCL_BUFFSIZE", shown(settings.buffer_bytes)),
-        ("the plans loaded", summary(entries)),
+        ("the plans loaded", summary(&loaded.files())),
+        ("OXCCL_PLANS", digest(&loaded.rules)),
     ];
     let all: Vec<Vec<String>> = peers.all_gather(&terms.iter().map(|t| t.1.clone()).collect())?;
     for (rank, values) in all.iter().enumerate() {
@@ -171,6 +181,16 @@ fn agree(
         }
     }
     Ok(())
+}
+
+/// Of all that rules select by, but for their plans' contents.
+fn digest(rules: &[Rule]) -> String {
+    let mut hasher = blake3::Hasher::new();
+    for Rule { scope, offer, .. } in rules {
+        let recipe = if let Offer::Builtin(recipe) = offer { Some(recipe) } else { None };
+        hasher.update(format!("{scope:?}{recipe:?}").as_bytes());
+    }
+    format!("{} rules ({})", rules.len(), &hasher.finalize().to_hex()[..8])
 }
 
 /// Differs between lists of plans that could select differently. File names play no part.

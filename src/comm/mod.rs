@@ -2,6 +2,7 @@
 
 mod communicator;
 mod engine;
+mod estimate;
 mod family;
 pub mod group;
 mod init;

@@ -9,10 +9,10 @@ use rustc_hash::FxHashMap;
 
 use super::operators::{AVERAGE, FIRST_CREATED};
 use super::routines::Routines;
-use super::{PlanChoice, Request, loaded, names};
+use super::{PlanChoice, Request, estimate, loaded, names};
 use crate::arithmetic::{Arithmetic, DataType, Scale};
 use crate::error::{Code, Error, Result, fail};
-use crate::launch::{Launch, fingerprint};
+use crate::launch::{Batch, Launch, fingerprint};
 use crate::log;
 
 /// Bounds the memory of a program whose counts never repeat.
@@ -121,6 +121,22 @@ impl Planner {
         Ok(number)
     }
 
+    pub fn selector(&self) -> &Selector {
+        &self.maker.selector
+    }
+
+    /// Keeps the routines, whose numbers the executor knows.
+    pub fn select_with(&mut self, selector: Selector) {
+        self.maker.selector = selector;
+        (self.recipes, self.numbers, self.last) = Default::default();
+    }
+
+    /// The microseconds that the cost model expects a batch to take.
+    pub fn time(&self, batch: &Batch) -> f64 {
+        let Maker { rank, selector, routines } = &self.maker;
+        estimate::time(batch, *rank, selector, routines)
+    }
+
     pub fn last_protocol(&self) -> Option<Protocol> {
         self.last.map(|(_, number)| self.recipes[number].protocol)
     }
@@ -190,6 +206,8 @@ impl Maker {
             bindings.extend(division.is_some().then_some((part.offset, Buffer::Output)));
             launches.extend([launch].into_iter().chain(division));
         }
+        let blocks = launches[0].routine.schedule.program.blocks.len();
+        log::scoped(|| tracing::debug!("rank {}: {name} has {blocks} blocks", self.rank));
         let uses = |buffer| launches[0].routine.schedule.program.touches(buffer);
         // An in-place call may have nothing to do, and still must not be given null pointers.
         let in_place = key.usage.placement == Placement::InPlace;
@@ -211,7 +229,7 @@ impl Maker {
                 .cloned(),
         };
         let choice = match named {
-            Some(entry) => (self.selector.consider(&entry, call))
+            Some(entry) => (self.selector.consider_named(&entry, call))
                 .map_err(|reason| format!("{} does not serve the call: {reason}", entry.name)),
             None => self.selector.choose(call).map_err(|unserved| unserved.to_string()),
         };

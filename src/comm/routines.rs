@@ -20,7 +20,11 @@ enum Key {
 }
 
 #[derive(Default)]
-pub struct Routines(HashMap<Key, Arc<Routine>>);
+pub struct Routines {
+    by_key: HashMap<Key, Arc<Routine>>,
+    /// By number: the first part that a routine was lowered from.
+    origins: HashMap<usize, Part>,
+}
 
 impl Routines {
     pub fn lowered(&mut self, part: &Part, rank: u32, usage: Usage) -> Arc<Routine> {
@@ -28,14 +32,21 @@ impl Routines {
             Origin::Plan(entry) => Key::Plan(entry.verified.digest, part.protocol, usage),
             Origin::Builtin(builtin) => Key::Builtin(builtin.clone(), part.protocol, usage),
         };
-        self.find_or_make(key, || Schedule {
+        let routine = self.find_or_make(key, || Schedule {
             program: match &part.origin {
                 Origin::Plan(entry) => entry.verified.lower(rank, usage),
                 Origin::Builtin(builtin) => builtin.lower(rank, usage),
             },
             chunks_per_segment: part.shape().chunks_per_segment,
             protocol: part.protocol,
-        })
+        });
+        self.origins.entry(routine.id).or_insert_with(|| part.clone());
+        routine
+    }
+
+    /// None for a routine that only revisits results.
+    pub fn origin(&self, routine: &Routine) -> Option<&Part> {
+        self.origins.get(&routine.id)
     }
 
     /// The routine that scales what `routine` wrote to the output.
@@ -46,7 +57,7 @@ impl Routines {
     }
 
     fn find_or_make(&mut self, key: Key, make: impl FnOnce() -> Schedule) -> Arc<Routine> {
-        let id = self.0.len();
-        self.0.entry(key).or_insert_with(|| Arc::new(Routine { id, schedule: make() })).clone()
+        let id = self.by_key.len();
+        self.by_key.entry(key).or_insert_with(|| Arc::new(Routine { id, schedule: make() })).clone()
     }
 }

@@ -1,23 +1,45 @@
-//! Makes a communicator's selector.
+//! Makes a communicator's selector, and lets `oxccl tune` steer it.
 
-use oxccl_plan::Protocol;
-use oxccl_plan::catalog::Entry;
+use oxccl_plan::registry::{Offer, Rule};
 use oxccl_plan::select::Selector;
 
-use super::Site;
+use super::{Communicator, Site};
 use crate::config::Settings;
+use crate::error::Result;
+use crate::plans::Loaded;
 
 impl Site {
-    pub fn selector(self, settings: &Settings, entries: Vec<Entry>) -> Selector {
+    pub fn selector(self, settings: &Settings, loaded: &Loaded) -> Selector {
         Selector {
             fabric: self.fabric,
             cluster: self.cluster,
             target: self.target,
             machine: settings.machine.clone().unwrap_or(self.machine),
-            entries,
+            entries: loaded.entries.clone(),
+            rules: loaded.rules.clone(),
             algorithm: settings.algorithm,
+            restrictions: settings.restrictions(),
             strict: settings.strict_plans,
-            protocols: settings.protocols.clone().unwrap_or(Protocol::ALL.into()),
         }
+    }
+}
+
+impl Communicator {
+    pub fn selector(&self) -> Result<Selector> {
+        Ok(self.lock()?.planner.selector().clone())
+    }
+
+    /// Collective. From now on `offer` serves the calls that it can, in place of all plans and rules.
+    pub fn prefer(&self, offer: Offer) -> Result<()> {
+        let mut state = self.lock()?;
+        if let Offer::File(plan) = &offer
+            && state.engine.lacks(plan)
+        {
+            state.engine.admit(plan).map_err(|error| self.fail(error))?;
+        }
+        let (entries, rules) = (Vec::new(), vec![Rule::always(offer)]);
+        let selector = Selector { entries, rules, ..state.planner.selector().clone() };
+        state.planner.select_with(selector);
+        Ok(())
     }
 }

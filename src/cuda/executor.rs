@@ -84,6 +84,8 @@ pub struct Executor {
     pub(super) kernels: Arc<Kernels>,
     pub(super) topology: Topology,
     pub(super) sizes: Sizes,
+    /// That settings allow in a launch.
+    pub(super) most_blocks: u32,
     pub(super) ports: Ports,
     pub(super) private: Private,
     /// By routine.
@@ -146,6 +148,7 @@ impl Executor {
             kernels,
             topology,
             sizes,
+            most_blocks: settings.restrictions().blocks.most.unwrap_or(u32::MAX),
             ports,
             private: Private::at(arena, &sizes).0,
             codes: Vec::new(),

@@ -120,6 +120,7 @@ pub fn describe(
         let own = executor.topology.blocks - demand.job_blocks;
         let needed = demand.queues.div_ceil(MAX_THREADS);
         let wanted = (needed + spare / shares.len() as u32).min(own).min(MAX_TRANSFER_BLOCKS);
+        let wanted = wanted.min(executor.most_blocks.saturating_sub(demand.job_blocks));
         let queue_blocks = wanted.min(demand.queues).max(needed);
         let track = Track {
             state: executor.private.state,

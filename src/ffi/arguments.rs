@@ -3,6 +3,8 @@
 use std::ffi::c_int;
 use std::mem::offset_of;
 
+use oxccl_plan::select::BlockLimits;
+
 use super::abi::{NCCL_API_MAGIC, NCCL_CONFIG_UNDEF_INT, ncclComm_t, ncclConfig_t, ncclDataType_t};
 use crate::arithmetic::DataType;
 use crate::comm::Communicator;
@@ -82,7 +84,28 @@ pub unsafe fn struct_size<T>(pointer: *const T, initializer: &str) -> Result<usi
     Ok(size)
 }
 
-/// Reads the one field that every layout has; the later ones only tune.
+/// A config's `minCTAs` and `maxCTAs`, or nothing if there is no config.
+pub unsafe fn ctas(config: *const ncclConfig_t) -> Result<Option<BlockLimits>> {
+    if config.is_null() {
+        return Ok(None);
+    }
+    // SAFETY: the pointer is to a config, and the fields are read only if its size covers them.
+    let (least, most) = unsafe {
+        match struct_size(config, "NCCL_CONFIG_INITIALIZER")? > offset_of!(ncclConfig_t, maxCTAs) {
+            true => ((*config).minCTAs, (*config).maxCTAs),
+            false => (NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT),
+        }
+    };
+    let [least, most] =
+        [least, most].map(|value| (value != NCCL_CONFIG_UNDEF_INT).then_some(value));
+    if least.into_iter().chain(most).any(|value| value < 1) || most.is_some() && least > most {
+        fail!(InvalidArgument, "the config's minCTAs and maxCTAs must be at least 1, and in order");
+    }
+    let [least, most] = [least, most].map(|value| value.map(c_int::cast_unsigned));
+    Ok(Some(BlockLimits { least, most }))
+}
+
+/// Reads the one field that every layout has.
 pub unsafe fn is_blocking(config: *const ncclConfig_t) -> Result<Option<bool>> {
     if config.is_null() {
         return Ok(None);

@@ -6,12 +6,12 @@ use std::mem::offset_of;
 use oxccl_plan::Collective;
 
 use super::abi::{
-    cudaStream_t, ncclCollConfig_t, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclSum,
+    cudaStream_t, ncclCollConfig_t, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclSimInfo_t, ncclSum,
 };
 use super::arguments::{self, communicator, non_null, struct_size};
 use super::boundary::exports;
 use crate::comm::{PlanChoice, Request, buffer_bytes, group};
-use crate::error::{Result, fail};
+use crate::error::{Code, Error, Result, fail};
 use crate::launch::{Direction, Transfer};
 
 /// The arguments of any collective, unchecked.
@@ -61,6 +61,9 @@ impl Unchecked {
         checked_call().inspect_err(group::spoil)
     }
 }
+
+/// What `NCCL_SIM_INFO_INITIALIZER` marks its struct with.
+const SIM_INFO_MAGIC: u32 = 0x7468_5283;
 
 /// Honours what a call's config demands. The rest of it only tunes.
 unsafe fn apply(
@@ -220,5 +223,23 @@ exports! {
     fn ncclGroupEnd() {
         // SAFETY: each call in the group promised that its buffers outlive it.
         unsafe { group::end() }
+    }
+
+    fn ncclGroupSimulateEnd(info: *mut ncclSimInfo_t) {
+        // SAFETY: the pointer is null or valid, and the time is written only if the size covers it.
+        // With no struct it is `ncclGroupEnd`, as in NCCL.
+        unsafe {
+            if info.is_null() {
+                return group::end();
+            }
+            if (*info).magic != SIM_INFO_MAGIC || (*info).size < size_of::<ncclSimInfo_t>() {
+                let cause = "the struct was not initialised with NCCL_SIM_INFO_INITIALIZER";
+                group::spoil(&Error::new(Code::InvalidArgument, cause));
+            }
+            if let Some(microseconds) = group::simulate_end()? {
+                (*info).estimatedTime = microseconds as f32;
+            }
+        }
+        Ok(())
     }
 }

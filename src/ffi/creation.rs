@@ -35,7 +35,8 @@ unsafe fn create(
     // SAFETY: the caller vouches for the pointers.
     let checked = || unsafe {
         store("the new communicator's place", comm, std::ptr::null_mut())?;
-        let (blocking, init) = (is_blocking(config)?, init()?);
+        let (blocking, ctas, mut init) = (is_blocking(config)?, arguments::ctas(config)?, init()?);
+        init.ctas = ctas.unwrap_or(init.ctas);
         blocking.inspect(|&blocking| init.communicator.set_blocking(blocking));
         start(comm, vec![init])
     };

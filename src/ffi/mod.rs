@@ -29,11 +29,6 @@ fn unsupported(name: &str) -> std::ffi::c_int {
     let refuse = || {
         let error = Error::new(Code::InvalidUsage, "oxccl does not implement this call");
         group::spoil(&error);
-        if name == "ncclGroupSimulateEnd" {
-            // It stands for `ncclGroupEnd`, and a group left open would swallow all later calls.
-            // SAFETY: a spoiled group runs nothing.
-            let _ = unsafe { group::end() };
-        }
         Err(error)
     };
     boundary::guard(name, refuse).cast_signed()

@@ -37,7 +37,7 @@ refuse! { c_int, |code| code,
     ncclGetCftDeviceLeInfo ncclGetLsaDevicePointer ncclGetLsaMultimemDevicePointer
     ncclGetMultimemDeviceLeInfo ncclGetMultimemDevicePointer ncclGetPeerDeviceLeInfo
     ncclGetPeerDevicePointer ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement
-    ncclGinOutboxCreateRequirement ncclGroupSimulateEnd ncclLLA2ACreateRequirement
+    ncclGinOutboxCreateRequirement ncclLLA2ACreateRequirement
     ncclLsaBarrierCreateRequirement ncclParamBind ncclParamGet ncclParamGetAllParameterKeys
     ncclParamGetI16 ncclParamGetI32 ncclParamGetI64 ncclParamGetI8 ncclParamGetParameter
     ncclParamGetStr ncclParamGetU16 ncclParamGetU32 ncclParamGetU64 ncclParamGetU8 ncclPutSignal

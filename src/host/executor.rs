@@ -178,8 +178,8 @@ impl Executor {
 }
 
 /// What a communicator on one host can run, with `NCCL_BUFFSIZE` set to `buffer_bytes`.
-pub fn capacity_for(buffer_bytes: Option<usize>) -> Capacity {
-    capacity(Layout::new(buffer_bytes, false))
+pub fn capacity_for(buffer_bytes: Option<usize>, uses_network: bool) -> Capacity {
+    capacity(Layout::new(buffer_bytes, uses_network))
 }
 
 fn capacity(layout: Layout) -> Capacity {

@@ -1,7 +1,8 @@
-//! Finds the plan files that the `MSCCL_*` variables name, and loads those for a rank count.
+//! Finds the plan files that the `MSCCL_*` variables and `OXCCL_PLANS` name, and loads those for a rank count.
 
 mod cache;
 mod file;
+mod tables;
 #[cfg(test)]
 mod tests;
 
@@ -11,13 +12,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use oxccl_plan::catalog::Entry;
+use oxccl_plan::registry::{Offer, Rule};
 use oxccl_plan::verify::{Fault, Remark};
 use oxccl_plan::xml;
 
 use crate::log;
 use file::PlanFile;
 
-/// Where plans come from, in order of priority: `config`, `xml_files`, `algo_dir`.
+/// Where plans come from, in order of priority: `config`, `xml_files`, `algo_dir`, `tables`.
 #[derive(Clone, Debug, Default)]
 pub struct Sources {
     /// `MSCCL_XML_FILES`: paths separated by colons.
@@ -26,15 +28,33 @@ pub struct Sources {
     pub config: Option<PathBuf>,
     /// `MSCCL_ALGO_DIR`: plans, and subdirectories of plans for the machine type that names them.
     pub algo_dir: Option<PathBuf>,
+    /// `OXCCL_PLANS`: what to add to the built-in registry.
+    pub tables: Option<OsString>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Loaded {
     /// In order of priority.
     pub entries: Vec<Entry>,
+    /// Those of the registry and of tables, likewise.
+    pub rules: Vec<Rule>,
     pub rejected: Vec<Rejected>,
     /// Plans that were not read past their first tag, with the rank count that it gives.
     pub other_rank_counts: Vec<(PathBuf, u32)>,
+}
+
+impl Loaded {
+    /// The plans of all files, those that tables name included.
+    pub fn files(&self) -> Vec<Entry> {
+        let in_tables = self.rules.iter().filter_map(|Rule { scope, offer, .. }| match offer {
+            Offer::File(plan) => {
+                let (bytes, machine) = (scope.bytes.clone(), scope.machine.clone());
+                Some(Entry { bytes, machine, ..plan.clone() })
+            }
+            Offer::Builtin(_) => None,
+        });
+        self.entries.iter().cloned().chain(in_tables).collect()
+    }
 }
 
 /// A file that cannot be used.
@@ -65,6 +85,7 @@ pub fn load(sources: &Sources, ranks: u32) -> Loaded {
     if let Some(directory) = &sources.algo_dir {
         loader.add_directory(directory, None);
     }
+    loader.add_rules(sources.tables.as_deref());
     for rejected in &loader.loaded.rejected {
         log::warn_once(format!("skipping {rejected}"));
     }
@@ -151,18 +172,23 @@ impl Loader {
     }
 
     fn add(&mut self, path: &Path, adjust: impl FnOnce(Entry) -> Entry) {
+        let entry = self.read(path).map(adjust);
+        self.loaded.entries.extend(entry);
+    }
+
+    /// The plan in a file, if it is sound and for this rank count. Otherwise notes why not.
+    fn read(&mut self, path: &Path) -> Option<Entry> {
         let Self { ranks, loaded, .. } = self;
-        let add = || {
+        let mut read = || {
             let mut file = PlanFile::open(path)?;
-            match file.rank_count()? {
-                count if count == *ranks => loaded.entries.push(adjust(verified(file)?)),
-                count => loaded.other_rank_counts.push((path.to_owned(), count)),
+            let count = file.rank_count()?;
+            if count == *ranks {
+                return verified(file).map(Some);
             }
-            Ok(())
+            loaded.other_rank_counts.push((path.to_owned(), count));
+            Ok(None)
         };
-        if let Err(reason) = add() {
-            loaded.rejected.push(Rejected::new(path, reason));
-        }
+        read().map_err(|reason| loaded.rejected.push(Rejected::new(path, reason))).ok()?
     }
 }
 

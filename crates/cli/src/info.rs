@@ -160,7 +160,7 @@ fn describe_plans(settings: &Settings) -> Lines {
     let (mut lines, mut rejected) = (Vec::new(), BTreeSet::new());
     for ranks in rank_counts(plan_sources) {
         let loaded = plans::load(plan_sources, ranks);
-        lines.extend(loaded.entries.iter().map(describe_plan));
+        lines.extend(loaded.files().iter().map(describe_plan));
         rejected.extend(loaded.rejected.iter().map(ToString::to_string));
     }
     if let Some(first) = rejected.first().filter(|_| *strict_plans) {
@@ -171,7 +171,7 @@ fn describe_plans(settings: &Settings) -> Lines {
 }
 
 /// Those that any plan is for, and 1.
-fn rank_counts(sources: &Sources) -> BTreeSet<u32> {
+pub fn rank_counts(sources: &Sources) -> BTreeSet<u32> {
     let others = plans::load(sources, 1).other_rank_counts;
     others.into_iter().map(|(_, ranks)| ranks).chain([1]).collect()
 }

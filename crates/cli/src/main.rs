@@ -28,6 +28,7 @@ type Outcome = Result<ExitCode, Box<dyn Error>>;
 enum Command {
     Verify(verify::Args),
     Bench(bench::Args),
+    Tune(bench::tune::Args),
     Run(run::Args),
     Info(info::Args),
     Topo(topo::Args),
@@ -48,6 +49,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Verify(args) => verify::run(&args),
         Command::Bench(args) => bench::run(&args),
+        Command::Tune(args) => bench::tune::run(&args),
         Command::Run(args) => run::run(&args),
         Command::Info(args) => info::run(&args),
         Command::Topo(args) => topo::run(&args),

@@ -13,6 +13,7 @@ pub mod cost;
 mod geometry;
 pub mod lower;
 pub mod outcome;
+pub mod registry;
 pub mod select;
 mod step;
 pub mod topology;

@@ -3,7 +3,9 @@
 use oxccl_plan::builtin::{Algorithm, Builtin};
 use oxccl_plan::catalog::{Entry, Verified};
 use oxccl_plan::cost::{Fabric, Medium};
-use oxccl_plan::select::{Call, PassedOver, Selector, Target};
+use oxccl_plan::select::{
+    BlockLimits, Call, Lists, Origin, PassedOver, Restrictions, Selector, Target,
+};
 use oxccl_plan::topology::Cluster;
 use oxccl_plan::{Capacity, Collective, Placement, Plan, Protocol};
 
@@ -29,7 +31,7 @@ fn entry(name: &str, collective: Collective, root: u32, instances: u32) -> Entry
 }
 
 fn selector(ranks: u32, target: Target, entries: Vec<Entry>) -> Selector {
-    let (machine, protocols) = ("ndv4".into(), Protocol::ALL.into());
+    let (machine, rules, restrictions) = ("ndv4".into(), vec![], Restrictions::default());
     let local =
         if matches!(target, Target::Host { .. }) { Medium::SharedMemory } else { Medium::NvLink };
     let (cluster, fabric) = (Cluster::one_host(ranks), Fabric::new(local));
@@ -39,8 +41,9 @@ fn selector(ranks: u32, target: Target, entries: Vec<Entry>) -> Selector {
         target,
         machine,
         entries,
+        rules,
         algorithm: None,
-        protocols,
+        restrictions,
         strict: false,
     }
 }
@@ -180,4 +183,52 @@ fn where_every_link_is_a_socket_small_calls_take_few_messages() {
     // With few cores, it is the messages of all ranks together that count.
     assert_eq!(picked(&sockets(8, 4.0), Collective::AllReduce, 64), "tree");
     assert_eq!(picked(&sockets(8, 1.0), Collective::AllReduce, 64 << 20), "twoshot");
+}
+
+#[test]
+fn nccl_algo_keeps_to_its_families_wherever_they_have_a_member() {
+    use Collective::{AllGather, AllReduce, AllToAll, Broadcast};
+    for (setting, collective, bytes, expected) in [
+        ("Ring", AllReduce, 4096, "ring"),
+        ("Tree", AllReduce, 64, "tree"),
+        ("Tree", AllGather, 4096, "oneshot"),
+        ("Ring", AllToAll, 4096, "pairwise"),
+        ("^NVLS,PAT", AllReduce, 64, "oneshot"),
+        ("NVLS", AllReduce, 64, "oneshot"),
+        ("^Ring", Broadcast, 64 << 20, "tree"),
+        ("tree;allreduce:ring", AllReduce, 4096, "ring"),
+        ("allgather:ring", AllReduce, 64, "oneshot"),
+    ] {
+        let algorithms = Lists::of_algorithms(setting).unwrap();
+        let restrictions = Restrictions { algorithms, ..Restrictions::default() };
+        let selector = Selector { restrictions, ..selector(8, GPU, vec![]) };
+        assert_eq!(picked(&selector, collective, bytes), expected, "{setting}, {collective}");
+    }
+}
+
+#[test]
+fn limits_on_blocks_hold_for_every_part_of_a_call() {
+    let blocks = |cluster: &Cluster, least, most, call: &Call| {
+        let restrictions =
+            Restrictions { blocks: BlockLimits { least, most }, ..Default::default() };
+        let selector =
+            Selector { cluster: cluster.clone(), restrictions, ..selector(1, GPU, vec![]) };
+        let parts = selector.choose(call).unwrap().into_iter().map(|part| match part.origin {
+            Origin::Builtin(builtin) => builtin.footprint().blocks,
+            Origin::Plan(_) => unreachable!(),
+        });
+        parts.max().unwrap()
+    };
+    for cluster in [Cluster::one_host(4), Cluster::one_host(20), Cluster::regular(2, 4)] {
+        for collective in &Collective::ALL[..8] {
+            for (most, count) in [1, 2, 3].into_iter().flat_map(|m| [(m, 70_001), (m, 1 << 24)]) {
+                assert!(blocks(&cluster, None, Some(most), &floats(*collective, count)) <= most);
+            }
+        }
+    }
+    let (cluster, small) = (Cluster::one_host(4), floats(Collective::AllReduce, 1000));
+    assert_eq!(
+        [None, Some(3), Some(99)].map(|least| blocks(&cluster, least, None, &small)),
+        [1, 3, 4]
+    );
 }

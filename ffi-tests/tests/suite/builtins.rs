@@ -7,7 +7,7 @@ use oxccl_ffi_tests::*;
 use crate::properties::seeded;
 
 /// Each value of `OXCCL_ALGO`, with a collective that it must then serve.
-const ALGORITHMS: [(&str, Collective); 11] = [
+const ALGORITHMS: [(&str, Collective); 9] = [
     ("oneshot", Collective::AllReduce),
     ("twoshot", Collective::AllReduce),
     ("ring", Collective::AllReduce),
@@ -16,9 +16,7 @@ const ALGORITHMS: [(&str, Collective); 11] = [
     ("tree:1", Collective::AllReduce),
     ("tree:3", Collective::AllReduce),
     ("doubling", Collective::AllReduce),
-    ("hierarchical", Collective::AllReduce),
     ("pairwise", Collective::AllToAll),
-    ("twostep", Collective::AllToAll),
 ];
 
 /// Asserts from a job's `TRACE` log that all its calls ran under `protocol`. Host links have only
@@ -70,5 +68,31 @@ on_both_executors! {
 
     fn under_ll128(executor) {
         run_every_algorithm(executor, "LL128", &[3, 6]);
+    }
+}
+
+#[test]
+fn across_unequal_hosts_whose_ranks_are_mixed() {
+    use Collective::{AllGather, AllReduce, AllToAll, Broadcast, Reduce, ReduceScatter};
+    for (algorithm, served) in [
+        ("hierarchical", &[AllReduce, AllGather, ReduceScatter][..]),
+        ("ring", &[AllReduce, AllGather, ReduceScatter, Broadcast, Reduce]),
+        ("tree", &[AllReduce, Broadcast, Reduce]),
+        ("doubletree", &[AllReduce]),
+        ("doubling", &[AllReduce]),
+        ("twostep", &[AllToAll]),
+        ("threestep", &[AllToAll]),
+        ("relay", &[AllToAll]),
+    ] {
+        let job = Job::new(Executor::Host, 6).hosts_by_rank(&[0, 1, 0, 2, 1, 0]);
+        job.env("OXCCL_ALGO", algorithm).env("NCCL_BUFFSIZE", "16384").run(|rank| {
+            let mut rng = seeded(algorithm.len());
+            for (&collective, count) in served.iter().flat_map(|c| [(c, 13), (c, 9001), (c, 9001)])
+            {
+                let case = Case::random_of(collective, &mut rng, rank.ranks, 1 << 20);
+                Case { count, ..case }.run(rank);
+                assert_eq!(rank.last_algorithm(), format!("builtin:{algorithm}"));
+            }
+        });
     }
 }

@@ -50,17 +50,6 @@ fn a_watchdog_aborts_the_communicators_of_a_stalled_group_one_by_one() {
 }
 
 #[test]
-fn a_refused_simulation_still_ends_its_group() {
-    job(2).run(|rank| {
-        let discarded = Case::new(Collective::AllGather).prepare(rank);
-        ok!(ncclGroupStart());
-        discarded.issue();
-        assert_failure(call!(ncclGroupSimulateEnd(null_mut())), INVALID_USAGE, &["implement"]);
-        Case::new(Collective::AllReduce).run(rank);
-    });
-}
-
-#[test]
 fn groups_work_in_exit_handlers() {
     static COMM: AtomicPtr<std::ffi::c_void> = AtomicPtr::new(null_mut());
     extern "C" fn destroy_in_a_group() {

@@ -19,5 +19,7 @@ mod network;
 mod plans;
 mod programs;
 mod properties;
+mod registry;
+mod selection;
 mod sizes;
 mod transfers;

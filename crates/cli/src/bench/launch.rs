@@ -93,7 +93,8 @@ pub fn start_ranks(ranks: u32) -> Outcome {
     let mut children = Ranks(Vec::new());
     for rank in 0..ranks {
         let mut command = Command::new(env::current_exe()?);
-        command.arg("bench").args(["--as-rank", &rank.to_string()]).args(env::args_os().skip(2));
+        command.args(env::args_os().nth(1)).args(["--as-rank", &rank.to_string()]);
+        command.args(env::args_os().skip(2));
         let child =
             command.spawn().map_err(|cause| format!("cannot start rank {rank}: {cause}"))?;
         children.0.push((rank, child));

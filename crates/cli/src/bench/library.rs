@@ -139,13 +139,16 @@ impl Communicator {
         check(error)
     }
 
+    /// For what the C API has no call for.
+    pub fn state(&self) -> Result<&comm::Communicator> {
+        // SAFETY: the communicator is live.
+        Ok(unsafe { comm::Communicator::from_handle(self.handle.cast()) }?)
+    }
+
     pub fn last_algorithm(&self) -> (String, Option<Protocol>) {
         // SAFETY: the communicator is live, and so has a C string for a name.
-        let (name, state) = unsafe {
-            let name = CStr::from_ptr(ffi::oxcclLastAlgorithm(self.handle));
-            (name, comm::Communicator::from_handle(self.handle.cast()))
-        };
-        (name.to_string_lossy().into_owned(), state.ok().and_then(|state| state.last_protocol()))
+        let name = unsafe { CStr::from_ptr(ffi::oxcclLastAlgorithm(self.handle)) };
+        (name.to_string_lossy().into_owned(), self.state().ok().and_then(|it| it.last_protocol()))
     }
 
     pub fn destroy(self) -> Result<()> {

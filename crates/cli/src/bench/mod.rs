@@ -4,11 +4,12 @@ mod launch;
 mod library;
 mod table;
 mod team;
+pub mod tune;
 mod workload;
 
 use std::error::Error;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -63,7 +64,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let sizes = args.sizes();
+    let sizes = sizes(args.min_bytes, args.max_bytes, args.factor);
     let seat = match (args.ranks, args.as_rank) {
         (Some(ranks), Some(rank)) => Seat::started_by_us(rank, ranks)?,
         (Some(ranks), None) => {
@@ -94,8 +95,9 @@ pub fn run(args: &Args) -> Outcome {
         }
         let by_plan =
             shape.is_some_and(|shape| workload.count >= shape.chunks_per_segment as usize);
-        let mut measure =
-            |placement| measure(&workload, placement, by_plan, &communicator, &mut team);
+        let mut measure = |placement| {
+            measure(&workload, placement, by_plan, TIMING_WINDOW, &communicator, &mut team)
+        };
         let measurements = [measure(Placement::OutOfPlace)?, measure(Placement::InPlace)?];
         let (algorithm, protocol) = communicator.last_algorithm();
         wrong += measurements.iter().map(|measurement| measurement.wrong).sum::<u64>();
@@ -121,27 +123,28 @@ fn usage_error(message: &str) -> ! {
     clap::Error::raw(clap::error::ErrorKind::InvalidValue, format!("{message}\n")).exit()
 }
 
-impl Args {
-    fn sizes(&self) -> Vec<u64> {
-        let min = self.min_bytes.unwrap_or(self.max_bytes.unwrap_or(u64::MAX).min(8));
-        let max = self.max_bytes.unwrap_or(min.max(32 << 20));
-        if min > max {
-            usage_error(&format!("the smallest size, {min}, is above the largest, {max}"));
-        }
-        let next = |bytes: &u64| bytes.max(&1).checked_mul(self.factor);
-        std::iter::successors(Some(min), next).take_while(|&bytes| bytes <= max).collect()
+fn sizes(min_bytes: Option<u64>, max_bytes: Option<u64>, factor: u64) -> Vec<u64> {
+    let min = min_bytes.unwrap_or(max_bytes.unwrap_or(u64::MAX).min(8));
+    let max = max_bytes.unwrap_or(min.max(32 << 20));
+    if min > max {
+        usage_error(&format!("the smallest size, {min}, is above the largest, {max}"));
     }
+    let next = |bytes: &u64| bytes.max(&1).checked_mul(factor);
+    std::iter::successors(Some(min), next).take_while(|&bytes| bytes <= max).collect()
+}
 
+fn read_plan(path: &Path) -> Result<Entry> {
+    if path.metadata().is_ok_and(|file| !file.is_file()) {
+        let path = path.display();
+        return Err(format!("{path} is not a regular file, and each rank must read it").into());
+    }
+    Ok(oxccl::plans::load_file(path)?)
+}
+
+impl Args {
     fn load_plan(&self, ranks: u32) -> Result<Option<Entry>> {
         let Some(path) = &self.plan else { return Ok(None) };
-        if path.metadata().is_ok_and(|file| !file.is_file()) {
-            return Err(format!(
-                "{} is not a regular file, and each rank must read it",
-                path.display()
-            )
-            .into());
-        }
-        let entry = oxccl::plans::load_file(path)?;
+        let entry = read_plan(path)?;
         let shape = entry.verified.plan.shape;
         if (Operation::Collective(shape.collective), shape.ranks) != (self.collective, ranks) {
             let (theirs, ours) = ((shape.collective, shape.ranks), (self.collective, ranks));
@@ -160,6 +163,7 @@ fn measure(
     workload: &Workload,
     placement: Placement,
     by_plan: bool,
+    window: Duration,
     communicator: &Communicator,
     team: &mut Team,
 ) -> Result<Measurement> {
@@ -201,9 +205,9 @@ fn measure(
     loop {
         let total = team.sum(run(calls)?.as_nanos() as u64)?;
         let elapsed = Duration::from_nanos(total / u64::from(workload.ranks));
-        if elapsed >= TIMING_WINDOW / 2 {
+        if elapsed >= window / 2 {
             return Ok(Measurement { seconds: elapsed.as_secs_f64() / calls as f64, wrong });
         }
-        calls = (calls as f64 * TIMING_WINDOW.div_duration_f64(elapsed).min(30.0)) as u64;
+        calls = (calls as f64 * window.div_duration_f64(elapsed).min(30.0)) as u64;
     }
 }

@@ -12,6 +12,7 @@ use oxccl::topology;
 use oxccl_plan::topology::Machine;
 
 use crate::Outcome;
+use crate::destination::Destination;
 
 /// Show the GPUs, NICs and links of a machine, and the rings that follow them
 ///
@@ -42,8 +43,8 @@ pub fn run(args: &Args) -> Outcome {
         if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg")) {
             return Err(format!("{} does not end in .svg", path.display()).into());
         }
-        std::fs::write(path, picture::draw(&machine))
-            .map_err(|cause| format!("cannot write {}: {cause}", path.display()))?;
+        Destination::new(path, args.machine.as_deref().as_slice())?
+            .write(&picture::draw(&machine))?;
     }
     let text = match args {
         Args { order: true, .. } => order(&machine)?,

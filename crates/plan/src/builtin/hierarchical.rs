@@ -8,8 +8,9 @@
 //! while the next is prepared.
 
 use super::ring::Ring;
-use super::{Seat, after, input, output};
-use crate::{Block, Buffer, MAX_OPERANDS, Operand, Step};
+use super::{Seat, after, input, output, scratch};
+use crate::topology::Host;
+use crate::{Block, MAX_OPERANDS, Operand, Step};
 
 /// The owners of a wave's chunks, by the position of their agents.
 type Wave<'a> = &'a [u32];
@@ -137,7 +138,6 @@ pub fn all_reduce(seat: Seat) -> Vec<Block> {
 /// Each agent gathers what its host has for an owner, and sends it as one message.
 pub fn two_step_all_to_all(seat: Seat) -> Vec<Block> {
     let (member, size) = (Member::new(seat, 0), seat.host().size());
-    let scratch = |index| Operand::local(Buffer::Scratch, index);
     let exchange = |wave: Wave, place: &dyn Fn(u32) -> Operand| {
         let deal = member.other_agents(wave);
         let mut steps: Vec<_> =
@@ -157,19 +157,22 @@ pub fn two_step_all_to_all(seat: Seat) -> Vec<Block> {
     }
     sending.steps.extend(exchange(seat.host().ranks(), &output));
 
-    let mut receiving = Vec::new();
-    for host in seat.other_hosts().rev() {
-        let (agent, first) = (member.link(host.rank_at(seat.position())), host.rank_at(0));
-        let receive = |place| Step { count: host.size(), ..Step::new([agent], [place]) };
-        if seat.instances == 1 && host.rank_at(host.size() - 1) - first < host.size() {
-            receiving.push(receive(output(first)));
-        } else {
-            receiving.push(receive(scratch(size)));
-            let sources = (size..).map(scratch).zip(host.ranks());
-            receiving.extend(sources.map(|(from, &rank)| Step::new([from], [output(rank)])));
-        }
-    }
+    let arrivals =
+        |host: &Host| store_from_host(seat, host, member.link(host.rank_at(seat.position())));
     let mut blocks = vec![sending];
-    blocks.push(after(&blocks, receiving));
+    blocks.push(after(&blocks, seat.other_hosts().rev().flat_map(arrivals).collect()));
     blocks
+}
+
+/// Receives one message with a chunk from each rank of `host`, and puts those in the output.
+pub fn store_from_host(seat: Seat, host: &Host, link: Operand) -> Vec<Step> {
+    let receive = |place| Step { count: host.size(), ..Step::new([link], [place]) };
+    let first = host.rank_at(0);
+    if seat.instances == 1 && host.rank_at(host.size() - 1) - first < host.size() {
+        return vec![receive(output(first))];
+    }
+    // Past the scratch that is being sent.
+    let sources = (seat.host().size()..).map(scratch).zip(host.ranks());
+    let copies = sources.map(|(from, &rank)| Step::new([from], [output(rank)]));
+    [receive(scratch(seat.host().size()))].into_iter().chain(copies).collect()
 }

@@ -1,10 +1,11 @@
 //! The algorithms that serve a call when no plan does.
 //!
-//! Each is generated for one rank at a time. All are written out of place, and read an input chunk
-//! before any block may overwrite its alias, so that an in-place call needs no extra copy.
+//! Each is generated for one rank at a time. All are written out of place. All but the relays read an
+//! input chunk before any block may overwrite its alias, so that an in-place call needs no copy.
 
 mod direct;
 mod hierarchical;
+mod relay;
 mod ring;
 mod tree;
 
@@ -43,11 +44,15 @@ pub enum Algorithm {
     Hierarchical,
     /// An all-to-all that gathers within a host what goes to one rank of another.
     TwoStep,
+    /// An all-to-all with one connection between two hosts, at ranks that differ from pair to pair.
+    ThreeStep,
+    /// The same with all data leaving a host at its first rank and entering at its second.
+    Relay,
 }
 
 impl Algorithm {
     /// All but the trees of some arity.
-    pub const PLAIN: [Self; 8] = [
+    pub const PLAIN: [Self; 10] = [
         Self::OneShot,
         Self::TwoShot,
         Self::Pairwise,
@@ -56,14 +61,21 @@ impl Algorithm {
         Self::Ring,
         Self::DoubleTree,
         Self::Doubling,
+        Self::ThreeStep,
+        Self::Relay,
     ];
+
+    /// Those that the cost model and tuning choose from.
+    pub fn weighed() -> impl Iterator<Item = Self> {
+        Self::PLAIN.into_iter().chain([MAX_ARITY, 4, 2, 1].map(|arity| Self::Tree { arity }))
+    }
 
     pub fn serves(self, collective: Collective, ranks: u32) -> bool {
         use Collective::*;
         let fits_one_step = ranks as usize <= MAX_OPERANDS;
         match (self, collective) {
             (Self::OneShot, Gather | Scatter)
-            | (Self::Pairwise | Self::TwoStep, AllToAll)
+            | (Self::Pairwise | Self::TwoStep | Self::ThreeStep | Self::Relay, AllToAll)
             | (Self::Hierarchical, AllReduce | AllGather | ReduceScatter) => true,
             (Self::OneShot, AllReduce | AllGather | ReduceScatter | Broadcast | Reduce)
             | (Self::TwoShot, AllReduce) => fits_one_step,
@@ -78,25 +90,29 @@ impl Algorithm {
 }
 
 impl fmt::Display for Algorithm {
+    /// The alternate form has a tree's arity.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::OneShot => "oneshot",
             Self::TwoShot => "twoshot",
             Self::Ring => "ring",
             Self::DoubleTree => "doubletree",
+            Self::Tree { arity } if f.alternate() => return write!(f, "tree:{arity}"),
             Self::Tree { .. } => "tree",
             Self::Pairwise => "pairwise",
             Self::Doubling => "doubling",
             Self::Hierarchical => "hierarchical",
             Self::TwoStep => "twostep",
+            Self::ThreeStep => "threestep",
+            Self::Relay => "relay",
         })
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "expected oneshot, twoshot, ring, doubletree, pairwise, doubling, hierarchical, twostep, tree, \
-     or tree:ARITY with an arity from 1 to {MAX_ARITY}"
+    "expected oneshot, twoshot, ring, doubletree, pairwise, doubling, hierarchical, twostep, \
+     threestep, relay, tree, or tree:ARITY with an arity from 1 to {MAX_ARITY}"
 )]
 pub struct UnknownAlgorithm;
 
@@ -141,36 +157,44 @@ impl Builtin {
     }
 
     pub fn footprint(&self) -> Footprint {
+        use Algorithm::{DoubleTree, Hierarchical, Relay, ThreeStep, TwoStep};
         let blocks = match (self.algorithm, self.collective) {
-            (Algorithm::DoubleTree, _) if !self.cluster.is_flat() => 4,
-            (Algorithm::Hierarchical, Collective::AllReduce) => 3,
-            (Algorithm::DoubleTree | Algorithm::Hierarchical | Algorithm::TwoStep, _) => 2,
+            (DoubleTree, _) if !self.cluster.is_flat() => 4,
+            (Hierarchical, Collective::AllReduce) => 3,
+            (DoubleTree | Hierarchical | TwoStep | ThreeStep | Relay, _) => 2,
             _ => 1,
         };
-        let (message_chunks, scratch_chunks) = match self.algorithm {
-            Algorithm::TwoStep => (self.cluster.largest_host(), 2 * self.cluster.largest_host()),
-            _ => (1, 0),
-        };
+        let staged =
+            if matches!(self.algorithm, ThreeStep | Relay) { self.cluster.ranks() } else { 0 };
         Footprint {
-            message_chunks,
-            scratch_chunks: scratch_chunks * self.instances,
+            message_chunks: self.bundle_chunks().max(1),
+            scratch_chunks: (2 * self.bundle_chunks() + staged) * self.instances,
             blocks: blocks * self.instances,
+        }
+    }
+
+    /// The most chunks that it gathers in scratch to send as one. As many again may arrive there.
+    fn bundle_chunks(&self) -> u32 {
+        match self.algorithm {
+            Algorithm::TwoStep | Algorithm::ThreeStep | Algorithm::Relay => {
+                self.cluster.largest_host()
+            }
+            _ => 0,
         }
     }
 
     /// Its links are numbered below this.
     pub fn channels(&self) -> u32 {
         match (self.algorithm, self.collective) {
-            (Algorithm::DoubleTree | Algorithm::Hierarchical, Collective::AllReduce) => {
-                2 * self.instances
-            }
+            (Algorithm::DoubleTree | Algorithm::Hierarchical, Collective::AllReduce)
+            | (Algorithm::ThreeStep | Algorithm::Relay, _) => 2 * self.instances,
             _ => self.instances,
         }
     }
 
     pub fn program(&self, rank: u32) -> Program {
         let Self { ref cluster, root, instances, .. } = *self;
-        let scratch_each = self.footprint().scratch_chunks / instances;
+        let scratch_each = 2 * self.bundle_chunks();
         let mut program = Program::default();
         for instance in 0..instances {
             let seat = Seat { rank, ranks: cluster.ranks(), root, cluster, instance, instances };
@@ -206,6 +230,8 @@ impl Builtin {
             (Algorithm::Hierarchical, ReduceScatter) => hierarchical::reduce_scatter(seat),
             (Algorithm::Hierarchical, _) => hierarchical::all_reduce(seat),
             (Algorithm::TwoStep, _) => hierarchical::two_step_all_to_all(seat),
+            (Algorithm::ThreeStep, _) => relay::all_to_all(seat, |hosts| (hosts - 1, hosts - 1)),
+            (Algorithm::Relay, _) => relay::all_to_all(seat, |_| (0, 1)),
         }
     }
 }
@@ -259,6 +285,10 @@ fn input(index: u32) -> Operand {
 
 fn output(index: u32) -> Operand {
     Operand::local(Buffer::Output, index)
+}
+
+fn scratch(index: u32) -> Operand {
+    Operand::local(Buffer::Scratch, index)
 }
 
 fn peer(rank: u32) -> Operand {

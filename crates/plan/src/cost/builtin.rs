@@ -123,6 +123,15 @@ impl Builtin {
                 });
                 load(local, network, crossing, largest, true)
             }
+            (Algorithm::ThreeStep | Algorithm::Relay, _) => {
+                let gateways = if self.algorithm == Algorithm::Relay { 1 } else { hosts - 1 };
+                let gateways = gateways.clamp(1, largest);
+                let bundles = (ranks - smallest).div_ceil(gateways);
+                let local = traffic(ranks, bundles * largest + ranks, 2 * n * (n - h));
+                let length = f64::from(ranks) / f64::from(hosts);
+                let network = Traffic { length, ..traffic(1, bundles, n * (h - 1)) };
+                load(local, network, most(&|size| size * (n - size)), gateways, true)
+            }
             (Algorithm::TwoStep, _) => {
                 let local = traffic(hosts, ranks - ranks / largest, n * (n - h));
                 let length = f64::from(ranks) / f64::from(hosts);

@@ -4,10 +4,10 @@
 //! They follow from hop counts and published figures for similar algorithms, and have not been tuned on
 //! GPUs, or on hosts with a core for each of many ranks.
 
-use super::{Call, Origin, Part, Selector, Target};
+use super::{Call, Origin, Part, PassedOver, Selector, Target};
 use crate::builtin::{Algorithm, Builtin, MAX_ARITY};
 use crate::cost::Medium;
-use crate::{Collective, Protocol};
+use crate::{Collective, MAX_CHANNELS, Protocol};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -22,32 +22,52 @@ const RING_SHARE_BYTES: usize = MIB;
 const LL_BYTES: usize = 256 * KIB;
 const LL128_BYTES: usize = 4 * MIB;
 
-/// The trees that the cost model weighs.
-const ARITIES: [u32; 4] = [MAX_ARITY, 4, 2, 1];
+/// A block with less than this to do is not worth having, even if a setting asks for more blocks.
+const LEAST_CHUNK_BYTES: usize = 256;
+/// Keeps the code of a relay's gateway, which handles all of its host's data, small.
+const MAX_RELAY_STEPS: u32 = 8192;
 
 impl Selector {
     pub(super) fn builtin(&self, call: &Call) -> Part {
-        let by_size = |algorithm| self.spread(call, algorithm, self.protocol(call));
-        let picked = self.algorithm.and_then(by_size).or_else(|| match self.follows_thresholds() {
-            true => by_size(self.algorithm_for_size(call)),
-            false => {
-                self.cheapest(call, |algorithm, protocol| self.spread(call, algorithm, protocol))
-            }
-        });
-        picked.unwrap_or_else(|| self.undivided_builtin(call))
+        let spread = |algorithm, protocol| self.spread(call, algorithm, protocol);
+        let usual = || match self.follows_thresholds() {
+            true => spread(self.algorithm_for_size(call), self.protocol(call)),
+            false => self.cheapest(call, spread),
+        };
+        (self.algorithm.and_then(|forced| spread(forced, self.protocol(call))))
+            .or_else(|| self.within_restrictions(call, usual(), spread))
+            .unwrap_or_else(|| self.undivided_builtin(call))
     }
 
     /// A built-in with one chunk per segment, which serves any count whole.
     pub(super) fn undivided_builtin(&self, call: &Call) -> Part {
         let whole = |algorithm, protocol| {
-            let part = self.part(call, self.instantiate(call, algorithm, 1)?, protocol)?;
+            let part = self.part(call, self.instantiate(call, algorithm)?, protocol).ok()?;
             (part.shape().chunks_per_segment == 1).then_some(part)
         };
-        (!self.follows_thresholds())
+        let usual = (!self.follows_thresholds())
             .then(|| self.cheapest(call, whole))
             .flatten()
-            .or_else(|| whole(self.fewest_hops(call.collective), self.protocol(call)))
+            .or_else(|| whole(self.fewest_hops(call.collective), self.protocol(call)));
+        self.within_restrictions(call, usual, whole)
             .expect("every executor runs one block with one-chunk messages")
+    }
+
+    /// `usual`, unless settings bar it and `make` gives something that they allow.
+    fn within_restrictions(
+        &self,
+        call: &Call,
+        usual: Option<Part>,
+        make: impl Fn(Algorithm, Protocol) -> Option<Part>,
+    ) -> Option<Part> {
+        let allows = |algorithm| self.restrictions.allows(call.collective, algorithm, false);
+        let is_allowed =
+            |part: &Part| matches!(&part.origin, Origin::Builtin(it) if allows(it.algorithm));
+        if !self.restrictions.narrows(call.collective) || usual.as_ref().is_some_and(is_allowed) {
+            return usual;
+        }
+        self.cheapest(call, |algorithm, protocol| make(algorithm, protocol).filter(is_allowed))
+            .or(usual)
     }
 
     fn follows_thresholds(&self) -> bool {
@@ -60,13 +80,9 @@ impl Selector {
         call: &Call,
         make: impl Fn(Algorithm, Protocol) -> Option<Part>,
     ) -> Option<Part> {
-        let protocols = match self.target {
-            Target::Host { .. } => &[Protocol::Simple][..],
-            Target::Cuda { .. } => &self.protocols,
-        };
-        let all =
-            Algorithm::PLAIN.into_iter().chain(ARITIES.map(|arity| Algorithm::Tree { arity }));
-        let parts = all.filter(|&algorithm| self.suits(algorithm, call.collective));
+        let protocols = self.protocols(call.collective);
+        let parts =
+            Algorithm::weighed().filter(|&algorithm| self.suits(algorithm, call.collective));
         let parts = parts.flat_map(|algorithm| protocols.iter().map(move |&p| (algorithm, p)));
         let far =
             if self.cluster.host_count() > 1 { self.fabric.network } else { self.fabric.local };
@@ -75,7 +91,7 @@ impl Selector {
             let part = make(algorithm, protocol)?;
             // What the chunks leave over takes a second launch.
             let launches = if part.bytes() < call.segment_bytes() { 1.0 } else { 0.0 };
-            Some((self.part_time(&part) + launches * second_launch, part))
+            Some((self.link_time(&part) + launches * second_launch, part))
         });
         timed.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, part)| part)
     }
@@ -84,6 +100,8 @@ impl Selector {
     fn suits(&self, algorithm: Algorithm, collective: Collective) -> bool {
         match algorithm {
             Algorithm::Hierarchical | Algorithm::TwoStep => self.cluster.host_count() > 1,
+            // They trade speed for few connections, which the model does not count.
+            Algorithm::ThreeStep | Algorithm::Relay => false,
             // They send between all pairs, joined or not. A gather or scatter has no other way.
             Algorithm::OneShot | Algorithm::TwoShot => {
                 !self.cluster.is_sparse()
@@ -93,23 +111,30 @@ impl Selector {
         }
     }
 
-    fn instantiate(&self, call: &Call, algorithm: Algorithm, instances: u32) -> Option<Builtin> {
+    /// One instance, if the algorithm serves the call.
+    pub(super) fn instantiate(&self, call: &Call, algorithm: Algorithm) -> Option<Builtin> {
         let Call { collective, root, .. } = *call;
         let cluster = algorithm.serves(collective, self.ranks()).then(|| self.cluster.clone())?;
-        Some(Builtin { algorithm, collective, cluster, root, instances })
+        Some(Builtin { algorithm, collective, cluster, root, instances: 1 })
     }
 
     /// An algorithm in as many instances as the call is worth.
     fn spread(&self, call: &Call, algorithm: Algorithm, protocol: Protocol) -> Option<Part> {
-        let single = self.instantiate(call, algorithm, 1)?;
+        let single = self.instantiate(call, algorithm)?;
         let instances = self.instances(call, &single, protocol);
-        self.part(call, Builtin { instances, ..single }, protocol)
+        self.part(call, Builtin { instances, ..single }, protocol).ok()
     }
 
-    fn part(&self, call: &Call, builtin: Builtin, protocol: Protocol) -> Option<Part> {
-        let chunks = builtin.shape().chunks_per_segment;
-        let geometry = self.fit(call, chunks, &builtin.footprint(), protocol).ok()?;
-        Some(Part { origin: Origin::Builtin(builtin), protocol, offset: 0, geometry })
+    pub(super) fn part(
+        &self,
+        call: &Call,
+        builtin: Builtin,
+        protocol: Protocol,
+    ) -> Result<Part, PassedOver> {
+        let (chunks, footprint) = (builtin.shape().chunks_per_segment, builtin.footprint());
+        self.check_limit(&footprint)?;
+        let geometry = self.fit(call, chunks, &footprint, protocol)?;
+        Ok(Part { origin: Origin::Builtin(builtin), label: None, protocol, offset: 0, geometry })
     }
 
     fn fewest_hops(&self, collective: Collective) -> Algorithm {
@@ -122,7 +147,7 @@ impl Selector {
 
     fn algorithm_for_size(&self, call: &Call) -> Algorithm {
         let (bytes, ranks) = (call.bytes(self.ranks()) as usize, self.ranks() as usize);
-        let on_gpu = matches!(self.target, Target::Cuda { .. });
+        let on_gpu = self.target.is_gpu();
         let one_shot_traffic = if on_gpu { GPU_ONE_SHOT_TRAFFIC } else { HOST_ONE_SHOT_TRAFFIC };
         let all_pairs = Algorithm::TwoShot.serves(Collective::AllReduce, self.ranks());
         let fills_a_ring = bytes / ranks >= RING_SHARE_BYTES;
@@ -157,20 +182,39 @@ impl Selector {
             (_, ..=LL128_BYTES) => [LL128, Simple, LL],
             _ => [Simple, LL128, LL],
         };
-        preference.into_iter().find(|protocol| self.protocols.contains(protocol)).unwrap_or(Simple)
+        let allowed = self.protocols(call.collective);
+        preference.into_iter().find(|protocol| allowed.contains(protocol)).unwrap_or(Simple)
     }
 
     /// As many as have a worthwhile chunk each. A power of two, so that few schedules are built.
     fn instances(&self, call: &Call, single: &Builtin, protocol: Protocol) -> u32 {
-        let Target::Cuda { channels, .. } = self.target else { return 1 };
+        if !self.target.is_gpu() {
+            return 1;
+        }
         let chunk_bytes = call.segment_bytes() / single.shape().chunks_per_segment as usize;
         let worthwhile_bytes = match protocol {
             Protocol::LL => 4 * KIB,
             Protocol::LL128 => 16 * KIB,
             Protocol::Simple => 64 * KIB,
         };
-        let blocks = self.target.capacity(protocol).blocks;
-        let most = (channels / single.channels()).min(blocks / single.footprint().blocks);
-        1 << (chunk_bytes / worthwhile_bytes).min(most as usize).max(1).ilog2()
+        let most = self.most_instances(call, single, protocol) as usize;
+        let worthwhile = 1 << (chunk_bytes / worthwhile_bytes).clamp(1, most).ilog2();
+        let asked_for =
+            self.restrictions.blocks.least.unwrap_or(0).div_ceil(single.footprint().blocks);
+        (asked_for as usize).min(chunk_bytes / LEAST_CHUNK_BYTES).clamp(worthwhile, most) as u32
+    }
+
+    /// As many as the executor and the settings have room for, and the call has elements. At least 1.
+    pub(super) fn most_instances(&self, call: &Call, single: &Builtin, protocol: Protocol) -> u32 {
+        let (channels, limit) = match self.target {
+            Target::Host { .. } => (MAX_CHANNELS, None),
+            Target::Cuda { channels, .. } => (channels, self.restrictions.blocks.most),
+        };
+        let blocks = self.target.capacity(protocol).blocks.min(limit.unwrap_or(u32::MAX));
+        let mut most = (channels / single.channels()).min(blocks / single.footprint().blocks);
+        if single.algorithm == Algorithm::Relay {
+            most = most.min(MAX_RELAY_STEPS / (self.ranks() * self.cluster.largest_host()));
+        }
+        (call.count / single.shape().chunks_per_segment as usize).min(most as usize).max(1) as u32
     }
 }

@@ -3,16 +3,22 @@
 //! Placement, alignment and grouping may differ between the ranks of one call, so they play no part.
 
 mod builtins;
+mod restrictions;
+mod rules;
 
 use std::fmt;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
+
+pub use restrictions::{BlockLimits, Lists, Restrictions};
 
 use crate::builtin::{Algorithm, Builtin};
 use crate::catalog::Entry;
 use crate::cost::{Fabric, Load};
 use crate::geometry::MIN_SLICE_BYTES;
+use crate::registry::{HostCounts, Offer, Rule};
 use crate::topology::Cluster;
 use crate::{Capacity, Collective, Footprint, Geometry, Protocol, Shape, Shortage};
 
@@ -69,6 +75,10 @@ pub enum Target {
 }
 
 impl Target {
+    pub fn is_gpu(&self) -> bool {
+        matches!(self, Self::Cuda { .. })
+    }
+
     fn capacity(&self, protocol: Protocol) -> &Capacity {
         match self {
             Self::Host { capacity } => capacity,
@@ -87,6 +97,8 @@ pub enum Origin {
 #[derive(Clone, Debug)]
 pub struct Part {
     pub origin: Origin,
+    /// The name of the registry's entry, if one chose it.
+    pub label: Option<Arc<str>>,
     pub protocol: Protocol,
     /// Bytes into each segment at which the part starts.
     pub offset: usize,
@@ -103,9 +115,10 @@ impl Part {
 
     /// A plan file's base name, or `builtin:NAME`.
     pub fn name(&self) -> String {
-        match &self.origin {
-            Origin::Plan(entry) => entry.name.clone(),
-            Origin::Builtin(builtin) => format!("builtin:{}", builtin.algorithm),
+        match (&self.origin, &self.label) {
+            (Origin::Plan(entry), _) => entry.name.clone(),
+            (Origin::Builtin(_), Some(label)) => format!("builtin:{label}"),
+            (Origin::Builtin(builtin), None) => format!("builtin:{}", builtin.algorithm),
         }
     }
 
@@ -125,6 +138,18 @@ pub enum PassedOver {
     Collective(Collective),
     #[error("it is for {0} ranks")]
     Ranks(u32),
+    #[error("it is for a host count of {0}")]
+    Hosts(HostCounts),
+    #[error("it is for {0} ranks on every host")]
+    RanksPerHost(u32),
+    #[error("it is for the other kind of communicator")]
+    Device,
+    #[error("{0} cannot serve this many ranks")]
+    Unserved(Algorithm),
+    #[error("{0} rules it out")]
+    Setting(&'static str),
+    #[error("it has {wanted} thread blocks, and NCCL_MAX_NCHANNELS or maxCTAs allows {most}")]
+    Limit { wanted: u32, most: u32 },
     #[error("it is for root {0}")]
     Root(u32),
     #[error(
@@ -183,10 +208,11 @@ pub struct Selector {
     pub machine: String,
     /// The first that fits wins.
     pub entries: Vec<Entry>,
+    /// Likewise, after the entries.
+    pub rules: Vec<Rule>,
     /// The built-in to use for the collectives that have it.
     pub algorithm: Option<Algorithm>,
-    /// The protocols that built-ins may use; not empty.
-    pub protocols: Vec<Protocol>,
+    pub restrictions: Restrictions,
     /// Whether built-ins are barred from the collectives that have plans.
     pub strict: bool,
 }
@@ -196,14 +222,12 @@ impl Selector {
         self.cluster.ranks()
     }
 
-    /// The microseconds that the cost model expects a call to take.
-    pub fn time(&self, choice: &Choice) -> f64 {
-        let copy = |part: &Part| self.fabric.copy_time(part.bytes());
-        let parts = choice.iter().map(|part| self.part_time(part).max(copy(part)));
-        self.fabric.start_up() + parts.sum::<f64>()
+    /// The microseconds that the cost model expects a part to take, once its call has started.
+    pub fn time(&self, part: &Part) -> f64 {
+        self.link_time(part).max(self.fabric.copy_time(part.bytes()))
     }
 
-    fn part_time(&self, part: &Part) -> f64 {
+    fn link_time(&self, part: &Part) -> f64 {
         let load = match &part.origin {
             Origin::Plan(entry) => Load::of(&entry.verified.plan, &self.cluster),
             Origin::Builtin(builtin) => builtin.load(),
@@ -212,8 +236,12 @@ impl Selector {
     }
 
     pub fn choose(&self, call: &Call) -> Result<Choice, Unserved> {
-        if let Some(choice) = self.entries.iter().find_map(|entry| self.consider(entry, call).ok())
-        {
+        let by_entries = self.entries.iter().map(|entry| self.consider(entry, call));
+        let by_rules = self.rules.iter().map(|rule| self.consider_rule(rule, call));
+        if let Some(choice) = by_entries.chain(by_rules).find_map(Result::ok) {
+            if self.strict && matches!(choice[0].origin, Origin::Builtin(_)) {
+                self.check_strictly(call)?;
+            }
             return Ok(choice);
         }
         let (misses, call) = (self.misses(call), &call.as_all_ranks_see_it());
@@ -225,22 +253,65 @@ impl Selector {
         }
     }
 
+    /// Fails if a built-in is about to run although the collective has plan files and none fits.
+    fn check_strictly(&self, call: &Call) -> Result<(), Unserved> {
+        let (misses, mut files) = (self.misses(call), self.files(call));
+        match misses.0.is_empty() || files.any(|(_, outcome)| outcome.is_ok()) {
+            true => Ok(()),
+            false => Err(Unserved::Strict(misses)),
+        }
+    }
+
+    /// Every plan file by name, with how it would serve the call.
+    fn files(&self, call: &Call) -> impl Iterator<Item = (&str, Result<Choice, PassedOver>)> {
+        let in_tables = self.rules.iter().filter_map(|rule| match &rule.offer {
+            Offer::File(entry) => Some((&*entry.name, self.consider_rule(rule, call))),
+            Offer::Builtin(_) => None,
+        });
+        self.entries.iter().map(|entry| (&*entry.name, self.consider(entry, call))).chain(in_tables)
+    }
+
     pub fn misses(&self, call: &Call) -> Misses {
-        let misses = self.entries.iter().filter_map(|entry| match self.consider(entry, call) {
+        let misses = self.files(call).filter_map(|(name, outcome)| match outcome {
             Ok(_) | Err(PassedOver::Collective(_)) => None,
-            Err(reason) => Some((entry.name.clone(), reason)),
+            Err(reason) => Some((name.to_owned(), reason)),
         });
         Misses(misses.collect())
     }
 
     /// For work that a rank does by itself on the same executor.
     pub fn alone(&self) -> Self {
-        let (machine, protocols) = (String::new(), self.protocols.clone());
-        Self { cluster: Cluster::one_host(1), entries: Vec::new(), machine, protocols, ..*self }
+        let (machine, entries, rules) = Default::default();
+        Self { cluster: Cluster::one_host(1), machine, entries, rules, ..*self }
     }
 
     /// How `entry` would serve the call, whatever its priority.
     pub fn consider(&self, entry: &Entry, call: &Call) -> Result<Choice, PassedOver> {
+        let choice = self.consider_named(entry, call)?;
+        if !self.restrictions.allows_files(call.collective) {
+            return Err(PassedOver::Setting("NCCL_ALGO, which lacks MSCCL,"));
+        }
+        if !self.restrictions.allows_plans_under(call.collective, entry.protocol) {
+            return Err(PassedOver::Setting("NCCL_PROTO"));
+        }
+        // A custom collective has no other way to run.
+        if call.collective != Collective::Custom {
+            self.check_limit(&entry.verified.footprint)?;
+        }
+        Ok(choice)
+    }
+
+    fn check_limit(&self, footprint: &Footprint) -> Result<(), PassedOver> {
+        match self.restrictions.blocks.most.filter(|_| self.target.is_gpu()) {
+            Some(most) if footprint.blocks > most => {
+                Err(PassedOver::Limit { wanted: footprint.blocks, most })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The same for a plan that the call names, which no setting rules out.
+    pub fn consider_named(&self, entry: &Entry, call: &Call) -> Result<Choice, PassedOver> {
         let (shape, call) = (entry.verified.plan.shape, &call.as_all_ranks_see_it());
         let (chunks, count, bytes) =
             (shape.chunks_per_segment, call.count, call.bytes(self.ranks()));
@@ -272,7 +343,8 @@ impl Selector {
             return Err(PassedOver::Code { wanted: entry.verified.code_words(), room });
         }
         let origin = Origin::Plan(entry.clone());
-        Ok(self.complete(Part { origin, protocol: entry.protocol, offset: 0, geometry }, call))
+        let part = Part { origin, label: None, protocol: entry.protocol, offset: 0, geometry };
+        Ok(self.complete(part, call))
     }
 
     /// Cuts as much of each segment as it can into `chunks` equal chunks.
@@ -291,7 +363,7 @@ impl Selector {
         if footprint.blocks > capacity.blocks {
             return Err(PassedOver::Blocks { wanted: footprint.blocks, resident: capacity.blocks });
         }
-        if matches!(self.target, Target::Cuda { .. })
+        if self.target.is_gpu()
             && call.collective != Collective::Custom
             && chunks > 1
             && chunk_bytes >= ALIGN_FROM_BYTES

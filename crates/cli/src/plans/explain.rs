@@ -1,4 +1,4 @@
-//! `oxccl plans`: what the library would do with the plans that the environment names.
+//! `oxccl plans explain`.
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use oxccl::config::Settings;
 use oxccl::plans::{self, Loaded};
 use oxccl::{comm, cuda, host};
+use oxccl_plan::registry::{Offer, Rule};
 use oxccl_plan::select::{Call, Part, PassedOver, Selector, Target};
 use oxccl_plan::topology::Cluster;
 use oxccl_plan::{Collective, Shape};
@@ -13,16 +14,10 @@ use oxccl_plan::{Collective, Shape};
 use crate::Outcome;
 use crate::size::parse_bytes;
 
-/// Look into the choice of plans
-#[derive(clap::Subcommand)]
-pub enum Command {
-    Explain(Explain),
-}
-
 /// Tell which plan or built-in a call gets, and why each other plan is passed over
 ///
 /// Reads the environment as the library does: MSCCL_XML_FILES, MSCCL_CONFIG, MSCCL_ALGO_DIR,
-/// OXCCL_MACHINE, OXCCL_STRICT_PLANS and so on. Exits with 1 if the call would fail.
+/// OXCCL_PLANS, OXCCL_MACHINE, OXCCL_STRICT_PLANS and so on. Exits with 1 if the call would fail.
 #[derive(clap::Args)]
 pub struct Explain {
     /// allreduce, allgather, reducescatter, alltoall, broadcast, reduce, gather, scatter or custom
@@ -30,6 +25,9 @@ pub struct Explain {
     /// Ranks in the communicator
     #[arg(short = 'n', long, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     ranks: u32,
+    /// Hosts, which have equal shares of the ranks
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    hosts: u32,
     /// Size of the call's largest buffer, such as 4096, 64K or 1M
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
     bytes: u64,
@@ -45,17 +43,25 @@ fn parse_element_bytes(text: &str) -> Result<usize, &'static str> {
     text.parse().ok().filter(|bytes| [1, 2, 4, 8].contains(bytes)).ok_or("expected 1, 2, 4 or 8")
 }
 
-pub fn run(Command::Explain(args): &Command) -> Outcome {
+pub fn run(args: &Explain) -> Outcome {
     let call = args.call()?;
     let settings = Settings::from_env()?;
     let loaded = plans::load(&settings.plan_sources, args.ranks);
     let target = match cuda::Device::find(settings.device, None)? {
         Some(device) => cuda::preview(device, args.ranks, &settings)?,
-        None => Target::Host { capacity: host::capacity_for(settings.buffer_bytes) },
+        None => Target::Host {
+            capacity: host::capacity_for(
+                settings.buffer_bytes,
+                args.hosts > 1 || settings.shared_memory_disabled,
+            ),
+        },
     };
-    let entries = loaded.entries.clone();
-    let site = comm::Site::preview(&settings, target, Cluster::one_host(args.ranks))?;
-    let selector = site.selector(&settings, entries);
+    let site = comm::Site::preview(
+        &settings,
+        target,
+        Cluster::regular(args.hosts, args.ranks / args.hosts),
+    )?;
+    let selector = site.selector(&settings, &loaded);
 
     let mut out = io::stdout().lock();
     writeln!(out, "call: {}", describe_call(&call, &selector))?;
@@ -77,7 +83,10 @@ pub fn run(Command::Explain(args): &Command) -> Outcome {
 impl Explain {
     /// Rounds the size down to whole elements.
     fn call(&self) -> Result<Call, String> {
-        let Self { collective, ranks, bytes, element_bytes, root } = *self;
+        let Self { collective, ranks, hosts, bytes, element_bytes, root } = *self;
+        if !ranks.is_multiple_of(hosts) {
+            return Err(format!("{hosts} hosts cannot share {ranks} ranks equally"));
+        }
         if root != 0 && !collective.is_rooted() {
             return Err(format!("{collective} has no root"));
         }
@@ -93,17 +102,23 @@ impl Explain {
     }
 }
 
-/// Every file but the first that serves the call, with the reason.
+/// Every file and rule but the first that serves the call, with the reason.
 fn passed_over(call: &Call, selector: &Selector, loaded: &Loaded) -> Vec<(String, String)> {
     let mut reasons = Vec::new();
     let mut winner = None;
-    for entry in &selector.entries {
-        match (selector.consider(entry, call), winner) {
-            (Ok(_), None) => winner = Some(&entry.name),
-            (Ok(_), Some(first)) => {
-                reasons.push((entry.name.clone(), format!("{first} comes first")))
-            }
-            (Err(reason), _) => reasons.push((entry.name.clone(), reason.to_string())),
+    let entries =
+        selector.entries.iter().map(|entry| (entry.name.clone(), selector.consider(entry, call)));
+    // The registry has many entries, for other machines and collectives.
+    let rules = selector.rules.iter().filter(|Rule { scope, offer, .. }| {
+        let is_for_machine = scope.machine.as_ref().is_none_or(|name| *name == selector.machine);
+        matches!(offer, Offer::File(_)) || is_for_machine && offer.collective() == call.collective
+    });
+    let rules = rules.map(|rule| (rule.to_string(), selector.consider_rule(rule, call)));
+    for (name, outcome) in entries.chain(rules) {
+        match (outcome, &winner) {
+            (Ok(_), None) => winner = Some(name),
+            (Ok(_), Some(first)) => reasons.push((name, format!("{first} comes first"))),
+            (Err(reason), _) => reasons.push((name, reason.to_string())),
         }
     }
     let other_counts = loaded.other_rank_counts.iter();
@@ -122,9 +137,13 @@ fn describe_call(call: &Call, selector: &Selector) -> String {
         Target::Host { .. } => "host memory",
         Target::Cuda { .. } => "GPUs",
     };
+    let hosts = match selector.cluster.host_count() {
+        1 => String::new(),
+        hosts => format!(" of {hosts} hosts"),
+    };
     let bytes = call.bytes(ranks);
     format!(
-        "{collective} of {bytes} bytes (count {count}{root}) on {ranks} ranks, {memory}, \
+        "{collective} of {bytes} bytes (count {count}{root}) on {ranks} ranks{hosts}, {memory}, \
          {machine} machine"
     )
 }
