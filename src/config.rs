@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use oxccl_plan::builtin::Algorithm;
-use oxccl_plan::topology::Distance;
 use oxccl_plan::select::{BlockLimits, Lists, Restrictions};
+use oxccl_plan::topology::Distance;
 use oxccl_socket::SocketSettings;
 use oxccl_socket::env::{parse_integer, parse_switch, parsed, raw, text};
 
