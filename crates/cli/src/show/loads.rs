@@ -40,7 +40,7 @@ pub fn draw(canvas: &mut Canvas, plan: &Plan) {
     canvas.text("", (MARGIN, canvas.bottom + 10), &note);
 
     let top = canvas.bottom + 2 * LINE;
-    for rank in axis.ticks(LABELLED_CELL) {
+    for rank in axis.ticks(LABELLED_CELL.max(8 * ranks.to_string().len())) {
         canvas.text("small middle", (LEFT + axis.middle(rank), top - 6), &rank.to_string());
         canvas.text("small end", (LEFT - 6, top + axis.middle(rank) + 4), &format!("rank {rank}"));
     }

@@ -65,7 +65,8 @@ fn draw(plan: &Plan, name: &str, verdict: &str, fault: Option<&Fault>) -> String
     let timeline = Timeline::of(plan);
     let mut canvas = Canvas::new();
     let verdict_class = if fault.is_some() { "verdict bad" } else { "verdict" };
-    for (class, text) in [("title", name), (verdict_class, verdict), ("", &summary(&timeline))] {
+    let [size, path] = summary(&timeline);
+    for (class, text) in [("title", name), (verdict_class, verdict), ("", &size), ("", &path)] {
         for line in wrap(text) {
             canvas.bottom += LINE;
             canvas.text(class, (MARGIN, canvas.bottom), &line);
@@ -80,22 +81,20 @@ fn draw(plan: &Plan, name: &str, verdict: &str, fault: Option<&Fault>) -> String
     canvas.finish(name)
 }
 
-fn summary(timeline: &Timeline) -> String {
+fn summary(timeline: &Timeline) -> [String; 2] {
     let (blocks, steps) = (timeline.lanes.len(), timeline.nodes.len());
     let messages: usize = timeline.nodes.iter().map(|node| node.step.outgoing().count()).sum();
     let size = format!("Thread blocks: {blocks}. Steps: {steps}. Messages: {messages}.");
-    match timeline.nodes.iter().filter(|node| !node.runs).count() {
+    let path = match timeline.nodes.iter().filter(|node| !node.runs).count() {
         0 => {
             let path = timeline.critical_path();
             let rank = |node: usize| timeline.lane(node).rank;
             let hops = path.windows(2).filter(|pair| rank(pair[0]) != rank(pair[1])).count();
-            format!(
-                "{size} On the critical path, steps: {}; hops between ranks: {hops}.",
-                path.len()
-            )
+            format!("On the critical path, steps: {}; hops between ranks: {hops}.", path.len())
         }
-        stuck => format!("{size} Steps that never run: {stuck}."),
-    }
+        stuck => format!("Steps that never run: {stuck}."),
+    };
+    [size, path]
 }
 
 /// Breaks at spaces where it can, and cuts off what is too long.
