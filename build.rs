@@ -8,6 +8,8 @@ const PLUGIN_LOGGER: &str = "src/transport/plugin/logger.c";
 fn main() {
     // Programs linked against NCCL ask the loader for this name.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libnccl.so.2");
+    // The control thread may outlive a `dlclose`.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
     println!("cargo::rerun-if-changed={PLUGIN_LOGGER}");
     cc::Build::new().file(PLUGIN_LOGGER).compile("plugin_logger");
     if let Err(cause) = kernels::build() {

@@ -6,8 +6,8 @@ use std::time::Duration;
 use oxccl_plan::builtin::Algorithm;
 use oxccl_plan::select::{BlockLimits, Lists, Restrictions};
 use oxccl_plan::topology::Distance;
-use oxccl_socket::SocketSettings;
 use oxccl_socket::env::{parse_integer, parse_switch, parsed, raw, text};
+use oxccl_socket::{Key, SocketSettings};
 
 use crate::error::Result;
 use crate::plans::Sources;
@@ -74,6 +74,10 @@ pub struct Settings {
     pub host_id: Option<String>,
     /// `NCCL_SOCKET_IFNAME`, `NCCL_SOCKET_FAMILY`, `NCCL_COMM_ID` and `OXCCL_PORT_RANGE`
     pub sockets: SocketSettings,
+    /// `OXCCL_SECRET`: what ranks that meet at `NCCL_COMM_ID` prove to each other.
+    pub secret: Option<Key>,
+    /// `OXCCL_HOST_TIMEOUT`: for how long another host may be silent before its ranks count as lost.
+    pub host_timeout: Option<Duration>,
 }
 
 impl Settings {
@@ -131,6 +135,10 @@ impl Settings {
         Ok(Self {
             host_id: text("NCCL_HOSTID"),
             sockets: SocketSettings::from_env()?,
+            secret: text("OXCCL_SECRET").map(|secret| Key::from_phrase(&secret)),
+            host_timeout: parsed("OXCCL_HOST_TIMEOUT", parse_seconds)?,
+            // A bad one is reported with the other settings.
+            timeout: parsed(TIMEOUT, parse_seconds).unwrap_or_default(),
             ..Self::default()
         })
     }

@@ -19,7 +19,7 @@ pub enum Code {
 }
 
 /// Boxed, so that a `Result` travels in a register on the paths that succeed.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error, serde::Serialize, serde::Deserialize)]
 #[error("{}", .0.1)]
 pub struct Error(Box<(Code, String)>);
 

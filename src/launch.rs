@@ -7,6 +7,7 @@ use oxccl_plan::catalog::Entry;
 use oxccl_plan::{Geometry, Link, Schedule};
 
 use crate::arithmetic::Arithmetic;
+use crate::control::Call;
 use crate::error::{Code, Error};
 
 /// A schedule with a number, by which an executor finds what it has compiled from it.
@@ -87,7 +88,7 @@ pub struct Batch {
     /// The distinct streams that the calls named, the first call's first.
     pub streams: Vec<usize>,
     /// The collective calls that the launches came from.
-    pub collectives: usize,
+    pub collectives: Vec<Call>,
     /// For each of those calls whose plan has yet to be admitted, that plan.
     pub new_plans: Vec<Entry>,
 }

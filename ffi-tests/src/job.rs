@@ -7,6 +7,7 @@
 
 use std::cell::Cell;
 use std::ffi::{OsStr, OsString};
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{self, Command};
 use std::time::Duration;
@@ -15,6 +16,7 @@ use std::{env, fs, thread};
 use tempfile::TempDir;
 
 use crate::api::{self, UniqueId};
+use crate::namespaces::Namespaces;
 use crate::process::POLL;
 use crate::{Device, Rank, built, cuda_toolkit, run_to_success, skip};
 
@@ -69,6 +71,9 @@ pub struct Job {
     hides_gpus: bool,
     /// The host of each rank, if there are several.
     hosts: Vec<usize>,
+    /// The rank that is to die.
+    victim: Option<usize>,
+    in_namespaces: bool,
     deadline: Duration,
     simulator: Vec<String>,
     environment: Vec<(String, OsString)>,
@@ -91,6 +96,8 @@ impl Job {
             as_threads: false,
             hides_gpus: false,
             hosts: Vec::new(),
+            victim: None,
+            in_namespaces: false,
             deadline: Duration::from_secs(executor.choose(120, 300)),
             simulator: Vec::new(),
             environment: Vec::new(),
@@ -127,6 +134,21 @@ impl Job {
     pub fn hosts_by_rank(self, hosts: &[usize]) -> Self {
         assert_eq!(hosts.len(), self.ranks, "every rank needs one host");
         Self { hosts: hosts.to_vec(), ..self }
+    }
+
+    /// Expects this rank, and no other, to end with [`Seat::die`]. The ranks must be processes.
+    pub fn losing(self, rank: usize) -> Self {
+        Self { victim: Some(rank), ..self }
+    }
+
+    /// Makes each of two hosts a network namespace.
+    pub fn in_namespaces(self) -> Self {
+        Self { in_namespaces: true, ..self }
+    }
+
+    /// Whether this process belongs to a job, so that what leads up to it has been done already.
+    pub fn is_under_way() -> bool {
+        env::var_os(JOB).is_some()
     }
 
     pub fn deadline(self, deadline: Duration) -> Self {
@@ -174,6 +196,10 @@ impl Job {
         let number = JOBS_SO_FAR.replace(JOBS_SO_FAR.get() + 1).to_string();
         match env::var(JOB) {
             Ok(ours) if ours == number => self.take_part(&body),
+            Err(_) if self.in_namespaces && !Namespaces::are_available() => {
+                skip("it needs `unshare`, `ip` and leave to make network namespaces");
+                None
+            }
             Err(_) if self.executor.is_available() => Some(self.supervise(&number)),
             _ => None,
         }
@@ -191,6 +217,9 @@ impl Job {
         let simulator =
             [&["--gpus".to_owned(), self.gpus.to_string()], &self.simulator[..]].concat();
         let mut command = self.executor.command(&simulator, &env::current_exe().unwrap());
+        if self.in_namespaces {
+            command = Namespaces::allow(&command);
+        }
         command.args([thread::current().name().unwrap(), "--exact", "--nocapture", "--quiet"]);
         command.arg("--include-ignored");
         command.envs(self.environment.iter().cloned()).env(JOB, number).current_dir(&folder);
@@ -218,28 +247,36 @@ impl Job {
             sit(index.parse().unwrap());
             process::exit(0);
         }
+        let namespaces = &self.in_namespaces.then(Namespaces::create);
         thread::scope(|scope| {
             for index in 0..self.ranks {
-                scope.spawn(
-                    move || if self.as_threads { sit(index) } else { self.run_process(index) },
-                );
+                scope.spawn(move || {
+                    if self.as_threads {
+                        sit(index)
+                    } else {
+                        self.run_process(index, namespaces.as_ref())
+                    }
+                });
             }
         });
         fs::write(FINISHED, "").unwrap();
         process::exit(0);
     }
 
-    fn run_process(&self, index: usize) {
+    fn run_process(&self, index: usize, namespaces: Option<&Namespaces>) {
         let mut command = Command::new(env::current_exe().unwrap());
         if self.hides_gpus {
             command.env("CUDA_VISIBLE_DEVICES", (index % self.gpus).to_string());
         }
         if let Some(host) = self.hosts.get(index) {
             command.env("NCCL_HOSTID", format!("host{host}"));
+            namespaces.inspect(|namespaces| namespaces.enter(*host, &mut command));
         }
         let status =
             command.args(env::args_os().skip(1)).env(RANK, index.to_string()).status().unwrap();
-        assert!(status.success(), "rank {index} ended with {status}");
+        let was_killed = status.signal() == Some(libc::SIGKILL);
+        let is_expected = if self.victim == Some(index) { was_killed } else { status.success() };
+        assert!(is_expected, "rank {index} ended with {status}");
     }
 }
 
@@ -265,6 +302,13 @@ impl Seat {
             }
         };
         (0..self.ranks).map(await_file).collect()
+    }
+
+    /// Kills this process.
+    pub fn die() -> ! {
+        // SAFETY: a signal to this process.
+        unsafe { libc::raise(libc::SIGKILL) };
+        unreachable!("SIGKILL ends a process")
     }
 
     pub fn barrier(&self) {

@@ -20,6 +20,7 @@ mod case;
 pub mod cuda;
 mod device;
 mod job;
+pub mod namespaces;
 mod process;
 mod rank;
 pub mod softroce;

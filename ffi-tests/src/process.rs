@@ -21,7 +21,10 @@ pub fn run_to_success(command: &mut Command, deadline: Duration) -> String {
         }
     }
     let mut log = tempfile::tempfile().unwrap();
-    command.env("NCCL_SOCKET_IFNAME", "lo").process_group(0).stdin(Stdio::null());
+    if command.get_envs().all(|(name, value)| name != "NCCL_SOCKET_IFNAME" || value.is_none()) {
+        command.env("NCCL_SOCKET_IFNAME", "lo");
+    }
+    command.process_group(0).stdin(Stdio::null());
     command.stdout(log.try_clone().unwrap()).stderr(log.try_clone().unwrap());
     let mut child = command.spawn().unwrap_or_else(|cause| panic!("{command:?}: {cause}"));
 

@@ -2,7 +2,8 @@
 
 use std::ffi::{CStr, c_char};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant};
 
 use oxccl_plan::select::BlockLimits;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
@@ -14,13 +15,15 @@ use super::planner::Planner;
 use super::registrations::Registrations;
 use super::{PlanChoice, Request, group, loaded};
 use crate::arithmetic::{DataType, Scale};
-use crate::control::Membership;
+use crate::control::{Call, History, Membership};
 use crate::cuda::{AbortHandle, Device};
 use crate::error::{Code, Error, Result, fail};
 use crate::launch::Transfer;
 
 const LIVE: u64 = u64::from_le_bytes(*b"oxccl:on");
 const DESTROYED: u64 = u64::from_le_bytes(*b"oxccl:no");
+/// A little longer than the control plane looks for the cause of a failure.
+const VERDICT_PATIENCE: Duration = Duration::from_millis(2500);
 
 /// Keeps every communicator reachable, so that leak checkers stay quiet.
 static ALLOCATED: Mutex<Vec<&'static Communicator>> = Mutex::new(Vec::new());
@@ -39,7 +42,7 @@ pub(super) struct State {
     pub operators: Operators,
     pub phase: Phase,
     /// Last, as the engine may post mail while it is dropped.
-    pub _membership: Arc<Membership>,
+    pub membership: Arc<Membership>,
 }
 
 /// What an `ncclComm_t` points to.
@@ -56,6 +59,8 @@ pub struct Communicator {
     pub device: Option<Device>,
     /// Set once the communicator is ready.
     lineage: OnceLock<Lineage>,
+    /// Apart from the membership, whose last holder waits for the control thread.
+    history: OnceLock<Weak<History>>,
     revoked: AtomicBool,
     is_blocking: AtomicBool,
     /// What its config asked for, which children without a config inherit.
@@ -83,6 +88,7 @@ impl Communicator {
             ranks: ranks.into(),
             device,
             lineage: OnceLock::new(),
+            history: OnceLock::new(),
             revoked: false.into(),
             is_blocking: true.into(),
             ctas: OnceLock::new(),
@@ -143,7 +149,7 @@ impl Communicator {
     pub fn status(&self) -> Result<()> {
         let kernels = self.kernel_abort.get().filter(|_| !self.is_forked_copy());
         if let Some(fault) = kernels.and_then(AbortHandle::fault) {
-            self.fail(fault);
+            self.settle(fault);
         }
         // First, so that an init that fails meanwhile is not taken for one that has succeeded.
         let in_background = |child: &&Self| child.is_pending() && !child.is_blocking();
@@ -186,15 +192,21 @@ impl Communicator {
         self.aborted.clone()
     }
 
-    pub(super) fn start(&self, state: State, lineage: Lineage) -> Result<()> {
+    pub(super) fn start(&'static self, state: State, lineage: Lineage) -> Result<()> {
         let mut place = self.state.lock();
         // Relaxed: after writing the tag, `destroy` takes the lock that we hold.
         if self.tag.load(Ordering::Relaxed) != LIVE {
             return Err(destroyed());
         }
         if let Some(handle) = state.engine.abort_handle() {
-            self.kernel_abort.get_or_init(|| handle);
+            let kernels = self.kernel_abort.get_or_init(|| handle);
+            // Asking for a fault also tells the other ranks of it.
+            state
+                .membership
+                .history()
+                .finish_when(|| kernels.is_idle() & kernels.fault().is_none());
         }
+        self.history.get_or_init(|| Arc::downgrade(state.membership.history()));
         *place = Some(Box::new(state));
         self.lineage.get_or_init(|| lineage);
         Ok(())
@@ -206,6 +218,28 @@ impl Communicator {
 
     pub(super) fn fail(&self, error: Error) -> Error {
         self.failure.get_or_init(|| error).clone()
+    }
+
+    /// Fails all ranks with the `error` of this one's call, or with its deeper cause.
+    #[cold]
+    pub(super) fn settle(&self, error: Error) -> Error {
+        if let Some(membership) = self.membership().filter(|_| self.failure().is_none()) {
+            membership.mailbox().fail(error.clone());
+            drop(membership);
+            let started = Instant::now();
+            while self.failure().is_none() && started.elapsed() < VERDICT_PATIENCE {
+                std::thread::sleep(Duration::from_micros(500));
+            }
+        }
+        self.fail(error)
+    }
+
+    fn membership(&self) -> Option<Arc<Membership>> {
+        self.lineage.get().filter(|_| !self.is_forked_copy())?.membership().ok()
+    }
+
+    pub(super) fn has_captured(&self) -> bool {
+        self.kernel_abort.get().is_some_and(AbortHandle::has_captured)
     }
 
     /// Empty before the first collective.
@@ -261,7 +295,7 @@ impl Communicator {
     #[inline]
     pub unsafe fn call(&'static self, request: &Request, stream: usize) -> Result<()> {
         let mut state = self.lock()?;
-        let State { engine, planner, operators, .. } = &mut *state;
+        let State { engine, planner, operators, membership, .. } = &mut *state;
         let arithmetic = operators.resolve(request.operator, request.data_type)?;
         if request.count == 0 {
             return Ok(());
@@ -271,15 +305,21 @@ impl Communicator {
         if let PlanChoice::Loaded(handle) = request.plan {
             self.admit(engine, handle, stream)?;
         }
+        let Request { collective, count, data_type, operator, root, .. } = *request;
+        let call =
+            Call::new(collective, count, data_type, operator, root, recipe.launches[0].fingerprint);
         if group::is_open() {
             group::add(self, stream, |batch| {
                 batch.launches.extend_from_slice(&recipe.launches);
-                batch.collectives += 1;
+                batch.collectives.push(call);
             });
             return Ok(());
         }
+        self.log_submitting(membership.history(), &[call], &[]);
         // SAFETY: the launches stay within the buffers that the caller vouches for.
-        unsafe { engine.submit(&recipe.launches, stream, |error| self.fail(error)) }
+        unsafe { engine.submit(&recipe.launches, stream, |error| self.settle(error)) }?;
+        self.log_submitted(membership.history(), &[call], &[]);
+        Ok(())
     }
 
     /// Admits a plan from `mscclLoadAlgo`, now or when the open group ends.
@@ -332,7 +372,7 @@ impl Communicator {
     pub(super) fn finalize(&self) -> Result<()> {
         let mut state = self.lock_if(|phase| phase != Phase::Finalized)?;
         state.phase = Phase::Finalized;
-        state.engine.drain().map_err(|error| self.fail(error))
+        state.engine.drain().map_err(|error| self.settle(error))
     }
 
     /// Waits for outstanding work, then frees the state.
@@ -342,8 +382,8 @@ impl Communicator {
         }
         // The handle stays live while this waits, so that an abort can end the wait.
         let state = self.state.lock().take().filter(|_| self.failure().is_none());
-        let drained = state.map_or(Ok(()), |mut state| state.engine.drain());
-        let drained = drained.map_err(|error| self.fail(error));
+        let drained = state
+            .map_or(Ok(()), |mut state| state.engine.drain().map_err(|error| self.settle(error)));
         // Relaxed: the lock below orders the rest.
         self.tag.store(DESTROYED, Ordering::Relaxed);
         // A non-blocking init may still be running, or have just finished.
@@ -362,6 +402,11 @@ impl Communicator {
     /// Ends outstanding work, whichever thread waits for it, and refuses more with `reason`.
     pub fn stop(&self, reason: Error) {
         self.fail(reason);
+        self.history
+            .get()
+            .and_then(Weak::upgrade)
+            .filter(|_| !self.is_forked_copy())
+            .inspect(|history| history.interrupt());
         self.interrupt();
         if let Some(kernels) = self.kernel_abort.get().filter(|_| !self.is_forked_copy()) {
             kernels.abort();

@@ -15,6 +15,7 @@ use crate::launch::{Batch, Launch};
 use crate::transport::Network;
 use crate::{host, log};
 
+#[expect(clippy::large_enum_variant, reason = "a host call is spared a pointer to follow")]
 pub enum Engine {
     Host(host::Executor),
     /// The peers come once init is over, and serve plans that are loaded later.

@@ -4,64 +4,85 @@
 //! and it may have failed or lost a rank.
 
 use std::collections::HashMap;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
 use super::{Communicator, Init};
-use crate::control::UniqueId;
-use crate::error::{Result, fail};
+use crate::control::{Application, Ballot, Membership, UniqueId};
+use crate::error::{Code, Error, Result, fail};
 
 const GROW: &str = "grow";
 
 /// The source of ids for one communicator's children. The same on all its ranks.
 pub struct Lineage {
-    secret: UniqueId,
+    hash: u64,
+    /// Weak, since this is never freed.
+    membership: Weak<Membership>,
     /// How many ids each purpose has had. Only the ranks that take part in a purpose count it.
     issued: Mutex<HashMap<String, u64>>,
 }
 
 impl Lineage {
-    pub fn new(secret: UniqueId) -> Self {
-        Self { secret, issued: Mutex::default() }
+    pub fn new(membership: &Arc<Membership>) -> Self {
+        let (hash, membership) = (membership.hash(), Arc::downgrade(membership));
+        Self { hash, membership, issued: Mutex::default() }
     }
 
     /// Tells this communicator from all others.
     pub fn hash(&self) -> u64 {
-        self.secret.public_hash()
+        self.hash
     }
 
-    fn upcoming(&self, purpose: &str) -> UniqueId {
+    pub(super) fn membership(&self) -> Result<Arc<Membership>> {
+        let ended =
+            || Error::new(Code::InvalidArgument, "the communicator has been destroyed or aborted");
+        self.membership.upgrade().ok_or_else(ended)
+    }
+
+    /// For a child whose ranks meet at this communicator's rank `first`.
+    fn upcoming(&self, purpose: &str, first: u32) -> Result<UniqueId> {
         let number = self.issued.lock().get(purpose).copied().unwrap_or(0);
-        self.secret.derive(&format!("{purpose} {number}"))
+        Ok(self.membership()?.child_id(&format!("{purpose} {number}"), first))
     }
 
-    fn issue(&self, purpose: &str) -> UniqueId {
-        let id = self.upcoming(purpose);
+    fn issue(&self, purpose: &str, first: u32) -> Result<UniqueId> {
+        let id = self.upcoming(purpose, first)?;
         *self.issued.lock().entry(purpose.into()).or_default() += 1;
-        id
+        Ok(id)
     }
 }
 
-/// A rank's wish in a split. With no colour it joins no child.
-#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
-pub struct Ballot {
-    pub color: Option<i32>,
-    pub key: i32,
+/// The ranks of a parent that its child waits for.
+pub(super) struct Relatives {
+    parent: Weak<Membership>,
+    /// In ascending order.
+    excluded: Vec<u32>,
 }
 
-/// The new rank of `rank`, and the size of its child, given the ballots of all ranks.
-pub(super) fn seat_after_split(ballots: &[Ballot], rank: u32) -> (u32, u32) {
-    let own = ballots[rank as usize];
-    let mates = (0..).zip(ballots).filter(|(_, other)| other.color == own.color);
-    let ahead =
-        mates.clone().filter(|(other_rank, other)| (other.key, *other_rank) < (own.key, rank));
-    (ahead.count() as u32, mates.count() as u32)
+impl Relatives {
+    /// Fails if one of them has died or been lost.
+    pub fn can_all_come(&self) -> Result<()> {
+        let dead = self.parent.upgrade().map(|parent| parent.dead_besides(&self.excluded));
+        match dead.filter(|dead| !dead.is_empty()) {
+            Some(dead) => fail!(Remote, "{dead} of the parent communicator died, and cannot join"),
+            None => Ok(()),
+        }
+    }
 }
 
 impl Communicator {
+    fn child(&self, application: Application, excluded: Vec<u32>) -> Result<Init> {
+        let parent = self.lineage()?.membership.clone();
+        Ok(Init::beside(self, application, Relatives { parent, excluded }))
+    }
+
     pub fn split(&self, ballot: Ballot) -> Result<Init> {
-        let id = self.lineage()?.issue("split");
-        Ok(Init::beside(self, id, self.rank(), self.ranks()).after_vote(ballot))
+        let id = self.lineage()?.issue("split", 0)?;
+        self.child(
+            Application { ballot, ..Application::new(id, self.rank(), self.ranks()) },
+            vec![],
+        )
     }
 
     /// `excluded` are ranks of this communicator.
@@ -75,15 +96,16 @@ impl Communicator {
                 self.rank()
             );
         };
-        let id = self.lineage()?.issue(&format!("shrink without {excluded:?}"));
+        let first = (0..).zip(&excluded).take_while(|(place, rank)| place == *rank).count() as u32;
+        let id = self.lineage()?.issue(&format!("shrink without {excluded:?}"), first)?;
         let (rank, ranks) =
             (self.rank() - excluded_before as u32, self.ranks() - excluded.len() as u32);
-        Ok(Init::beside(self, id, rank, ranks))
+        self.child(Application::new(id, rank, ranks), excluded)
     }
 
     /// The id with which new ranks join the next [`Self::grow`].
     pub fn id_for_growing(&self) -> Result<UniqueId> {
-        Ok(self.lineage()?.upcoming(GROW))
+        self.lineage()?.upcoming(GROW, 0)
     }
 
     pub fn grow(&self, ranks: u32) -> Result<Init> {
@@ -94,6 +116,6 @@ impl Communicator {
                 self.ranks()
             );
         }
-        Ok(Init::beside(self, self.lineage()?.issue(GROW), self.rank(), ranks))
+        self.child(Application::new(self.lineage()?.issue(GROW, 0)?, self.rank(), ranks), vec![])
     }
 }

@@ -239,10 +239,11 @@ fn side_by_side<T: Send>(
 
 unsafe fn submit(mut batches: Vec<(&'static Communicator, Batch)>) -> Result<()> {
     let new_plan = batches.iter().find_map(|(_, batch)| batch.new_plans.first()).cloned();
-    let mut group = Vec::new();
+    let (mut group, mut logs) = (Vec::new(), Vec::new());
     for (communicator, batch) in &mut batches {
         let mut state = communicator.lock()?;
         pair_own_transfers(communicator.rank(), &mut state, batch)?;
+        logs.push((*communicator, state.membership.history().clone(), &*batch));
         group.push((
             *communicator,
             MappedMutexGuard::map(state, |state| &mut state.engine),
@@ -254,10 +255,20 @@ unsafe fn submit(mut batches: Vec<(&'static Communicator, Batch)>) -> Result<()>
     }
     let mut failure = None;
     let on_failure = |communicator: &Communicator, error| {
-        failure.get_or_insert(communicator.fail(error));
+        failure.get_or_insert(communicator.settle(error));
     };
+    for (communicator, history, batch) in &logs {
+        communicator.log_submitting(history, &batch.collectives, &batch.transfers);
+    }
     // SAFETY: `end` was promised valid buffers.
-    unsafe { Engine::submit_group(group, on_failure) }?;
+    let accepted = unsafe { Engine::submit_group(group, on_failure) };
+    for (communicator, history, batch) in &logs {
+        match accepted {
+            Ok(()) => communicator.log_submitted(history, &batch.collectives, &batch.transfers),
+            Err(_) => communicator.log_refused(history),
+        }
+    }
+    accepted?;
     failure.map_or(Ok(()), Err)
 }
 
@@ -270,7 +281,7 @@ fn admit(
     let token = group[0].1.token();
     let only_runs_it = |engine: &Engine, batch: &Batch| {
         let runs = batch.new_plans.iter().filter(|plan| plan.runs_as(entry)).count();
-        engine.token() == token && batch.transfers.is_empty() && batch.collectives == runs
+        engine.token() == token && batch.transfers.is_empty() && batch.collectives.len() == runs
     };
     if !group.iter().all(|(_, engine, batch)| only_runs_it(engine, batch)) {
         fail!(

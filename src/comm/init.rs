@@ -7,12 +7,12 @@ use oxccl_plan::select::{BlockLimits, Target};
 use super::Communicator;
 use super::communicator::{Phase, State};
 use super::engine::Engine;
-use super::family::{Ballot, Lineage, seat_after_split};
+use super::family::{Lineage, Relatives};
 use super::operators::Operators;
 use super::planner::Planner;
 use super::site::Site;
 use crate::config::Settings;
-use crate::control::{Peers, UniqueId};
+use crate::control::{Application, Peers, UniqueId};
 use crate::cuda::Device;
 use crate::error::{Code, Error, Result, fail};
 use crate::host::reduce::instruction_set;
@@ -21,13 +21,12 @@ use crate::{log, plans};
 /// The setting up of one rank, which blocks until all ranks take part.
 pub struct Init {
     pub communicator: &'static Communicator,
-    id: UniqueId,
+    application: Application,
     /// A bad setting is reported only after joining, so that the other ranks hear of it.
     settings: Result<Settings>,
     /// Found on the caller's thread, and likewise reported late. `None` is host memory.
     device: Result<Option<Device>>,
-    /// In a split, the ranks of the parent first vote on who goes where.
-    ballot: Option<Ballot>,
+    relatives: Option<Relatives>,
     /// The config's `minCTAs` and `maxCTAs`.
     pub ctas: BlockLimits,
 }
@@ -35,36 +34,45 @@ pub struct Init {
 impl Init {
     /// On a GPU, the rank takes the one with this `ordinal`, or else the thread's current one.
     pub fn new(id: UniqueId, rank: u32, ranks: u32, ordinal: Option<i32>) -> Self {
-        Self::on(|settings| Device::find(settings.device, ordinal), id, rank, ranks)
+        Self::on(
+            |settings| Device::find(settings.device, ordinal),
+            Application::new(id, rank, ranks),
+        )
     }
 
     /// On the device of `parent`, and with its config.
-    pub(super) fn beside(parent: &Communicator, id: UniqueId, rank: u32, ranks: u32) -> Self {
-        let init = Self::on(|_| Ok(parent.device), id, rank, ranks);
+    pub(super) fn beside(
+        parent: &Communicator,
+        application: Application,
+        relatives: Relatives,
+    ) -> Self {
+        let init = Self::on(|_| Ok(parent.device), application);
         init.communicator.set_blocking(parent.is_blocking());
         parent.adopt(init.communicator);
-        Self { ctas: parent.ctas.get().copied().unwrap_or_default(), ..init }
+        Self {
+            relatives: Some(relatives),
+            ctas: parent.ctas.get().copied().unwrap_or_default(),
+            ..init
+        }
     }
 
-    fn on(
-        find: impl FnOnce(Settings) -> Result<Option<Device>>,
-        id: UniqueId,
-        rank: u32,
-        ranks: u32,
-    ) -> Self {
-        let settings = Settings::from_env();
+    fn on(find: impl FnOnce(Settings) -> Result<Option<Device>>, application: Application) -> Self {
+        let (settings, Application { rank, ranks, .. }) = (Settings::from_env(), application);
         let device = settings.clone().and_then(find);
         let communicator = Communicator::allocate(rank, ranks, device.clone().ok().flatten());
-        Self { communicator, id, settings, device, ballot: None, ctas: BlockLimits::default() }
-    }
-
-    pub(super) fn after_vote(self, ballot: Ballot) -> Self {
-        Self { ballot: Some(ballot), ..self }
+        Self {
+            communicator,
+            application,
+            settings,
+            device,
+            relatives: None,
+            ctas: BlockLimits::default(),
+        }
     }
 
     /// The communicator that the caller gets, unless it stays out of a split.
     pub fn result(&self) -> Option<&'static Communicator> {
-        self.ballot.is_none_or(|ballot| ballot.color.is_some()).then_some(self.communicator)
+        self.application.ballot.color.map(|_| self.communicator)
     }
 
     pub(super) fn run(self) -> Result<()> {
@@ -74,31 +82,27 @@ impl Init {
 
     fn join_and_set_up(self) -> Result<()> {
         let communicator = self.communicator;
-        let join = |id: &UniqueId| {
-            let (timeout, aborted) = (Settings::init_timeout(), communicator.abort_flag());
-            Peers::join(id, communicator.rank(), communicator.ranks(), timeout, aborted)
-        };
-        let mut peers = join(&self.id)?;
-        if let Some(ballot) = self.ballot {
-            let (rank, ranks) = seat_after_split(&peers.all_gather(&ballot)?, peers.rank());
-            let Some(color) = ballot.color else {
-                // Nobody holds this communicator, but its parent must see that it is no longer pending.
-                communicator
-                    .fail(Error::new(Code::InvalidUsage, "the rank stayed out of the split"));
-                return Ok(());
-            };
-            communicator.reseat(rank, ranks);
-            peers = join(&self.id.derive(&format!("colour {color}")))?;
+        let joining = self.settings.clone().or_else(|_| Settings::for_joining())?;
+        let can_all_come = || self.relatives.as_ref().map_or(Ok(()), Relatives::can_all_come);
+        let mut peers =
+            Peers::join(self.application, &joining, communicator.abort_flag(), can_all_come)?;
+        if self.result().is_none() {
+            // Nobody holds this communicator, but its parent must see that it is no longer pending.
+            communicator.fail(Error::new(Code::InvalidUsage, "the rank stayed out of the split"));
+            return Ok(());
         }
+        communicator.reseat(peers.rank(), peers.ranks());
         let ready = self.settings.and_then(|mut settings| {
             let BlockLimits { least, most } = *communicator.ctas.get_or_init(|| self.ctas);
             settings.ctas.least = settings.ctas.least.or(least);
             settings.ctas.most = settings.ctas.most.or(most);
             let state = set_up(communicator, self.device?, &mut peers, &settings)?;
-            // Also a barrier, so that no rank succeeds unless all do.
-            Ok((state, Lineage::new(peers.all_gather(&UniqueId::generate()?)?[0])))
+            // So that no rank succeeds unless all do.
+            peers.all_gather(&())?;
+            Ok(state)
         });
-        let (mut state, lineage) = ready.inspect_err(|error| peers.report(error))?;
+        let mut state = ready.inspect_err(|error| peers.report(error))?;
+        let lineage = Lineage::new(&state.membership);
         peers.mailbox().on_failure(move |error| communicator.stop(error));
         state.engine.keep(peers);
         communicator.start(state, lineage)
@@ -140,7 +144,7 @@ fn set_up(
         planner: Planner::new(rank, selector),
         operators: Operators::new(ranks),
         phase: Phase::Active,
-        _membership: peers.membership(),
+        membership: peers.membership(),
     })
 }
 

@@ -7,6 +7,7 @@ mod family;
 pub mod group;
 mod init;
 pub mod loaded;
+mod logbook;
 mod names;
 mod operators;
 mod planner;
@@ -18,7 +19,6 @@ mod site;
 mod suspension;
 
 pub use communicator::Communicator;
-pub use family::Ballot;
 pub use init::Init;
 pub use registrations::Registration;
 pub use request::{PlanChoice, Request, buffer_bytes};

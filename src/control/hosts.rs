@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::config::Settings;
 
 /// Equal for the processes that may share memory and descriptors.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct HostId(pub [u8; 16]);
 
 impl HostId {

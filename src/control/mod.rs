@@ -1,16 +1,31 @@
-//! How the ranks of a communicator find each other and agree, apart from the data.
+//! How the ranks of a communicator find each other, agree and hear of failures, apart from the data.
+//!
+//! [`logic`] decides everything, with neither sockets nor a clock. [`thread`] runs it for the whole
+//! process. The rest is what other threads hold. `docs/startup.md` describes the protocol.
 
-mod channel;
-mod deadline;
+mod address;
+mod history;
 mod hosts;
-mod join;
+mod launcher;
+mod logic;
 mod mailbox;
+mod membership;
 pub mod network;
 mod peers;
+mod rank_list;
+mod survey;
+mod thread;
 mod unique_id;
 
+pub use history::{Call, History};
 pub use hosts::Hosts;
-pub use mailbox::{Mailbox, Membership};
+pub use launcher::Seat;
+pub use logic::Ballot;
+pub use mailbox::Mailbox;
+pub use membership::Membership;
 pub use oxccl_socket::{Handshake, Key, Side};
-pub use peers::Peers;
+pub use peers::{Application, Peers};
+pub use rank_list::RankList;
+pub use survey::{Position, Survey};
+pub use thread::status::surveys;
 pub use unique_id::UniqueId;

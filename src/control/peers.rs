@@ -1,115 +1,78 @@
-//! Small exchanges between all ranks, relayed by rank 0.
+//! Joining a communicator, and the small exchanges between all its ranks that set it up.
 
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-use super::channel::Channel;
-use super::deadline::Deadline;
-use super::hosts::HostId;
-use super::{Hosts, Key, Mailbox, Membership, UniqueId, join};
+use super::address::Contact;
+use super::logic::{Ballot, CheckIn, Files, Gathered, Node, Notice, Request, RootKind, Terms};
+use super::membership::Presence;
+use super::thread::{Lease, Tenant};
+use super::{Hosts, Key, Mailbox, Membership, UniqueId};
 use crate::config::Settings;
-use crate::error::{Code, Error, OrSystem, Result};
+use crate::error::{Code, Error, OrSystem, Result, fail};
 
-/// Members outwait rank 0 by this, so that its account of who is missing reaches them.
-const LEADER_GRACE: Duration = Duration::from_secs(1);
+/// Bounds how long an abort goes unnoticed.
+const LONGEST_WAIT: Duration = Duration::from_millis(50);
 
-#[derive(Serialize, Deserialize)]
-enum Frame {
-    Data(Vec<u8>),
-    Failed(Code, String),
+/// The seat that a rank asks for.
+#[derive(Clone, Copy)]
+pub struct Application {
+    pub id: UniqueId,
+    pub rank: u32,
+    pub ranks: u32,
+    /// Ranks with different ballots get other seats, as in a split.
+    pub ballot: Ballot,
 }
 
-type Parcel = (Vec<u8>, Option<OwnedFd>);
+impl Application {
+    pub fn new(id: UniqueId, rank: u32, ranks: u32) -> Self {
+        Self { id, rank, ranks, ballot: Ballot { color: Some(0), key: 0 } }
+    }
+}
 
 /// One rank's connection to the others. All ranks make the same exchanges in the same order.
 pub struct Peers {
     rank: u32,
-    ranks: u32,
-    timeout: Duration,
+    notices: Receiver<Notice>,
     aborted: Arc<AtomicBool>,
-    /// On rank 0, to every other rank in order; elsewhere, to rank 0.
-    channels: Vec<(u32, Channel)>,
-    /// Whether the failure at hand already names the rank that it came from.
-    failure_is_remote: bool,
-    hosts: Hosts,
-    link_key: Key,
-    mailbox: Mailbox,
+    /// Whether the failure at hand is known to the other ranks.
+    failure_is_shared: bool,
     membership: Arc<Membership>,
 }
 
 impl Peers {
-    /// `timeout` bounds the join and each later exchange, and setting `aborted` ends them.
+    /// Setting `aborted` ends the join and each later exchange. `is_hopeless` may end the wait for
+    /// ranks to come.
     pub fn join(
-        id: &UniqueId,
-        rank: u32,
-        ranks: u32,
-        timeout: Duration,
+        application: Application,
+        settings: &Settings,
         aborted: Arc<AtomicBool>,
+        is_hopeless: impl Fn() -> Result<()>,
     ) -> Result<Self> {
-        let mut channels = Vec::new();
-        let joined = match rank {
-            0 => join::admit_members(id, ranks, timeout, &aborted, &mut channels),
-            _ => join::call_on_leader(id, rank, ranks, timeout, &aborted)
-                .map(|leader| channels.push((0, leader))),
+        let lease = Lease::take(settings)?;
+        let (presence, notices) = apply(application, settings, &lease)?;
+        let network_as_set = lease.network_as_set.clone();
+        drop(lease);
+        let next = |check: &dyn Fn() -> Result<()>| {
+            let notice = next_notice(&notices, || check_abort(&aborted).and_then(|()| check()));
+            notice.inspect_err(|error| presence.0.ask(Request::GiveUp(error.clone())))
         };
-        let (mailbox, membership) =
-            Mailbox::open(id, rank, ranks, false).or_cannot("open a mailbox")?;
-        let (hosts, link_key, membership) = (Hosts::new([0]), id.link_key(), membership.into());
-        let mut peers = Self {
-            rank,
-            ranks,
-            timeout,
-            aborted,
-            channels,
-            failure_is_remote: false,
-            hosts,
-            link_key,
-            mailbox,
-            membership,
+        let (rank, roster, history) = match next(&is_hopeless)? {
+            Notice::Seated { rank, roster, history } => (rank, roster, history),
+            refusal => {
+                return Err(network_as_set.and(gathered(refusal)).err().unwrap_or_else(garbled));
+            }
         };
-        joined.inspect_err(|error| peers.announce(error.code(), error.to_string()))?;
-        peers.hosts = Hosts::new(peers.all_gather(&HostId::own(&Settings::for_joining()?))?);
-        if peers.hosts.count() > 1
-            || Settings::from_env().is_ok_and(|all| all.shared_memory_disabled)
-        {
-            let (mailbox, membership) =
-                Mailbox::open(id, rank, ranks, true).or_cannot("open a mailbox")?;
-            (peers.mailbox, peers.membership) = (mailbox, membership.into());
-            peers.all_gather(&())?;
-        }
-        Ok(peers)
-    }
-
-    pub fn hosts(&self) -> &Hosts {
-        &self.hosts
-    }
-
-    /// The same on all ranks, and on no other communicator.
-    pub fn link_key(&self) -> Key {
-        self.link_key
-    }
-
-    pub fn mailbox(&self) -> Mailbox {
-        self.mailbox.clone()
-    }
-
-    /// Keeps the mailbox working after this is dropped.
-    pub fn membership(&self) -> Arc<Membership> {
-        self.membership.clone()
-    }
-
-    /// Collective: gives every rank a copy of the `file` of its host's lowest rank.
-    pub fn share_fd(&mut self, file: Option<BorrowedFd<'_>>) -> Result<OwnedFd> {
-        let lowest = self.hosts.ranks_of(self.hosts.of(self.rank))[0];
-        let mut files = self.all_gather_fds(file.filter(|_| self.rank == lowest))?;
-        let missing = || Error::new(Code::Internal, format!("rank {lowest} shared no descriptor"));
-        files.swap_remove(lowest as usize).ok_or_else(missing)
+        gathered(next(&|| Ok(()))?)?;
+        let key = application.id.secret.derive(&roster.nonce());
+        let membership = Arc::new(Membership { presence, roster, history, key });
+        Ok(Self { rank, notices, aborted, failure_is_shared: false, membership })
     }
 
     pub fn rank(&self) -> u32 {
@@ -117,177 +80,136 @@ impl Peers {
     }
 
     pub fn ranks(&self) -> u32 {
-        self.ranks
+        self.membership.roster.ranks()
+    }
+
+    pub fn hosts(&self) -> &Hosts {
+        self.membership.roster.hosts()
+    }
+
+    /// The same on all ranks, and on no other communicator.
+    pub fn link_key(&self) -> Key {
+        self.membership.key.derive(b"links")
+    }
+
+    pub fn mailbox(&self) -> Mailbox {
+        self.membership.mailbox().clone()
+    }
+
+    /// Keeps the rank a member after this is dropped.
+    pub fn membership(&self) -> Arc<Membership> {
+        self.membership.clone()
     }
 
     /// Every rank's `value`, by rank. No rank returns before all have called.
+    ///
+    /// Values cross the network unencrypted, so none may be a secret.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> Result<Vec<T>> {
-        let garbled = |cause| Error::new(Code::Internal, format!("bad control message: {cause}"));
-        let parcels = self.exchange((postcard::to_stdvec(value).map_err(garbled)?, None))?;
-        parcels.iter().map(|(bytes, _)| postcard::from_bytes(bytes).map_err(garbled)).collect()
+        let all =
+            self.exchange(postcard::to_stdvec(value).map_err(|_| garbled())?, Files::new())?;
+        all.values.iter().map(|bytes| postcard::from_bytes(bytes).map_err(|_| garbled())).collect()
     }
 
     /// A copy of every rank's file descriptor, by rank; `None` for the ranks of other hosts.
     pub fn all_gather_fds(&mut self, file: Option<BorrowedFd<'_>>) -> Result<Vec<Option<OwnedFd>>> {
-        let file = file.map(|file| file.try_clone_to_owned()).transpose();
-        let parcels = self.exchange((Vec::new(), file.or_cannot("copy a file descriptor")?))?;
-        let is_local = |rank| self.hosts.of(rank) == self.hosts.of(self.rank);
-        Ok((0..).zip(parcels).map(|(rank, (_, file))| file.filter(|_| is_local(rank))).collect())
+        const COPY: &str = "copy a file descriptor";
+        let own = file.map(|file| file.try_clone_to_owned()).transpose().or_cannot(COPY)?;
+        let all = self
+            .exchange(Vec::new(), own.map(|file| (self.rank, file.into())).into_iter().collect())?;
+        let mut files: Vec<_> = (0..self.ranks()).map(|_| None).collect();
+        for (rank, file) in all.files {
+            let file =
+                Arc::try_unwrap(file).or_else(|shared| shared.try_clone()).or_cannot(COPY)?;
+            *files.get_mut(rank as usize).ok_or_else(garbled)? = Some(file);
+        }
+        Ok(files)
+    }
+
+    /// Collective: gives every rank a copy of the `file` of its host's lowest rank.
+    pub fn share_fd(&mut self, file: Option<BorrowedFd<'_>>) -> Result<OwnedFd> {
+        let lowest = self.hosts().ranks_of(self.hosts().of(self.rank))[0];
+        let mut files = self.all_gather_fds(file.filter(|_| self.rank == lowest))?;
+        let missing = || Error::new(Code::Internal, format!("rank {lowest} shared no descriptor"));
+        files.swap_remove(lowest as usize).ok_or_else(missing)
     }
 
     /// Makes the other ranks' current or next exchange fail with this rank's `error`.
     pub fn report(&mut self, error: &Error) {
-        if !self.failure_is_remote {
-            self.announce(Code::Remote, format!("rank {} failed: {error}", self.rank));
+        if !std::mem::replace(&mut self.failure_is_shared, true) {
+            self.membership.mailbox().ask(Request::GiveUp(error.clone()));
         }
     }
 
-    fn announce(&mut self, code: Code, message: String) {
-        self.failure_is_remote = true;
-        let frame = Frame::Failed(code, message);
-        for (_, channel) in &self.channels {
-            // A rank that cannot be told learns of the failure when the socket closes.
-            let _ = channel.send(&frame, None, self.deadline(Duration::ZERO));
-        }
+    fn exchange(&mut self, value: Vec<u8>, files: Files) -> Result<Gathered> {
+        self.membership.mailbox().ask(Request::Contribute(value, files));
+        let all = gathered(next_notice(&self.notices, || check_abort(&self.aborted))?);
+        let all = all.inspect_err(|_| self.failure_is_shared = true)?;
+        if all.values.len() == self.ranks() as usize { Ok(all) } else { Err(garbled()) }
     }
+}
 
-    fn exchange(&mut self, own: Parcel) -> Result<Vec<Parcel>> {
-        let parcels = match self.rank {
-            0 => self.relay(own, self.deadline(self.timeout)),
-            _ => self.submit(own, self.deadline(self.timeout + LEADER_GRACE)),
-        };
-        parcels.inspect_err(|error| self.announce(error.code(), error.to_string()))
+/// Starts the rank's actor, and on rank 0 the root if that is its task.
+fn apply(
+    Application { id, rank, ranks, ballot }: Application,
+    settings: &Settings,
+    lease: &Lease,
+) -> Result<(Presence, Receiver<Notice>)> {
+    if rank == 0 && id.root_kind != RootKind::Running {
+        id.start_root(lease)?;
     }
+    let tag = Key::random().or_cannot("draw random bytes")?.tag();
+    let quote = |error| Error::new(Code::Remote, format!("rank {rank} failed: {error}"));
+    let terms = Terms {
+        root: id.root,
+        root_kind: id.root_kind,
+        check_in: CheckIn {
+            rank,
+            ranks,
+            contact: Contact { address: lease.address, tag },
+            ballot,
+            timeout: settings.timeout.unwrap_or_else(Settings::init_timeout),
+            excuse: lease.network_as_set.clone().err().map(quote),
+        },
+        host_name: (settings.host_id.clone())
+            .unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into()),
+        process_id: std::process::id(),
+    };
+    let (mailbox, (replies, notices)) = (Mailbox::new(tag), mpsc::channel());
+    let presence = Presence(mailbox.clone());
+    let sink = Box::new(move |notice| match notice {
+        Notice::Letter(from, bytes) => mailbox.deliver(from, bytes),
+        Notice::Dead(rank) => mailbox.note_death(rank),
+        Notice::Failed(error) => mailbox.deliver_failure(error),
+        reply => drop(replies.send(reply)),
+    });
+    let actor = Box::new(Node::new(terms, Instant::now()));
+    lease.start(Tenant { tag, secret: id.secret, takes_tcp: true, actor, sink }, None);
+    Ok((presence, notices))
+}
 
-    fn deadline(&self, timeout: Duration) -> Deadline<'_> {
-        Deadline::after(timeout, &self.aborted)
-    }
-
-    fn relay(&self, own: Parcel, deadline: Deadline<'_>) -> Result<Vec<Parcel>> {
-        let mut parcels = vec![own];
-        for member in &self.channels {
-            parcels.push(self.receive(member, deadline)?);
-        }
-        for (bytes, file) in &parcels {
-            let (frame, file) = (Frame::Data(bytes.clone()), file.as_ref().map(AsFd::as_fd));
-            for (rank, channel) in &self.channels {
-                channel.send(&frame, file, deadline).map_err(|cause| self.lost(*rank, cause))?;
-            }
-        }
-        Ok(parcels)
-    }
-
-    fn submit(&self, (bytes, file): Parcel, deadline: Deadline<'_>) -> Result<Vec<Parcel>> {
-        let leader = &self.channels[0];
-        match leader.1.send(&Frame::Data(bytes), file.as_ref().map(AsFd::as_fd), deadline) {
-            // Rank 0 may have said why it left, which is the better message.
-            Err(cause) if !is_closure(&cause) => Err(self.lost(0, cause)),
-            _ => (0..self.ranks).map(|_| self.receive(leader, deadline)).collect(),
-        }
-    }
-
-    fn receive(&self, (rank, channel): &(u32, Channel), deadline: Deadline<'_>) -> Result<Parcel> {
-        match channel.receive(deadline).map_err(|cause| self.lost(*rank, cause))? {
-            (Frame::Data(bytes), file) => Ok((bytes, file)),
-            (Frame::Failed(code, message), _) => Err(Error::new(code, message)),
-        }
-    }
-
-    fn lost(&self, rank: u32, cause: io::Error) -> Error {
-        if is_closure(&cause) {
-            Error::new(Code::Remote, format!("rank {rank} has exited or left the communicator"))
-        } else if cause.kind() == io::ErrorKind::TimedOut {
-            let timeout = self.timeout;
-            let message = format!("rank {rank} did not answer within {timeout:?} (OXCCL_TIMEOUT)");
-            Error::new(Code::Timeout, message)
-        } else {
-            Error::new(
-                Code::System,
-                format!("rank {} cannot reach rank {rank}: {cause}", self.rank),
-            )
+/// The actor keeps the time, and answers in the end.
+fn next_notice(notices: &Receiver<Notice>, check: impl Fn() -> Result<()>) -> Result<Notice> {
+    loop {
+        match notices.recv_timeout(LONGEST_WAIT) {
+            Ok(notice) => return Ok(notice),
+            Err(RecvTimeoutError::Timeout) => check()?,
+            Err(RecvTimeoutError::Disconnected) => fail!(Internal, "the control thread has ended"),
         }
     }
 }
 
-fn is_closure(cause: &io::Error) -> bool {
-    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-    matches!(cause.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
+fn check_abort(aborted: &AtomicBool) -> Result<()> {
+    // Relaxed: the flag is the whole message.
+    if aborted.load(Ordering::Relaxed) {
+        fail!(System, "cannot wait for the other ranks: the communicator was aborted");
+    }
+    Ok(())
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+fn gathered(notice: Notice) -> Result<Gathered> {
+    if let Notice::Gathered(outcome) = notice { outcome } else { Err(garbled()) }
+}
 
-    const PATIENT: Duration = Duration::from_secs(30);
-
-    /// Runs `body` on a thread for each `(rank, ranks)`.
-    fn on_ranks<T: Send>(
-        id: &UniqueId,
-        seats: &[(u32, u32)],
-        timeout: Duration,
-        body: impl Fn(&mut Peers) -> Result<T> + Sync,
-    ) -> Vec<Result<T, (Code, String)>> {
-        let run = |rank, ranks| body(&mut Peers::join(id, rank, ranks, timeout, Arc::default())?);
-        std::thread::scope(|scope| {
-            let threads: Vec<_> =
-                seats.iter().map(|&(rank, ranks)| scope.spawn(move || run(rank, ranks))).collect();
-            let results = threads.into_iter().map(|thread| thread.join().unwrap());
-            results
-                .map(|result| result.map_err(|error| (error.code(), error.to_string())))
-                .collect()
-        })
-    }
-
-    fn gather_ranks(peers: &mut Peers) -> Result<Vec<u32>> {
-        peers.all_gather(&peers.rank())
-    }
-
-    #[test]
-    fn strangers_do_not_delay_the_ranks() {
-        let id = UniqueId::generate().unwrap();
-        std::thread::scope(|scope| {
-            let leader = scope.spawn(|| on_ranks(&id, &[(0, 3)], PATIENT, gather_ranks));
-            let connect = || std::iter::repeat_with(|| Channel::try_connect(&id.socket_name()));
-            let strangers: Vec<_> = connect().filter_map(Result::unwrap).take(100).collect();
-            let _ = strangers[99].send(&[7u8; 20], None, Deadline::after(PATIENT, &false.into()));
-            let mut results = on_ranks(&id, &[(2, 3), (1, 3)], PATIENT, gather_ranks);
-            results.extend(leader.join().unwrap());
-            assert_eq!(results, vec![Ok(vec![0, 1, 2]); 3]);
-        });
-    }
-
-    #[test]
-    fn missing_ranks_are_listed() {
-        let id = UniqueId::generate().unwrap();
-        let results = on_ranks(&id, &[(0, 4), (2, 4)], Duration::from_secs(2), gather_ranks);
-        let message = "ranks [1, 3] did not join within 2s (OXCCL_TIMEOUT)";
-        assert_eq!(results, vec![Err((Code::Timeout, message.into())); 2]);
-    }
-
-    #[test]
-    fn conflicting_ranks_all_fail() {
-        for (seats, message) in [
-            ([(0, 3), (1, 3), (1, 3)], "two ranks joined as rank 1 with the same unique id"),
-            ([(0, 3), (1, 3), (2, 4)], "rank 2 expects 4 ranks, but rank 0 expects 3"),
-        ] {
-            let results = on_ranks(&UniqueId::generate().unwrap(), &seats, PATIENT, gather_ranks);
-            assert_eq!(results, vec![Err((Code::InvalidUsage, message.into())); 3]);
-        }
-    }
-
-    #[test]
-    fn one_ranks_failure_reaches_all() {
-        let id = UniqueId::generate().unwrap();
-        let results = on_ranks(&id, &[(0, 3), (1, 3), (2, 3)], PATIENT, |peers| {
-            if peers.rank() != 2 {
-                return gather_ranks(peers);
-            }
-            peers.report(&Error::new(Code::System, "out of memory"));
-            Ok(Vec::new())
-        });
-        assert_eq!(
-            results[..2],
-            vec![Err((Code::Remote, "rank 2 failed: out of memory".into())); 2]
-        );
-    }
+fn garbled() -> Error {
+    Error::new(Code::Internal, "a control message is not what this version of oxccl expects")
 }

@@ -1,109 +1,134 @@
-//! The 128 bytes that name a communicator before it exists.
+//! The 128 bytes that name a communicator before it exists: a secret, and where its root listens.
 
-use std::os::unix::fs::MetadataExt;
+use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::Key;
-use crate::error::{OrSystem, Result, fail};
+use super::address::{Address, Contact};
+use super::logic::{Manner, Request, Root, RootKind};
+use super::thread::{self, Lease, Listener, Tenant};
+use super::{Key, network};
+use crate::config::Settings;
+use crate::error::{Code, Error, OrSystem, Result, fail};
+use crate::log;
 
 const MAGIC: [u8; 8] = *b"oxccl\0id";
-const FORMAT: u8 = 1;
+const FORMAT: u8 = 2;
+/// The same whatever the secret, so that a rank with the wrong one is told rather than kept waiting.
+const FIXED_ROOT_TAG: u64 = u64::from_le_bytes(*b"oxccl:rt");
 
-/// Only a secret and a place: making one starts no thread and opens no socket, so an unused id
-/// costs nothing and the process that made it may exit.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct UniqueId {
-    magic: [u8; 8],
-    format: u8,
-    host: [u8; 32],
-    secret: Key,
+    pub(super) secret: Key,
+    pub(super) root: Contact,
+    pub(super) root_kind: RootKind,
 }
 
 impl UniqueId {
     pub const BYTES: usize = 128;
 
-    pub fn generate() -> Result<Self> {
+    /// Under `NCCL_COMM_ID`, the id that every process works out alike; else [`Self::rooted_here`].
+    pub fn generate(settings: &Settings) -> Result<Self> {
+        let Some(address) = network::fixed_root(settings)? else {
+            return Self::rooted_here(settings);
+        };
+        if settings.secret.is_none() {
+            log::scoped(|| {
+                tracing::warn!(
+                    "ranks meet at a fixed address but OXCCL_SECRET is not set, so whoever can \
+                     reach {address} can join this job or make it fail"
+                );
+            });
+        }
+        Ok(Self::at(address, settings.secret.unwrap_or_else(|| Key::from_phrase(""))))
+    }
+
+    fn at(root: SocketAddr, secret: Key) -> Self {
+        let address = Address { tcp: Some(root), ..Address::default() };
+        let root = Contact { address, tag: FIXED_ROOT_TAG };
+        Self { secret, root, root_kind: RootKind::AtFixedAddress }
+    }
+
+    /// For this user's job of that name. Its secret can be guessed, so its root takes only local
+    /// connections, whose user the kernel vouches for.
+    pub(super) fn on_this_host(job: &str) -> Self {
+        let secret = Key::from_phrase(&format!("{} {job}", rustix::process::geteuid().as_raw()));
+        let address = Address { process: secret.tag(), ..Address::default() };
+        Self { root_kind: RootKind::AtFixedAddress, ..Self::hosted_by(address, secret) }
+    }
+
+    /// A random id, whose root runs in this process until it has served one init.
+    pub fn rooted_here(settings: &Settings) -> Result<Self> {
         let secret = Key::random().or_cannot("draw random bytes for a unique id")?;
-        Ok(Self { magic: MAGIC, format: FORMAT, host: this_host(), secret })
+        let lease = Lease::take(settings)?;
+        lease.network_as_set.clone()?;
+        let id = Self { root_kind: RootKind::Running, ..Self::hosted_by(lease.address, secret) };
+        id.start_root(&lease)?;
+        Ok(id)
+    }
+
+    /// An id whose rank 0 is in the process at `address`, and starts the root there.
+    pub(super) fn hosted_by(address: Address, secret: Key) -> Self {
+        let root = Contact { address, tag: secret.tag() };
+        Self { secret, root, root_kind: RootKind::InKnownProcess }
+    }
+
+    pub(super) fn start_root(&self, lease: &Lease) -> Result<()> {
+        let Contact { address, tag } = self.root;
+        let listener = match (self.root_kind, address.tcp) {
+            (RootKind::AtFixedAddress, Some(fixed)) => Some(
+                Listener::at(fixed).or_cannot(format_args!("listen on {fixed} (NCCL_COMM_ID)"))?,
+            ),
+            (RootKind::AtFixedAddress, None) => {
+                Some(Listener::unix(address.process).or_cannot("listen as rank 0 of this job")?)
+            }
+            _ => None,
+        };
+        let (secret, takes_tcp) = (self.secret, address.tcp.is_some());
+        let actor = Box::new(Root::new(lease.address.process));
+        lease.start(Tenant { tag, secret, takes_tcp, actor, sink: Box::new(drop) }, listener);
+        Ok(())
+    }
+
+    /// Ends the id's root, if this process runs it and no rank has come.
+    pub fn discard(&self) {
+        thread::ask(self.root.tag, Request::Leave(Manner::Closed));
     }
 
     pub fn to_bytes(self) -> [u8; Self::BYTES] {
         let mut bytes = [0; Self::BYTES];
-        postcard::to_slice(&self, &mut bytes).expect("an id fits in its 128 bytes");
+        postcard::to_slice(&(MAGIC, FORMAT, self), &mut bytes)
+            .expect("an id fits in its 128 bytes");
         bytes
     }
 
     pub fn from_bytes(bytes: &[u8; Self::BYTES]) -> Result<Self> {
-        let Some(id) = postcard::from_bytes::<Self>(bytes).ok().filter(|id| id.magic == MAGIC)
-        else {
-            fail!(InvalidArgument, "the unique id was not made by oxccl's ncclGetUniqueId");
+        let foreign = || {
+            Error::new(
+                Code::InvalidArgument,
+                "the unique id was not made by oxccl's ncclGetUniqueId",
+            )
         };
-        if id.format != FORMAT {
-            fail!(InvalidUsage, "the unique id was made by another version of oxccl");
+        match bytes.strip_prefix(&MAGIC).ok_or_else(foreign)? {
+            [FORMAT, rest @ ..] => postcard::from_bytes(rest).map_err(|_| foreign()),
+            _ => fail!(InvalidUsage, "the unique id was made by another version of oxccl"),
         }
-        if id.host != this_host() {
-            fail!(
-                InvalidUsage,
-                "the unique id was made on another host or in another network namespace; \
-                 oxccl joins only the ranks of one host"
-            );
-        }
-        Ok(id)
     }
-
-    /// Another id, which all who hold this one can work out and nobody else can.
-    pub fn derive(&self, purpose: &str) -> Self {
-        let secret = self.secret.derive(format!("id for {purpose}").as_bytes());
-        Self { secret, ..*self }
-    }
-
-    pub(super) fn link_key(&self) -> Key {
-        self.secret.derive(b"links")
-    }
-
-    /// Tells ids apart without giving them away.
-    pub fn public_hash(&self) -> u64 {
-        let hash = blake3::keyed_hash(self.secret.as_bytes(), b"public hash");
-        u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash has 32 bytes"))
-    }
-
-    /// The abstract socket on which rank 0 listens. Anyone can list it, so it hides the secret.
-    pub(super) fn socket_name(&self) -> String {
-        format!(
-            "oxccl-{}",
-            &blake3::keyed_hash(self.secret.as_bytes(), b"socket name").to_hex()[..32]
-        )
-    }
-
-    /// What `rank` shows to prove that it holds the id.
-    pub(super) fn ticket(&self, rank: u32) -> [u8; 32] {
-        blake3::keyed_hash(self.secret.as_bytes(), &rank.to_le_bytes()).into()
-    }
-}
-
-/// Equal for the processes that can reach each other's abstract sockets.
-fn this_host() -> [u8; 32] {
-    let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    let network = std::fs::metadata("/proc/self/ns/net").map_or(0, |namespace| namespace.ino());
-    blake3::Hasher::new().update(&boot).update(&network.to_le_bytes()).finalize().into()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::error::Code;
-
-    fn code_of(bytes: &[u8; UniqueId::BYTES]) -> Option<Code> {
-        UniqueId::from_bytes(bytes).err().map(|error| error.code())
-    }
 
     #[test]
-    fn only_our_own_ids_from_this_host_are_accepted() {
-        let id = UniqueId::generate().unwrap();
-        assert_eq!(UniqueId::from_bytes(&id.to_bytes()).unwrap().socket_name(), id.socket_name());
-        assert_eq!(code_of(&[0; UniqueId::BYTES]), Some(Code::InvalidArgument));
-        assert_eq!(code_of(&UniqueId { host: [1; 32], ..id }.to_bytes()), Some(Code::InvalidUsage));
-        assert_eq!(code_of(&UniqueId { format: 0, ..id }.to_bytes()), Some(Code::InvalidUsage));
+    fn the_longest_id_fits_and_only_our_own_are_accepted() {
+        let mut id = UniqueId::at("[fd00::1]:65535".parse().unwrap(), Key::from_phrase("a"));
+        (id.root.address.process, id.root.tag) = (u64::MAX, u64::MAX);
+        let mut bytes = id.to_bytes();
+        assert_eq!(UniqueId::from_bytes(&bytes).unwrap().root, id.root);
+        let code = |bytes| UniqueId::from_bytes(&bytes).err().map(|error| error.code());
+        assert_eq!(code([0; UniqueId::BYTES]), Some(Code::InvalidArgument));
+        bytes[MAGIC.len()] = 1;
+        assert_eq!(code(bytes), Some(Code::InvalidUsage));
     }
 }

@@ -8,8 +8,9 @@ use super::abi::{
 };
 use super::arguments::{self, communicator, handle, is_blocking, non_null, rank_count, store};
 use super::boundary::exports;
-use crate::comm::{Ballot, Init, group};
-use crate::control::UniqueId;
+use crate::comm::{Init, group};
+use crate::config::Settings;
+use crate::control::{Ballot, UniqueId};
 use crate::error::{Code, Error, Result, fail};
 
 /// Starts the ranks and stores a handle for each in `handles`, which has room for them. The handles
@@ -46,8 +47,11 @@ unsafe fn create(
 fn newcomer(id: ncclUniqueId, rank: c_int, ranks: c_int) -> Result<Init> {
     let ranks = rank_count(ranks)?;
     let rank = arguments::rank("rank", rank, ranks)?;
-    let id = UniqueId::from_bytes(&id.internal.map(|byte| byte.to_ne_bytes()[0]))?;
-    Ok(Init::new(id, rank, ranks, None))
+    Ok(Init::new(read_id(&id)?, rank, ranks, None))
+}
+
+fn read_id(id: &ncclUniqueId) -> Result<UniqueId> {
+    UniqueId::from_bytes(&id.internal.map(|byte| byte.to_ne_bytes()[0]))
 }
 
 unsafe fn store_id(place: *mut ncclUniqueId, id: UniqueId) -> Result<()> {
@@ -58,7 +62,7 @@ unsafe fn store_id(place: *mut ncclUniqueId, id: UniqueId) -> Result<()> {
 
 unsafe fn init_all(comms: *mut ncclComm_t, ranks: c_int, devices: *const c_int) -> Result<()> {
     non_null("comms", comms)?;
-    let (ranks, id) = (rank_count(ranks)?, UniqueId::generate()?);
+    let (ranks, id) = (rank_count(ranks)?, UniqueId::rooted_here(&Settings::for_joining()?)?);
     let init = |rank: u32| {
         // SAFETY: the array, if there is one, has an element for each rank.
         let listed = (!devices.is_null()).then(|| unsafe { devices.add(rank as usize).read() });
@@ -97,8 +101,9 @@ unsafe fn shrunk(
 
 exports! {
     fn ncclGetUniqueId(id: *mut ncclUniqueId) {
-        // SAFETY: the pointer is null or valid.
-        unsafe { store_id(id, UniqueId::generate()?) }
+        non_null("uniqueId", id)?;
+        // SAFETY: the pointer is valid.
+        unsafe { store_id(id, UniqueId::generate(&Settings::for_joining()?)?) }
     }
 
     fn ncclCommInitRank(comm: *mut ncclComm_t, ranks: c_int, id: ncclUniqueId, rank: c_int) {
@@ -123,8 +128,12 @@ exports! {
             if !(1..=ranks).contains(&id_count) {
                 fail!(InvalidArgument, "there are {id_count} ids; there must be 1 to {ranks}");
             }
-            // SAFETY: there is a first id. All ranks have the same list, and on one host one will do.
-            newcomer(unsafe { ids.read() }, rank, ranks)
+            // SAFETY: the list has that many elements.
+            let ids = unsafe { std::slice::from_raw_parts(ids, id_count as usize) };
+            // All ranks have the same list, and one root serves any number of them.
+            let spare = ids.iter().filter(|id| id.internal != ids[0].internal);
+            spare.flat_map(read_id).for_each(|id| id.discard());
+            newcomer(ids[0], rank, ranks)
         };
         // SAFETY: the pointers are null or valid.
         unsafe { create(comm, config, init) }

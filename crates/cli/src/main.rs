@@ -9,6 +9,7 @@ mod plans;
 mod run;
 mod show;
 mod size;
+mod status;
 mod synth;
 mod topo;
 mod verify;
@@ -31,6 +32,7 @@ enum Command {
     Tune(bench::tune::Args),
     Run(run::Args),
     Info(info::Args),
+    Status(status::Args),
     Topo(topo::Args),
     #[command(subcommand)]
     Plans(plans::Command),
@@ -52,6 +54,7 @@ fn main() -> ExitCode {
         Command::Tune(args) => bench::tune::run(&args),
         Command::Run(args) => run::run(&args),
         Command::Info(args) => info::run(&args),
+        Command::Status(args) => status::run(&args),
         Command::Topo(args) => topo::run(&args),
         Command::Plans(command) => plans::run(&command),
         Command::Synth(args) => synth::run(&args),

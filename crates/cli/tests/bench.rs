@@ -97,6 +97,28 @@ fn under_a_launcher_each_process_is_one_rank() {
 }
 
 #[test]
+fn ranks_on_two_hosts_meet_beside_torchruns_store() {
+    let free = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let store = (free - 1).to_string();
+    let ranks = [("2", "b", "1"), ("1", "a", "2"), ("0", "a", "2")].map(|(rank, host, local)| {
+        let variables = [
+            ("RANK", rank),
+            ("WORLD_SIZE", "3"),
+            ("LOCAL_WORLD_SIZE", local),
+            ("MASTER_ADDR", "127.0.0.1"),
+            ("MASTER_PORT", &store),
+            ("NCCL_HOSTID", host),
+            ("NCCL_SOCKET_IFNAME", "lo"),
+            ("OXCCL_SECRET", "sesame"),
+        ];
+        start("allreduce -b 1K -e 1K", &variables)
+    });
+    let [far, _, first] = ranks.map(finish);
+    assert_eq!(far, (0, vec![], String::new()));
+    assert!(first.0 == 0 && first.1[0].starts_with("1024 256 float"), "{first:?}");
+}
+
+#[test]
 fn a_plan_that_only_one_rank_could_read_is_refused() {
     let (code, _, errors) = bench("allreduce -n 4 --plan /dev/null");
     assert!(code == 1 && errors.contains("not a regular file"), "{errors}");

@@ -20,6 +20,16 @@ impl Key {
         Ok(Self(bytes))
     }
 
+    /// From text of any length, which is as hard to guess as the key will be.
+    pub fn from_phrase(phrase: &str) -> Self {
+        Self(blake3::derive_key("oxccl key from a phrase", phrase.as_bytes()))
+    }
+
+    /// A number that tells keys apart without giving them away.
+    pub fn tag(&self) -> u64 {
+        u64::from_le_bytes(*self.derive(b"tag").0.first_chunk().expect("a key is longer"))
+    }
+
     /// Another key, which all who hold this one can work out, and which tells nothing about it.
     pub fn derive(&self, purpose: &[u8]) -> Self {
         Self(blake3::keyed_hash(&self.0, purpose).into())
@@ -27,5 +37,11 @@ impl Key {
 
     pub fn as_bytes(&self) -> &[u8; Self::BYTES] {
         &self.0
+    }
+}
+
+impl std::fmt::Debug for Key {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str("Key(hidden)")
     }
 }

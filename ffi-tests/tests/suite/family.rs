@@ -65,7 +65,7 @@ on_both_executors! {
             }
             let mut child = null_mut();
             ok!(ncclCommShrink(rank.comm, [0, 0].as_ptr(), 2, &mut child, null(), SHRINK_ABORT));
-            assert_eq!(rank.async_error(), INVALID_USAGE);
+            assert!(matches!(rank.async_error(), INVALID_USAGE | REMOTE_ERROR));
             use_and_destroy(seat.device, child, seat.index - 1, 2);
             ok!(ncclCommDestroy(rank.comm));
         });
@@ -173,7 +173,8 @@ fn abort_ends_the_thread_of_a_non_blocking_init() {
         let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
         let (before, id, mut comm) = (threads(), seat.unique_id(), null_mut());
         let code = call!(ncclCommInitRankConfig(&mut comm, 2, id, 0, NON_BLOCKING.as_ptr().cast()));
-        assert_eq!((code, threads()), (IN_PROGRESS, before + 1));
+        // One for the init, and the control thread.
+        assert_eq!((code, threads()), (IN_PROGRESS, before + 2));
         ok!(ncclCommAbort(comm));
         while threads() > before {
             thread::sleep(Duration::from_millis(1));

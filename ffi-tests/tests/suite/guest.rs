@@ -85,7 +85,7 @@ fn a_file_size_limit_is_an_error_on_all_ranks_and_not_a_signal() {
 fn init_of_many_ranks_ends_when_one_runs_out_of_descriptors() {
     job(1).launch(|_| {
         nccl();
-        limit(libc::RLIMIT_NOFILE, 64);
+        limit(libc::RLIMIT_NOFILE, 32);
         assert_failure(init_all(&mut [null_mut(); 40]), SYSTEM_ERROR, &["open files"]);
     });
 }

@@ -177,7 +177,7 @@ fn init_gives_up_on_a_missing_rank_and_names_it() {
         let (id, mut comm) = (seat.unique_id(), null_mut());
         if seat.index != 2 {
             let code = call!(ncclCommInitRank(&mut comm, 3, id, seat.index as i32));
-            assert_failure(code, TIMEOUT, &["ranks [2]", "OXCCL_TIMEOUT"]);
+            assert_failure(code, TIMEOUT, &["rank 2 did not join", "OXCCL_TIMEOUT"]);
         }
         seat.barrier();
     });

@@ -35,22 +35,17 @@ pub struct Communicator {
 
 impl Communicator {
     /// Ranks take the GPUs in turn.
-    pub fn join(team: &mut Team) -> Result<Self> {
+    pub fn join(team: &Team) -> Result<Self> {
         let kind = Settings::from_env()?.device;
         let mut device = Device::find(kind, None)?;
         if device.is_some() {
-            device = Device::find(kind, Some((team.rank as usize % Device::count()?) as c_int))?;
+            device =
+                Device::find(kind, Some((team.local_rank as usize % Device::count()?) as c_int))?;
         }
         device.as_ref().map(Device::select).transpose()?;
 
-        let mut id = ncclUniqueId { internal: [0; 128] };
-        if team.rank == 0 {
-            // SAFETY: the pointer is valid.
-            check(unsafe { ffi::ncclGetUniqueId(&mut id) })?;
-        }
-        let mut bytes = id.internal.map(|byte| byte.to_ne_bytes()[0]);
-        team.broadcast(&mut bytes)?;
-        id.internal = bytes.map(|byte| c_char::from_ne_bytes([byte]));
+        let bytes = team.unique_id().to_bytes();
+        let id = ncclUniqueId { internal: bytes.map(|byte| c_char::from_ne_bytes([byte])) };
 
         let (mut handle, rank) = (null_mut(), team.rank.cast_signed());
         // SAFETY: the pointer is valid.

@@ -14,12 +14,12 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use oxccl::arithmetic::DataType;
+use oxccl::control::Seat;
 use oxccl_plan::Placement;
 use oxccl_plan::catalog::Entry;
 
 use crate::size::parse_bytes;
 use crate::{Outcome, printable};
-use launch::Seat;
 use library::{Buffer, Communicator};
 use table::{Measurement, Row};
 use team::Team;
@@ -66,7 +66,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Outcome {
     let sizes = sizes(args.min_bytes, args.max_bytes, args.factor);
     let seat = match (args.ranks, args.as_rank) {
-        (Some(ranks), Some(rank)) => Seat::started_by_us(rank, ranks)?,
+        (Some(ranks), Some(rank)) => launch::seat(rank, ranks)?,
         (Some(ranks), None) => {
             // Fail once here, rather than once in every rank.
             args.load_plan(ranks)?;
@@ -77,7 +77,7 @@ pub fn run(args: &Args) -> Outcome {
     };
     let plan = args.load_plan(seat.ranks)?;
     let mut team = Team::gather(&seat)?;
-    let mut communicator = Communicator::join(&mut team)?;
+    let mut communicator = Communicator::join(&team)?;
     if let Some(path) = &args.plan {
         communicator.load_plan(path)?;
     }

@@ -6,12 +6,13 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use oxccl::arithmetic::DataType;
+use oxccl::control::Seat;
 use oxccl_plan::catalog::Entry;
 use oxccl_plan::registry::{HostCounts, Offer, Recipe, Row, Source, write_table};
 use oxccl_plan::select::{Call, Origin, Selector};
 use oxccl_plan::{Collective, Placement};
 
-use super::launch::{self, Seat};
+use super::launch;
 use super::library::Communicator;
 use super::team::Team;
 use super::workload::{Operation, Workload};
@@ -71,7 +72,7 @@ fn parse_collective(text: &str) -> std::result::Result<Collective, &'static str>
 pub fn run(args: &Args) -> Outcome {
     let sizes = sizes(args.min_bytes, args.max_bytes, args.factor);
     let seat = match (args.ranks, args.as_rank) {
-        (Some(ranks), Some(rank)) => Seat::started_by_us(rank, ranks)?,
+        (Some(ranks), Some(rank)) => launch::seat(rank, ranks)?,
         (Some(ranks), None) => {
             // Fail once here, rather than once in every rank.
             args.load_plans(ranks)?;
@@ -85,8 +86,8 @@ pub fn run(args: &Args) -> Outcome {
     let destination = (seat.rank == 0).then(|| args.destination()).transpose()?;
     let mut out: Box<dyn Write> =
         if seat.rank == 0 { Box::new(io::stdout()) } else { Box::new(io::sink()) };
-    let mut team = Team::gather(&seat)?;
-    let communicator = Communicator::join(&mut team)?;
+    let team = Team::gather(&seat)?;
+    let communicator = Communicator::join(&team)?;
     let selector = communicator.state()?.selector()?;
     let mut tuner = Tuner { communicator, team, selector, plans };
 

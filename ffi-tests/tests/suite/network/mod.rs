@@ -61,6 +61,7 @@ fn long_messages_take_several_streams_which_both_directions_share() {
             message.check();
         }
         assert_eq!(sockets() - before, 6);
+        seat.barrier();
         random_work(&rank, 60, 4 << 20);
         rank.destroy();
     });

@@ -1,0 +1,109 @@
+//! `oxccl status`: where the ranks of running jobs stand.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use oxccl::control::{self, Position, RankList, Survey};
+use serde_json::{Value, json};
+
+use crate::{Outcome, printable};
+
+const JSON_VERSION: u32 = 1;
+
+/// Show each rank's last started and finished call, and whom the others wait for
+///
+/// Covers every communicator with a rank in one of your own processes on this host, with its ranks on
+/// all hosts. Exits with 1 if there is none.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Ask only these processes
+    #[arg(value_name = "PID")]
+    processes: Vec<u32>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let (surveys, silent) = control::surveys(&args.processes)
+        .map_err(|cause| format!("cannot list this host's sockets: {cause}"))?;
+    let mut out = io::stdout().lock();
+    if args.json {
+        let communicators: Vec<_> = surveys.iter().map(to_json).collect();
+        let all = json!({"version": JSON_VERSION, "communicators": communicators, "silent_processes": silent});
+        writeln!(out, "{all}")?;
+    } else {
+        surveys.iter().try_for_each(|survey| write_table(&mut out, survey))?;
+        for process in &silent {
+            writeln!(out, "Process {process} does not answer; it may be stopped.")?;
+        }
+    }
+    if surveys.is_empty() {
+        return Err("found no communicator of yours on this host".into());
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn last_call(position: &Position) -> Option<String> {
+    position.last_call.map(|call| call.to_string())
+}
+
+fn write_table(out: &mut impl Write, survey: &Survey) -> io::Result<()> {
+    writeln!(out, "Communicator {:016x} of {} ranks: {survey}", survey.communicator, survey.ranks)?;
+    if let Some(failure) = &survey.failure {
+        writeln!(out, "It has failed: {}", printable(failure))?;
+    }
+    let width = survey.positions.iter().map(|position| position.host.len()).fold(4, usize::max);
+    let mut row = |[rank, host, process, started, finished, still, state]: [&str; 7]| {
+        writeln!(
+            out,
+            "{rank:>6}  {host:width$}  {process:>8} {started:>9} {finished:>9} {still:>6}  {state}"
+        )
+    };
+    row(["rank", "host", "process", "started", "finished", "still", "state"])?;
+    let stragglers = survey.stragglers();
+    for position in &survey.positions {
+        let state = match RankList::from_iter(position.partners.iter().copied()) {
+            _ if stragglers.iter().any(|rank| rank == position.rank) => "straggler".into(),
+            partners if !partners.is_empty() => format!("in a transfer with {partners}"),
+            _ if position.waits() => {
+                format!("in {}", last_call(position).unwrap_or("a call".into()))
+            }
+            _ => "idle".into(),
+        };
+        row([
+            &position.rank.to_string(),
+            &printable(&position.host),
+            &position.process.to_string(),
+            &position.calls.started.to_string(),
+            &position.calls.finished.to_string(),
+            &format!("{}s", position.still_for_seconds),
+            &state,
+        ])?;
+    }
+    writeln!(out)
+}
+
+fn to_json(survey: &Survey) -> Value {
+    let rank = |position: &Position| {
+        json!({
+            "rank": position.rank,
+            "host": position.host,
+            "process": position.process,
+            "started": position.calls.started,
+            "finished": position.calls.finished,
+            "last_call": last_call(position),
+            "transfers_with": position.partners,
+            "still_for_seconds": position.still_for_seconds,
+        })
+    };
+    json!({
+        "id": format!("{:016x}", survey.communicator),
+        "size": survey.ranks,
+        "failure": survey.failure,
+        "stragglers": survey.stragglers().iter().collect::<Vec<_>>(),
+        "silent": survey.silent().iter().collect::<Vec<_>>(),
+        "gone": survey.gone,
+        "ranks": survey.positions.iter().map(rank).collect::<Vec<_>>(),
+    })
+}

@@ -1,0 +1,256 @@
+//! Ranks that die, stop, leave or disagree. The time bounds are tested on virtual time, in the
+//! library's own tests; here the job's deadline is what a hang runs into.
+
+use std::process::Command;
+use std::ptr::{null, null_mut};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use oxccl_ffi_tests::api::*;
+use oxccl_ffi_tests::namespaces::ip;
+use oxccl_ffi_tests::*;
+
+const SHRINK_ABORT: i32 = 1;
+
+fn job(executor: Executor, hosts: &[usize]) -> Job {
+    Job::new(executor, hosts.iter().sum()).hosts(hosts).deadline(Duration::from_secs(90))
+}
+
+fn await_error(rank: &Rank) -> Code {
+    loop {
+        match rank.async_error() {
+            SUCCESS => thread::sleep(Duration::from_millis(5)),
+            code => return code,
+        }
+    }
+}
+
+/// Makes a call that cannot finish, waits for it to end, and gives the communicator's error.
+fn attempt(rank: &Rank, case: Case) -> Code {
+    let call = case.prepare(rank);
+    let code = call.try_issue();
+    rank.device.synchronize();
+    let error = await_error(rank);
+    assert!(code == error || code == SUCCESS, "{code}, then {error}");
+    error
+}
+
+fn all_reduce() -> Case {
+    Case::new(Collective::AllReduce)
+}
+
+fn signal(process: u32, signal: i32) {
+    // SAFETY: the process is a rank of this job.
+    assert_eq!(unsafe { libc::kill(process as i32, signal) }, 0);
+}
+
+fn process_ids(seat: &Seat) -> Vec<u32> {
+    let all = seat.exchange(&std::process::id().to_ne_bytes());
+    all.into_iter().map(|bytes| u32::from_ne_bytes(bytes.try_into().unwrap())).collect()
+}
+
+fn await_file(name: &str) {
+    while !fs::exists(name).unwrap() {
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+fn lose_a_rank_and_shrink(job: Job, victim: usize) {
+    let outcome = job.losing(victim).launch(|seat| {
+        let rank = Rank::join(seat);
+        all_reduce().run(&rank);
+        seat.barrier();
+        if seat.index == victim {
+            Seat::die();
+        }
+        let started = Instant::now();
+        // The last rank makes no call, and hears of it all the same.
+        let code = if seat.index + 1 < seat.ranks {
+            attempt(&rank, all_reduce())
+        } else {
+            await_error(&rank)
+        };
+        assert_failure(code, REMOTE_ERROR, &[&format!("rank {victim} has died")]);
+        println!("heard after {:?}", started.elapsed());
+
+        let mut comm = null_mut();
+        assert_failure(call!(ncclCommSplit(rank.comm, 0, 0, &mut comm, null())), REMOTE_ERROR, &[]);
+        ok!(ncclCommShrink(rank.comm, &(victim as i32), 1, &mut comm, null(), SHRINK_ABORT));
+        ok!(ncclCommAbort(rank.comm));
+        let index = seat.index - usize::from(seat.index > victim);
+        let survivor = Rank { index, ranks: seat.ranks - 1, comm, device: seat.device };
+        all_reduce().run(&survivor);
+        survivor.destroy();
+    });
+    let lines = outcome.iter().flat_map(|outcome| outcome.output.lines());
+    lines.filter(|line| line.starts_with("heard")).for_each(|line| println!("{line}"));
+}
+
+on_both_executors! {
+    fn survivors_hear_of_a_killed_rank_and_shrink(executor) {
+        lose_a_rank_and_shrink(job(executor, &[4]), 2);
+    }
+
+    fn a_rank_that_leaves_fails_only_those_that_wait_for_it(executor) {
+        for exits in [false, true] {
+            job(executor, &[3]).launch(|seat| {
+                let rank = Rank::join(seat);
+                Case { count: 4, ..Case::new(Collective::Broadcast) }.run(&rank);
+                if seat.index == 0 {
+                    if !exits {
+                        rank.destroy();
+                    }
+                    return;
+                }
+                thread::sleep(Duration::from_millis(800));
+                let (buffer, other) = (Buffer::new(&rank.device, &[0; 2]), 3 - seat.index as i32);
+                group(|| {
+                    ok!(ncclSend(buffer.at(0), 1, Type::U8 as i32, other, rank.comm, rank.device.stream));
+                    ok!(ncclRecv(buffer.at(1), 1, Type::U8 as i32, other, rank.comm, rank.device.stream));
+                });
+                rank.device.synchronize();
+                assert_eq!(rank.async_error(), SUCCESS);
+                fs::write(format!("fine {}", seat.index), "").unwrap();
+                await_file(&format!("fine {other}"));
+                let how = if exits { "rank 0 exited" } else { "rank 0 destroyed" };
+                assert_failure(attempt(&rank, all_reduce()), REMOTE_ERROR, &[how, "call 2"]);
+            });
+        }
+    }
+
+    fn a_mismatched_call_is_named_on_every_rank(executor) {
+        let usual = all_reduce();
+        let cases = [
+            (Case { count: 1000, ..usual }, "count is 1000 on rank 2, but 1024"),
+            (Case { data_type: Type::I32, ..usual }, "type is i32 on rank 2, but f32"),
+            (Case { op: Op::Max, ..usual }, "operator is max on rank 2, but sum"),
+            (Case::new(Collective::AllGather), "collective is allgather on rank 2, but allreduce"),
+        ];
+        for (odd, words) in cases.into_iter().take(executor.choose(4, 1)) {
+            job(executor, &[4]).launch(|seat| {
+                let rank = Rank::join(seat);
+                usual.run(&rank);
+                let calls = [usual, odd].map(|case| case.prepare(&rank));
+                seat.barrier();
+                // The usual call is the majority's only once two ranks have made it.
+                thread::sleep(Duration::from_millis(if seat.index == 2 { 300 } else { 0 }));
+                calls[usize::from(seat.index == 2)].try_issue();
+                rank.device.synchronize();
+                assert_failure(await_error(&rank), INVALID_USAGE, &["call 2"]);
+                assert_failure(calls[0].try_issue(), INVALID_USAGE, &[words]);
+                seat.barrier();
+            });
+        }
+    }
+
+    fn two_roots_that_never_stall_are_found(executor) {
+        job(executor, &[2]).launch(|seat| {
+            let rank = Rank::join(seat);
+            let case = Case { count: 4, root: seat.index, ..Case::new(Collective::Broadcast) };
+            assert_failure(attempt(&rank, case), INVALID_USAGE, &["call 1", "root is 1 on rank 1, but 0 on rank 0"]);
+        });
+    }
+
+    fn a_timeout_says_who_is_waited_for(executor) {
+        job(executor, &[3]).launch(|seat| {
+            let id = seat.unique_id();
+            // SAFETY: no other thread reads the environment yet.
+            unsafe { std::env::set_var("OXCCL_TIMEOUT", "3") };
+            let mut comm = null_mut();
+            ok!(ncclCommInitRank(&mut comm, 3, id, seat.index as i32));
+            let rank = Rank::at(seat, comm);
+            let code = if seat.index == 1 { await_error(&rank) } else { attempt(&rank, all_reduce()) };
+            assert_failure(code, TIMEOUT, &["OXCCL_TIMEOUT", "waiting for rank 1", "rank 1 is idle"]);
+        });
+    }
+}
+
+#[test]
+fn survivors_on_other_hosts_hear_of_a_killed_rank_zero() {
+    lose_a_rank_and_shrink(job(Executor::Host, &[2, 1, 3]), 0);
+}
+
+#[test]
+fn a_forked_child_neither_hides_a_death_nor_is_one() {
+    job(Executor::Host, &[1, 1]).losing(1).launch(|seat| {
+        let rank = Rank::join(seat);
+        // SAFETY: one child exits and is waited for. The other sleeps until the job's group is ended.
+        unsafe {
+            match libc::fork() {
+                0 => libc::exit(0),
+                child => libc::waitpid(child, &mut 0, 0),
+            };
+            if seat.index == 1 && libc::fork() == 0 {
+                libc::sleep(100);
+                libc::_exit(0);
+            }
+        }
+        thread::sleep(Duration::from_millis(700));
+        all_reduce().run(&rank);
+        seat.barrier();
+        if seat.index == 1 {
+            Seat::die();
+        }
+        assert_failure(await_error(&rank), REMOTE_ERROR, &["rank 1 has died"]);
+    });
+}
+
+#[test]
+fn a_stopped_rank_is_not_dead() {
+    job(Executor::Host, &[1, 2]).env("OXCCL_HOST_TIMEOUT", "1").launch(|seat| {
+        let (rank, processes) = (Rank::join(seat), process_ids(seat));
+        if seat.index == 1 {
+            signal(processes[0], libc::SIGSTOP);
+            thread::sleep(Duration::from_secs(4));
+            signal(processes[0], libc::SIGCONT);
+        }
+        all_reduce().run(&rank);
+        rank.destroy();
+    });
+}
+
+#[test]
+fn a_host_that_falls_silent_is_lost_on_both_sides() {
+    job(Executor::Host, &[2, 2]).in_namespaces().env("OXCCL_HOST_TIMEOUT", "2").launch(|seat| {
+        let rank = Rank::join(seat);
+        seat.barrier();
+        if seat.index == 3 {
+            assert!(ip("link set cable0 down").status().unwrap().success());
+        }
+        assert_failure(
+            await_error(&rank),
+            REMOTE_ERROR,
+            &["is lost", "10.0.0.", "OXCCL_HOST_TIMEOUT"],
+        );
+        seat.barrier();
+    });
+}
+
+#[test]
+fn status_singles_out_the_rank_that_skipped_a_call() {
+    job(Executor::Host, &[2, 2]).launch(|seat| {
+        let (rank, processes) = (Rank::join(seat), process_ids(seat));
+        (0..49).for_each(|_| Case { count: 8, ..all_reduce() }.run(&rank));
+        if seat.index == 3 {
+            let status = |extra: &[&str]| {
+                let mut command = Command::new(built("oxccl"));
+                let output =
+                    command.args(["status", &processes[0].to_string()]).args(extra).output();
+                String::from_utf8(output.unwrap().stdout).unwrap()
+            };
+            while !status(&[]).contains("ranks [0-2] are in call 50 (allreduce of 1024 f32)") {
+                thread::sleep(Duration::from_millis(20));
+            }
+            let (table, json) = (status(&[]), status(&["--json"]));
+            let row = table.lines().find(|row| row.contains("straggler")).unwrap();
+            let start = ["3", "host1", &processes[3].to_string(), "49", "49"];
+            assert!(row.split_whitespace().take(5).eq(start), "{table}");
+            assert!(
+                json.contains(r#""stragglers":[3]"#) && json.contains(r#""started":50"#),
+                "{json}"
+            );
+        }
+        all_reduce().run(&rank);
+        rank.destroy();
+    });
+}

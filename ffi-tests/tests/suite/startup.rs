@@ -1,0 +1,261 @@
+//! How ranks find each other: ids, `NCCL_COMM_ID`, interfaces, strangers, and inits that fail.
+
+use std::io::Write;
+use std::net::{TcpListener, TcpStream};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::ptr::{null, null_mut};
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use oxccl_ffi_tests::api::*;
+use oxccl_ffi_tests::namespaces::ip;
+use oxccl_ffi_tests::*;
+
+fn job(hosts: &[usize]) -> Job {
+    Job::new(Executor::Host, hosts.iter().sum()).hosts(hosts).deadline(Duration::from_secs(60))
+}
+
+fn set(name: &str, value: &str) {
+    // SAFETY: the rank is a process of its own, and has started no thread that reads these.
+    unsafe { env::set_var(name, value) };
+}
+
+fn try_init(seat: &Seat, id: UniqueId) -> Code {
+    call!(ncclCommInitRank(&mut null_mut(), seat.ranks as i32, id, seat.index as i32))
+}
+
+fn use_and_destroy(seat: &Seat, comm: Comm) {
+    let (mut index, mut ranks) = (0, 0);
+    ok!(ncclCommUserRank(comm, &mut index));
+    ok!(ncclCommCount(comm, &mut ranks));
+    let rank = Rank { index: index as usize, ranks: ranks as usize, comm, device: seat.device };
+    Case::new(Collective::AllReduce).run(&rank);
+    rank.destroy();
+}
+
+fn init_and_use(seat: &Seat, id: UniqueId, ranks: usize) {
+    let mut comm = null_mut();
+    ok!(ncclCommInitRank(&mut comm, ranks as i32, id, seat.index as i32));
+    use_and_destroy(seat, comm);
+}
+
+/// The same on all ranks.
+fn free_port(seat: &Seat) -> u16 {
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    u16::from_ne_bytes(seat.exchange(&port.to_ne_bytes())[0][..].try_into().unwrap())
+}
+
+fn threads() -> usize {
+    fs::read_dir("/proc/self/task").unwrap().count()
+}
+
+#[test]
+fn the_maker_of_an_id_need_not_be_a_rank_and_its_thread_ends() {
+    job(&[1, 2, 1]).launch(|seat| {
+        let before = threads();
+        let own = if seat.index == 3 { unique_id().0.to_vec() } else { Vec::new() };
+        let id = UniqueId(seat.exchange(&own).swap_remove(3).try_into().unwrap());
+        if seat.index < 3 {
+            init_and_use(seat, id, 3);
+        }
+        while threads() > before {
+            thread::sleep(Duration::from_millis(1));
+        }
+        seat.barrier();
+        assert_failure(
+            try_init(seat, id),
+            REMOTE_ERROR,
+            &["made the unique id", "serves one init"],
+        );
+    });
+}
+
+#[test]
+fn ranks_meet_at_a_fixed_address_again_and_again() {
+    for (root, secret) in [("127.0.0.1", "sesame"), ("localhost", "")] {
+        let outcome = job(&[2, 1]).env("OXCCL_SECRET", secret).launch(|seat| {
+            set("NCCL_COMM_ID", &format!("{root}:{}", free_port(seat)));
+            if seat.index == 0 {
+                thread::sleep(Duration::from_millis(200));
+            }
+            (0..3).for_each(|_| init_and_use(seat, unique_id(), seat.ranks));
+        });
+        let warned = outcome.map(|outcome| outcome.output.contains("OXCCL_SECRET is not"));
+        assert!(warned.is_none_or(|warned| warned == secret.is_empty()));
+    }
+}
+
+#[test]
+fn ranks_meet_over_ipv6() {
+    if TcpListener::bind("[::1]:0").is_err() {
+        return skip("this machine has no IPv6 loopback");
+    }
+    job(&[2, 2])
+        .env("NCCL_SOCKET_FAMILY", "AF_INET6")
+        .run(|rank| Case::new(Collective::AllReduce).run(rank));
+}
+
+#[test]
+fn a_rank_with_another_secret_is_told_so_and_harms_nobody() {
+    job(&[1, 1, 1]).launch(|seat| {
+        set("NCCL_COMM_ID", &format!("127.0.0.1:{}", free_port(seat)));
+        set("OXCCL_SECRET", ["sesame", "sesame", "barley"][seat.index]);
+        if seat.index == 2 {
+            let code = call!(ncclCommInitRank(&mut null_mut(), 2, unique_id(), 1));
+            assert_failure(code, INVALID_USAGE, &["another secret", "OXCCL_SECRET"]);
+            return fs::write("refused", "").unwrap();
+        }
+        while seat.index == 1 && !fs::exists("refused").unwrap() {
+            thread::sleep(Duration::from_millis(2));
+        }
+        init_and_use(seat, unique_id(), 2);
+    });
+}
+
+/// The name of this process's Unix socket.
+fn own_socket() -> SocketAddr {
+    let start = format!("oxccl-control-{:06x}", std::process::id());
+    let table = fs::read_to_string("/proc/net/unix").unwrap();
+    let name = table.split(['@', '\n']).find(|word| word.starts_with(&start)).unwrap();
+    SocketAddr::from_abstract_name(name).unwrap()
+}
+
+#[test]
+fn strangers_delay_nobody_and_few_are_kept() {
+    job(&[2, 2]).launch(|seat| {
+        let port = free_port(seat);
+        let descriptors = || fs::read_dir("/proc/self/fd").unwrap().count();
+        if seat.index == 0 {
+            set("OXCCL_PORT_RANGE", &format!("{port}-{port}"));
+        }
+        let id = seat.unique_id();
+        let mut strangers: Vec<Box<dyn Write>> = Vec::new();
+        if seat.index == 0 {
+            let (before, socket) = (descriptors(), own_socket());
+            for says in [&b""[..], b"abc", &[0xa5; 4096], b"GET / HTTP/1.1\r\n\r\n"].repeat(50) {
+                strangers.push(Box::new(TcpStream::connect(("127.0.0.1", port)).unwrap()));
+                strangers.push(Box::new(UnixStream::connect_addr(&socket).unwrap()));
+                strangers.iter_mut().rev().take(2).for_each(|stranger| _ = stranger.write(says));
+                drop(TcpStream::connect(("127.0.0.1", port)));
+            }
+            assert!(descriptors() < before + strangers.len() + 40);
+            // The network's own listeners need more ports.
+            set("OXCCL_PORT_RANGE", "");
+        }
+        seat.barrier();
+        // Shorter than the time after which a stranger is dropped in any case.
+        set("OXCCL_TIMEOUT", "8");
+        init_and_use(seat, id, 4);
+    });
+}
+
+#[test]
+fn a_bad_interface_on_one_rank_fails_all() {
+    job(&[1, 2]).launch(|seat| {
+        let id = seat.unique_id();
+        if seat.index == 2 {
+            set("NCCL_SOCKET_IFNAME", "nosuch0");
+            assert_failure(
+                call!(ncclGetUniqueId(&mut UniqueId([0; 128]))),
+                INVALID_USAGE,
+                &["nosuch0"],
+            );
+        }
+        let code = if seat.index == 2 { INVALID_USAGE } else { REMOTE_ERROR };
+        assert_failure(try_init(seat, id), code, &["NCCL_SOCKET_IFNAME=nosuch0", "127.0.0.1"]);
+    });
+}
+
+#[test]
+fn a_root_that_never_listens_is_named_with_its_address() {
+    job(&[1]).env("OXCCL_TIMEOUT", "0.3").env("OXCCL_SECRET", "sesame").launch(|seat| {
+        let root = format!("127.0.0.1:{}", free_port(seat));
+        set("NCCL_COMM_ID", &root);
+        let code = call!(ncclCommInitRank(&mut null_mut(), 2, unique_id(), 1));
+        assert_failure(code, TIMEOUT, &["rank 0 did not join", &root, "refused"]);
+    });
+}
+
+#[test]
+fn one_host_needs_no_network_and_two_say_that_they_do() {
+    job(&[2, 1]).in_namespaces().launch(|seat| {
+        if seat.index != 1 {
+            for interface in ["lo", "cable0"] {
+                assert!(ip(&format!("address flush dev {interface}")).status().unwrap().success());
+            }
+        }
+        set("NCCL_SOCKET_IFNAME", "");
+        seat.barrier();
+        let (first, second) = (seat.unique_id(), seat.unique_id());
+        if seat.index < 2 {
+            init_and_use(seat, first, 2);
+            set("NCCL_HOSTID", &seat.index.to_string());
+            let code = call!(ncclCommInitRank(&mut null_mut(), 2, second, seat.index as i32));
+            assert_failure(code, SYSTEM_ERROR, &["ranks [0, 1] have no network interface"]);
+        }
+    });
+}
+
+#[test]
+fn a_rank_that_exits_while_it_waits_fails_the_rest() {
+    for (leaver, words) in [(1, "rank 1"), (0, "made the unique id")] {
+        job(&[2, 1]).losing(leaver).launch(|seat| {
+            let (id, flag) = (seat.unique_id(), "it is gone");
+            if seat.index == leaver {
+                thread::spawn(move || {
+                    thread::sleep(Duration::from_millis(500));
+                    fs::write(flag, "").unwrap();
+                    Seat::die()
+                });
+            }
+            while seat.index == 2 && !fs::exists(flag).unwrap() {
+                thread::sleep(Duration::from_millis(200));
+            }
+            thread::sleep(Duration::from_millis(if seat.index == 2 { 100 } else { 0 }));
+            assert_failure(try_init(seat, id), REMOTE_ERROR, &[words]);
+        });
+    }
+}
+
+#[test]
+fn children_span_hosts() {
+    job(&[2, 2, 1]).launch(|seat| {
+        let (mut id, index) = (seat.unique_id(), seat.index as i32);
+        let (mut parent, mut child) = (null_mut(), null_mut());
+        if index < 4 {
+            ok!(ncclCommInitRank(&mut parent, 4, id, index));
+            ok!(ncclCommSplit(parent, index % 2, -index, &mut child, null()));
+            use_and_destroy(seat, child);
+            if index > 0 {
+                ok!(ncclCommShrink(parent, &0, 1, &mut child, null(), 0));
+                use_and_destroy(seat, child);
+            }
+            ok!(ncclCommGetUniqueId(parent, &mut id));
+        }
+        let id = UniqueId(seat.exchange(&id.0).swap_remove(3).try_into().unwrap());
+        ok!(ncclCommGrow(parent, 5, &id, if index < 4 { -1 } else { 4 }, &mut child, null()));
+        use_and_destroy(seat, child);
+        ok!(ncclCommDestroy(parent));
+    });
+}
+
+#[test]
+fn the_control_thread_takes_no_signal_and_goes_with_the_last_communicator() {
+    job(&[1, 1]).launch(|seat| {
+        let before = threads();
+        let rank = Rank::join(seat);
+        let tasks = fs::read_dir("/proc/self/task").unwrap().map(|task| task.unwrap().path());
+        let states = tasks.filter_map(|task| fs::read_to_string(task.join("status")).ok());
+        let ours: Vec<_> = states.filter(|state| state.contains("oxccl-control")).collect();
+        assert!(ours.len() == 1 && ours[0].contains("SigBlk:\tfffffffe7ffbfeff"), "{ours:?}");
+
+        let inherited = std::process::Command::new("ls").args(["-l", "/proc/self/fd"]).output();
+        let inherited = String::from_utf8(inherited.unwrap().stdout).unwrap();
+        assert!(!inherited.contains("socket:") && !inherited.contains("anon_inode"), "{inherited}");
+        rank.destroy();
+        while threads() > before {
+            thread::sleep(Duration::from_millis(1));
+        }
+    });
+}

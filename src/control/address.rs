@@ -1,0 +1,64 @@
+//! Where ranks can be reached.
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use super::hosts::{HostId, Hosts};
+
+/// A process's listeners, which all its communicators share.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Address {
+    pub host: HostId,
+    /// Random. It names the process's Unix socket.
+    pub process: u64,
+    /// None on a machine with no usable network.
+    pub tcp: Option<SocketAddr>,
+}
+
+/// One rank, or one root, within its process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Contact {
+    pub address: Address,
+    /// Sent ahead of the challenge, to say whose key is meant. It is no secret.
+    pub tag: u64,
+}
+
+/// All ranks of a communicator.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(from = "Vec<Contact>", into = "Vec<Contact>")]
+pub struct Roster {
+    contacts: Vec<Contact>,
+    hosts: Hosts,
+}
+
+impl Roster {
+    pub fn ranks(&self) -> u32 {
+        self.contacts.len() as u32
+    }
+
+    pub fn contact(&self, rank: u32) -> Contact {
+        self.contacts[rank as usize]
+    }
+
+    pub fn hosts(&self) -> &Hosts {
+        &self.hosts
+    }
+
+    /// Differs between any two communicators, even if `NCCL_COMM_ID` gave them one id.
+    pub fn nonce(&self) -> [u8; 8] {
+        self.contacts[0].tag.to_le_bytes()
+    }
+}
+
+impl From<Vec<Contact>> for Roster {
+    fn from(contacts: Vec<Contact>) -> Self {
+        Self { hosts: Hosts::new(contacts.iter().map(|contact| contact.address.host)), contacts }
+    }
+}
+
+impl From<Roster> for Vec<Contact> {
+    fn from(roster: Roster) -> Self {
+        roster.contacts
+    }
+}

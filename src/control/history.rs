@@ -1,0 +1,312 @@
+//! What a rank has started and finished. Its calls write here, and the control thread reads.
+//!
+//! Writers hold the communicator's lock, so plain stores do. Unless a comment says otherwise, each
+//! word is a whole message and is accessed relaxed.
+
+use std::fmt;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use oxccl_plan::Collective;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::arithmetic::DataType;
+
+/// How many of the latest collectives can be compared and named.
+pub const WINDOW: u64 = 1024;
+const OPERATORS: [&str; 6] = ["sum", "prod", "max", "min", "avg", "a pre-multiplied sum"];
+
+/// The arguments of a collective on which ranks must agree.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Signature {
+    count: u64,
+    /// From the lowest: a byte each for collective, type and operator, one spare, and the root.
+    packed: u64,
+}
+
+impl Signature {
+    fn byte(self, place: usize) -> usize {
+        self.packed.to_le_bytes()[place].into()
+    }
+
+    fn collective(self) -> Collective {
+        let is_meant = |collective: &Collective| *collective as usize == self.byte(0);
+        Collective::ALL.into_iter().find(is_meant).unwrap_or(Collective::Custom)
+    }
+
+    fn data_type(self) -> DataType {
+        DataType::ALL.get(self.byte(1)).copied().unwrap_or(DataType::U8)
+    }
+
+    fn type_name(self) -> String {
+        format!("{:?}", self.data_type()).to_lowercase()
+    }
+
+    fn operator(self) -> &'static str {
+        OPERATORS[self.byte(2).min(OPERATORS.len() - 1)]
+    }
+
+    /// The first field in which the two must agree and do not, with both its values.
+    pub fn difference(self, other: Self) -> Option<(&'static str, [String; 2])> {
+        let both = |field: fn(Self) -> String| [field(self), field(other)];
+        let bytes = |call: Self| call.count.wrapping_mul(call.data_type().bytes() as u64);
+        // Without a reduction, only the bytes count.
+        let reduces = self.collective().reduces();
+        let is_typed = reduces || bytes(self) != bytes(other);
+        let fields = [
+            (true, "collective", both(|call| call.collective().to_string())),
+            (is_typed, "type", both(Self::type_name)),
+            (is_typed, "count", both(|call| call.count.to_string())),
+            (reduces, "operator", both(|call| call.operator().into())),
+            (true, "root", both(|call| (call.packed >> 32).to_string())),
+        ];
+        let differing = fields.into_iter().find(|(counts, _, [a, b])| *counts && a != b);
+        differing.map(|(_, name, values)| (name, values))
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} of {} {}", self.collective(), self.count, self.type_name())
+    }
+}
+
+/// A collective, ready to be recorded.
+#[derive(Clone, Copy, Debug)]
+pub struct Call {
+    signature: Signature,
+    fingerprint: u32,
+}
+
+impl Call {
+    /// `operator` is an `ncclRedOp_t`. Calls match exactly if their fingerprints do.
+    #[inline]
+    pub fn new(
+        collective: Collective,
+        count: usize,
+        data_type: DataType,
+        operator: u32,
+        root: u32,
+        fingerprint: u32,
+    ) -> Self {
+        let packed = collective as u64
+            | (data_type as u64) << 8
+            | u64::from(operator.min(0xff)) << 16
+            | u64::from(root) << 32;
+        Self { signature: Signature { count: count as u64, packed }, fingerprint }
+    }
+}
+
+/// A recorded collective.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Entry {
+    /// From 1.
+    pub number: u64,
+    pub signature: Signature,
+    /// Of this call and all before it.
+    pub digest: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    pub started: u64,
+    pub finished: u64,
+}
+
+impl Progress {
+    pub fn is_busy(self) -> bool {
+        self.started > self.finished
+    }
+}
+
+#[derive(Default)]
+struct Counter {
+    started: AtomicU64,
+    finished: AtomicU64,
+}
+
+impl Counter {
+    fn read(&self) -> Progress {
+        let finished = self.finished.load(Relaxed);
+        // Acquire: pairs with the store that counts a call, for what was recorded of it.
+        Progress { started: self.started.load(Acquire), finished }
+    }
+}
+
+/// The sends to and receives from one rank.
+#[derive(Default)]
+struct Traffic {
+    count: AtomicU64,
+    /// The number of the last among the transfers with all ranks.
+    last: AtomicU64,
+}
+
+type Probe = Box<dyn Fn() -> bool + Send>;
+
+#[derive(Default)]
+pub struct History {
+    ranks: u32,
+    calls: Counter,
+    transfers: Counter,
+    /// Count, packed fields and digest.
+    slots: OnceLock<Box<[[AtomicU64; 3]; WINDOW as usize]>>,
+    traffic: OnceLock<Box<[Traffic]>>,
+    is_incomparable: AtomicBool,
+    is_idle: Mutex<Option<Probe>>,
+}
+
+impl History {
+    pub fn new(ranks: u32) -> Self {
+        Self { ranks, ..Self::default() }
+    }
+
+    #[inline]
+    pub fn start(&self, Call { signature, fingerprint }: Call) {
+        let slots =
+            self.slots.get_or_init(|| Box::new([const { [const { AtomicU64::new(0) }; 3] }; _]));
+        let earlier = self.calls.started.load(Relaxed);
+        let before = slots[(earlier % WINDOW) as usize][2].load(Relaxed);
+        let digest =
+            (before.rotate_left(23) ^ u64::from(fingerprint)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let slot = &slots[((earlier + 1) % WINDOW) as usize];
+        // Release: a reader that meets this call in an old one's slot also sees that count.
+        for (word, value) in slot.iter().zip([signature.count, signature.packed, digest]) {
+            word.store(value, Release);
+        }
+        // Release: the slot precedes its count.
+        self.calls.started.store(earlier + 1, Release);
+    }
+
+    pub fn start_transfer(&self, peer: u32) {
+        let all =
+            self.traffic.get_or_init(|| (0..self.ranks).map(|_| Traffic::default()).collect());
+        let (traffic, number) = (&all[peer as usize], self.transfers.started.load(Relaxed) + 1);
+        traffic.last.store(number, Relaxed);
+        // Release: a reader never counts this transfer as finished by the number of the one before.
+        traffic.count.store(traffic.count.load(Relaxed) + 1, Release);
+        self.transfers.started.store(number, Release);
+    }
+
+    /// All that was started has finished.
+    #[inline]
+    pub fn finish(&self) {
+        for counter in [&self.calls, &self.transfers] {
+            counter.finished.store(counter.started.load(Relaxed), Relaxed);
+        }
+    }
+
+    /// For work that ends in the background, and is recorded once it is under way. `is_idle` says
+    /// whether all of it has ended, and must not block.
+    pub fn finish_when(&self, is_idle: impl Fn() -> bool + Send + 'static) {
+        *self.is_idle.lock() = Some(Box::new(is_idle));
+    }
+
+    /// Outstanding work is about to be cut short, so its end must not count as finishing.
+    pub fn interrupt(&self) {
+        self.refresh();
+        self.is_idle.lock().take();
+    }
+
+    /// A graph replays calls unseen, so from now on counts say nothing about other ranks' counts.
+    pub fn give_up_comparing(&self) {
+        self.is_incomparable.store(true, Relaxed);
+    }
+
+    /// Ask after reading a count: this is set before the call that it concerns is counted.
+    pub(super) fn is_comparable(&self) -> bool {
+        !self.is_incomparable.load(Relaxed)
+    }
+
+    fn refresh(&self) {
+        let probe = self.is_idle.lock();
+        let started =
+            [&self.calls, &self.transfers].map(|counter| (counter, counter.read().started));
+        if probe.as_ref().is_some_and(|is_idle| is_idle()) {
+            started
+                .iter()
+                .for_each(|(counter, count)| _ = counter.finished.fetch_max(*count, Relaxed));
+        }
+    }
+
+    /// Of collectives, and of sends and receives.
+    pub(super) fn progress(&self) -> [Progress; 2] {
+        self.refresh();
+        [self.calls.read(), self.transfers.read()]
+    }
+
+    /// Of the transfers with `peer`. If the last is unfinished, the others count as finished.
+    pub(super) fn progress_with(&self, peer: u32) -> Progress {
+        let Some(traffic) = self.traffic.get().and_then(|all| all.get(peer as usize)) else {
+            return Progress::default();
+        };
+        // Acquire: see `start_transfer`.
+        let started = traffic.count.load(Acquire);
+        let is_busy = traffic.last.load(Relaxed) > self.transfers.finished.load(Relaxed);
+        Progress { started, finished: started.saturating_sub(is_busy.into()) }
+    }
+
+    /// `None` before that call has started, and once it has left the window.
+    pub(super) fn entry(&self, number: u64) -> Option<Entry> {
+        if !(1..=self.calls.read().started).contains(&number) {
+            return None;
+        }
+        let slot = &self.slots.get()?[(number % WINDOW) as usize];
+        // Acquire: the count below is read afterwards, and shows whether the slot was reused.
+        let [count, packed, digest] = slot.each_ref().map(|word| word.load(Acquire));
+        let is_intact = self.calls.read().started + 1 < number + WINDOW;
+        is_intact.then_some(Entry { number, signature: Signature { count, packed }, digest })
+    }
+
+    pub(super) fn last(&self) -> Option<Entry> {
+        self.entry(self.calls.read().started)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use Collective::{AllGather, AllReduce, Broadcast};
+
+    fn call(
+        collective: Collective,
+        count: usize,
+        kind: DataType,
+        operator: u32,
+        root: u32,
+    ) -> Call {
+        Call::new(collective, count, kind, operator, root, count as u32)
+    }
+
+    #[test]
+    fn only_fields_that_matter_differ() {
+        let differ = |a: Call, b: Call| {
+            a.signature.difference(b.signature).map(|(name, [a, b])| format!("{name} {a} {b}"))
+        };
+        let sum = call(AllReduce, 8, DataType::F32, 0, 0);
+        assert_eq!(differ(sum, call(AllReduce, 8, DataType::I32, 0, 0)).unwrap(), "type f32 i32");
+        assert_eq!(
+            differ(sum, call(AllReduce, 8, DataType::F32, 2, 0)).unwrap(),
+            "operator sum max"
+        );
+        let bytes = call(AllGather, 32, DataType::U8, 0, 0);
+        assert_eq!(differ(bytes, call(AllGather, 8, DataType::F32, 0, 0)), None);
+        assert_eq!(differ(bytes, call(AllGather, 8, DataType::U8, 0, 0)).unwrap(), "count 32 8");
+        let from = |root| call(Broadcast, 1, DataType::U8, 0, root);
+        assert_eq!(differ(from(0), from(70_000)).unwrap(), "root 0 70000");
+    }
+
+    #[test]
+    fn a_difference_outlasts_the_window() {
+        let [a, b] = [1, 2].map(|first| {
+            let history = History::new(2);
+            for count in [first].into_iter().chain([5; 2 * WINDOW as usize]) {
+                history.start(call(AllReduce, count, DataType::F32, 0, 0));
+            }
+            history
+        });
+        assert_ne!(a.last().unwrap().digest, b.last().unwrap().digest);
+        assert!(a.entry(1).is_none() && a.entry(2 * WINDOW + 2).is_none());
+    }
+}

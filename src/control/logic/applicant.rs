@@ -1,0 +1,230 @@
+//! A rank from its first word with the root until it knows all addresses.
+
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::member::Member;
+use super::{
+    Actor, CheckIn, Closure, ClosureKind, Event, Line, Message, Notice, Request, World, earliest,
+};
+use crate::control::address::Contact;
+use crate::error::{Code, Error};
+
+/// Ranks outwait the root by this, so that its account of who is missing reaches them.
+const ROOT_GRACE: Duration = Duration::from_secs(4);
+/// How long a rank that gives up tries to say so.
+const WITHDRAWAL_PATIENCE: Duration = Duration::from_millis(300);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RootKind {
+    /// It has been there since the id was made.
+    Running,
+    /// Rank 0 starts it, in a process that is known to have been listening.
+    InKnownProcess,
+    /// Rank 0 starts it at an agreed address, and may itself not have started yet.
+    AtFixedAddress,
+}
+
+#[derive(Clone)]
+pub struct Terms {
+    pub root: Contact,
+    pub root_kind: RootKind,
+    pub check_in: CheckIn,
+    /// How `oxccl status` shows the rank.
+    pub host_name: String,
+    pub process_id: u32,
+}
+
+/// One rank of one communicator. It starts with its first event.
+pub struct Node(Stage);
+
+enum Stage {
+    Applicant(Box<Applicant>),
+    Member(Box<Member>),
+}
+
+impl Node {
+    pub fn new(terms: Terms, now: Instant) -> Self {
+        Self(Stage::Applicant(Box::new(Applicant {
+            deadline: now + terms.check_in.timeout,
+            terms,
+            since: now,
+            line: None,
+            dial_at: Some(now),
+            is_checked_in: false,
+            last_closure: None,
+            early: Vec::new(),
+            is_withdrawing: false,
+            is_done: false,
+        })))
+    }
+}
+
+impl Actor for Node {
+    fn handle(&mut self, event: Event, world: &mut World) {
+        match (&mut self.0, event) {
+            (Stage::Member(member), event) => member.handle(event, world),
+            (
+                Stage::Applicant(applicant),
+                Event::Received(line, Message::Welcome { rank, roster }),
+            ) if rank < roster.ranks() && !applicant.is_withdrawing => {
+                applicant.line.into_iter().for_each(|line| world.close(line));
+                let mut member = Member::new(&applicant.terms, rank, roster, line, world);
+                applicant.early.drain(..).for_each(|event| member.handle(event, world));
+                self.0 = Stage::Member(Box::new(member));
+            }
+            (Stage::Applicant(applicant), event) => applicant.handle(event, world),
+        }
+    }
+
+    fn wake_at(&self) -> Option<Instant> {
+        match &self.0 {
+            Stage::Applicant(applicant) => earliest([applicant.dial_at, Some(applicant.deadline)]),
+            Stage::Member(member) => member.wake_at(),
+        }
+    }
+
+    fn is_done(&self) -> bool {
+        match &self.0 {
+            Stage::Applicant(applicant) => applicant.is_done,
+            Stage::Member(member) => member.is_done(),
+        }
+    }
+}
+
+struct Applicant {
+    terms: Terms,
+    since: Instant,
+    deadline: Instant,
+    /// To the root.
+    line: Option<Line>,
+    dial_at: Option<Instant>,
+    is_checked_in: bool,
+    last_closure: Option<Closure>,
+    /// From members that were welcomed sooner.
+    early: Vec<Event>,
+    is_withdrawing: bool,
+    is_done: bool,
+}
+
+impl Applicant {
+    fn handle(&mut self, event: Event, world: &mut World) {
+        match event {
+            Event::Received(line, Message::Refusal(error)) => {
+                world.close(line);
+                self.fail(error, world);
+            }
+            Event::Received(line, _) if self.line == Some(line) => {
+                world.close(line);
+                self.acknowledged(world);
+            }
+            Event::Received(line, Message::Welcome { .. }) => world.close(line),
+            Event::Closed(line, closure) if self.line == Some(line) => {
+                self.lost_root(closure, world)
+            }
+            Event::Received(..) | Event::Closed(..) => self.early.push(event),
+            Event::Asked(Request::GiveUp(error)) => self.withdraw(error, world),
+            Event::Asked(Request::Leave(_)) => {
+                self.withdraw(Error::new(Code::Remote, "it has exited or given up"), world);
+            }
+            Event::Starved(cause) => self.fail(Error::new(Code::System, cause), world),
+            Event::Asked(_) | Event::Tick => {}
+        }
+        if self.deadline <= world.now {
+            self.fail(self.overdue(), world);
+        }
+        if !self.is_done && self.dial_at.take_if(|at| *at <= world.now).is_some() {
+            let message = match self.is_checked_in {
+                true => Message::Ping,
+                false => Message::CheckIn(self.terms.check_in.clone()),
+            };
+            self.line = Some(world.dial(self.terms.root, message));
+        }
+    }
+
+    fn acknowledged(&mut self, world: &World) {
+        self.is_done |= self.is_withdrawing;
+        if !std::mem::replace(&mut self.is_checked_in, true) {
+            self.deadline = world.after(self.terms.check_in.timeout + ROOT_GRACE);
+        }
+        (self.line, self.dial_at) = (None, Some(world.after(self.longest_pause())));
+    }
+
+    /// Keeps the root's load under a thousand connections a second.
+    fn longest_pause(&self) -> Duration {
+        Duration::from_millis(500 + u64::from(self.terms.check_in.ranks.min(10_000)))
+    }
+
+    fn lost_root(&mut self, closure: Closure, world: &mut World) {
+        use {ClosureKind::*, RootKind::*};
+
+        self.line = None;
+        let may_yet_come = match (self.terms.root_kind, closure.kind) {
+            _ if self.is_withdrawing => false,
+            // The next attempt shows what has become of it.
+            (_, Ended) => true,
+            _ if self.is_checked_in => false,
+            (InKnownProcess, Unknown) | (AtFixedAddress, Unknown | Refused | Unreachable) => true,
+            _ => false,
+        };
+        if may_yet_come {
+            let pause = ((world.now - self.since) / 8)
+                .clamp(Duration::from_millis(1), self.longest_pause());
+            (self.dial_at, self.last_closure) = (Some(world.after(pause)), Some(closure));
+            return;
+        }
+        let code = match closure.kind {
+            Denied => Code::InvalidUsage,
+            Starved | Unreachable => Code::System,
+            Ended | Refused | Unknown => Code::Remote,
+        };
+        let mut message = closure.unreached(self.root_name());
+        if self.terms.root_kind == Running && code == Code::Remote && !self.is_checked_in {
+            message += "; an id serves one init, and only while that process lives";
+        }
+        self.fail(Error::new(code, message), world);
+    }
+
+    fn root_name(&self) -> &'static str {
+        match self.terms.root_kind {
+            RootKind::Running => "the process that made the unique id",
+            RootKind::InKnownProcess | RootKind::AtFixedAddress => "rank 0",
+        }
+    }
+
+    fn overdue(&self) -> Error {
+        let (timeout, root) = (self.terms.check_in.timeout, self.root_name());
+        let message = match &self.last_closure {
+            _ if self.is_checked_in => {
+                format!("not all ranks joined within {timeout:?} (OXCCL_TIMEOUT)")
+            }
+            Some(Closure { cause, .. }) => {
+                format!(
+                    "{root} did not join within {timeout:?} (OXCCL_TIMEOUT); it was sought {cause}"
+                )
+            }
+            None => format!("{root} did not answer within {timeout:?} (OXCCL_TIMEOUT)"),
+        };
+        Error::new(Code::Timeout, message)
+    }
+
+    fn fail(&mut self, error: Error, world: &mut World) {
+        if !std::mem::replace(&mut self.is_done, true) {
+            world.notify(Notice::Gathered(Err(error)));
+        }
+    }
+
+    /// Checks in once more, with an excuse.
+    fn withdraw(&mut self, error: Error, world: &mut World) {
+        if std::mem::replace(&mut self.is_withdrawing, true) {
+            return;
+        }
+        let check_in = &mut self.terms.check_in;
+        let excuse = Error::new(Code::Remote, format!("rank {} failed: {error}", check_in.rank));
+        check_in.excuse.get_or_insert(excuse);
+        self.line.take().into_iter().for_each(|line| world.close(line));
+        (self.is_checked_in, self.dial_at) = (false, Some(world.now));
+        self.deadline = world.after(WITHDRAWAL_PATIENCE);
+    }
+}

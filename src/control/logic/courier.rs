@@ -1,0 +1,64 @@
+//! Carries letters straight to their ranks, over lines that last only as long as that takes.
+//!
+//! No third rank is involved, so none can hold a letter up by being stopped or gone.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use super::{Closure, Line, Message, World};
+use crate::control::address::Roster;
+
+const MAX_LINES: usize = 8;
+/// Time for the news to come that a rank which cannot be reached is simply gone.
+const DOUBT: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Courier {
+    waiting: BTreeMap<u32, Vec<Vec<u8>>>,
+    /// At most one for each rank, which keeps its letters in order.
+    under_way: HashMap<Line, u32>,
+    undelivered: VecDeque<(Instant, u32, Closure)>,
+}
+
+impl Courier {
+    pub fn post(&mut self, to: u32, letter: Vec<u8>) {
+        self.waiting.entry(to).or_default().push(letter);
+    }
+
+    pub fn tend(&mut self, from: u32, roster: &Roster, world: &mut World) {
+        while self.under_way.len() < MAX_LINES {
+            // Starting above this rank, so that not all call on the same one first.
+            let mut ranks = self.waiting.range(from..).chain(self.waiting.range(..from));
+            let is_free = |to: &u32| self.under_way.values().all(|busy| busy != to);
+            let Some(to) = ranks.find_map(|(to, _)| is_free(to).then_some(*to)) else { break };
+            let letters = self.waiting.remove(&to).unwrap_or_default();
+            let line = world.dial(roster.contact(to), Message::Letters { from, letters });
+            self.under_way.insert(line, to);
+        }
+    }
+
+    /// Whether the line was the courier's.
+    pub fn delivered(&mut self, line: Line) -> bool {
+        self.under_way.remove(&line).is_some()
+    }
+
+    pub fn lost(&mut self, line: Line, closure: &Closure, world: &World) {
+        if let Some(to) = self.under_way.remove(&line) {
+            self.undelivered.push_back((world.after(DOUBT), to, closure.clone()));
+        }
+    }
+
+    /// A rank that missed a letter a while ago.
+    pub fn next_undelivered(&mut self, world: &World) -> Option<(u32, Closure)> {
+        let is_due = world.has_passed(self.wake_at());
+        is_due.then(|| self.undelivered.pop_front())?.map(|(_, to, closure)| (to, closure))
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.under_way.is_empty()
+    }
+
+    pub fn wake_at(&self) -> Option<Instant> {
+        self.undelivered.front().map(|(at, ..)| *at)
+    }
+}

@@ -1,0 +1,105 @@
+//! Leaving in good order, which fails only the ranks that wait for more than the leaver did.
+
+use std::time::Duration;
+
+use super::Member;
+use crate::control::logic::message::{Fate, News, Record};
+use crate::control::logic::{Event, Manner, Message, World};
+use crate::error::{Code, Error};
+
+/// How long a leaver waits for its last words to be taken.
+const PATIENCE: Duration = Duration::from_millis(300);
+/// Bounds a record, which every rank gets from every other.
+const MAX_RUNS: usize = 64;
+
+impl Member {
+    pub(super) fn leave(&mut self, manner: Manner, world: &mut World) {
+        if let Some(error) = self.watch.take_open_case() {
+            self.fail_everywhere(error, world);
+        }
+        self.end_exchange(Err(gone(self.rank, manner, "during set-up")), world);
+        self.mesh.spread(News::Gone(self.rank, Fate::Left(self.record(manner).into())), None);
+        self.mesh.bid_farewell(world);
+        self.end_at = Some(world.after(PATIENCE));
+        self.wind_down(Event::Tick, world);
+    }
+
+    pub(super) fn wind_down(&mut self, event: Event, world: &mut World) {
+        match event {
+            Event::Received(line, message)
+                if self.mesh.find(line).is_none() || matches!(message, Message::Farewell(_)) =>
+            {
+                self.mesh.remove(line);
+                self.courier.delivered(line);
+                world.close(line);
+            }
+            Event::Closed(line, closure) => {
+                self.mesh.remove(line);
+                self.courier.lost(line, &closure, world);
+            }
+            _ => {}
+        }
+        self.courier.tend(self.rank, &self.roster, world);
+        let is_heard = self.mesh.neighbours.is_empty() && self.courier.is_idle();
+        self.is_done = is_heard || world.has_passed(self.end_at);
+    }
+
+    fn record(&self, manner: Manner) -> Record {
+        let [calls, transfers] = self.history.progress();
+        let peers = if transfers.started == 0 { 0..1 } else { 0..self.roster.ranks() };
+        let mut runs: Vec<_> =
+            peers.map(|peer| (peer, self.history.progress_with(peer).finished)).collect();
+        runs.dedup_by_key(|(_, count)| *count);
+        let is_comparable = self.history.is_comparable();
+        Record {
+            manner,
+            exchanges: self.exchange.completed,
+            was_busy: calls.is_busy() || transfers.is_busy(),
+            calls: is_comparable.then_some(calls.finished),
+            last_call: self.history.last().filter(|_| is_comparable),
+            transfers: (is_comparable && runs.len() <= MAX_RUNS).then_some(runs),
+        }
+    }
+
+    pub(super) fn note_departure(&mut self, rank: u32, record: &Record, world: &World) {
+        self.limit_exchanges(record.exchanges, || gone(rank, record.manner, "during set-up"));
+        self.watch.look_soon(world);
+        self.check_last_call(rank, record);
+    }
+
+    /// The error of a rank whose work needs one that has left.
+    pub(super) fn abandonment(&self) -> Option<Error> {
+        let [calls, transfers] = self.history.progress();
+        if !calls.is_busy() && !transfers.is_busy() {
+            return None;
+        }
+        self.mesh.gone.iter().find_map(|(&rank, fate)| {
+            let Fate::Left(record) = fate else { return None };
+            let between = self.history.progress_with(rank);
+            let own = self.rank;
+            let when = match record.calls.filter(|_| self.history.is_comparable()) {
+                Some(finished) if calls.is_busy() && calls.started > finished => {
+                    format!("without finishing call {}, which rank {own} needs", finished + 1)
+                }
+                Some(_) if between.is_busy() && between.started > transfers_with(record, own)? => {
+                    format!("without matching a send or receive of rank {own}")
+                }
+                None if record.was_busy => "with work outstanding".into(),
+                _ => return None,
+            };
+            Some(gone(rank, record.manner, &when))
+        })
+    }
+}
+
+fn transfers_with(record: &Record, rank: u32) -> Option<u64> {
+    record.transfers.as_ref()?.iter().rfind(|(first, _)| *first <= rank).map(|(_, count)| *count)
+}
+
+fn gone(rank: u32, manner: Manner, when: &str) -> Error {
+    let how = match manner {
+        Manner::Closed => "destroyed or aborted its communicator",
+        Manner::Exited => "exited",
+    };
+    Error::new(Code::Remote, format!("rank {rank} {how} {when}"))
+}

@@ -1,0 +1,333 @@
+//! A rank that knows all addresses: it exchanges, carries mail, and hears of every departure, death
+//! and failure.
+
+mod departure;
+mod watch;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::courier::Courier;
+use super::exchange::{self, Branch, Exchange};
+use super::mesh::Mesh;
+use super::message::{Failure, Fate, News};
+use super::{
+    Closure, ClosureKind, Event, Files, Gathered, Line, Message, Notice, Request, Terms, World,
+    earliest,
+};
+use crate::control::address::Roster;
+use crate::control::{History, RankList};
+use crate::error::{Code, Error};
+use watch::Watch;
+
+/// A rank may end abruptly once its part is done. This lets the others finish theirs.
+const GRACE: Duration = Duration::from_millis(500);
+
+pub struct Member {
+    rank: u32,
+    roster: Arc<Roster>,
+    history: Arc<History>,
+    terms: Terms,
+    /// On rank 0, until all ranks are connected.
+    root: Option<Line>,
+    mesh: Mesh,
+    exchange: Exchange,
+    courier: Courier,
+    watch: Watch,
+    /// How many exchanges can ever complete, and why no more.
+    last_exchange: Option<(u64, Error)>,
+    has_spread_failure: bool,
+    /// The failure to come, once its grace is over.
+    doom: Option<(Instant, Error)>,
+    failure: Option<Error>,
+    /// Set once the rank leaves.
+    end_at: Option<Instant>,
+    is_done: bool,
+}
+
+impl Member {
+    /// The welcome came on `line`.
+    pub fn new(
+        terms: &Terms,
+        rank: u32,
+        roster: Arc<Roster>,
+        line: Line,
+        world: &mut World,
+    ) -> Self {
+        let (hosts, history) = (roster.hosts(), Arc::new(History::new(roster.ranks())));
+        world.notify(Notice::Seated { rank, roster: roster.clone(), history: history.clone() });
+        let mut mesh = Mesh::new(rank, roster.clone());
+        let branch =
+            |line, other| Branch { line, is_on_this_host: hosts.of(other) == hosts.of(rank) };
+        let parent = exchange::parent(hosts, rank).map(|parent| {
+            mesh.answer(line, parent, world);
+            branch(line, parent)
+        });
+        let children = exchange::children(hosts, rank).into_iter().map(|child| {
+            let welcome = Message::Welcome { rank: child, roster: roster.clone() };
+            branch(mesh.dial(child, welcome, world), child)
+        });
+        let exchange = Exchange::new(parent, children.collect());
+        let mut member = Self {
+            rank,
+            roster,
+            history,
+            terms: terms.clone(),
+            root: parent.is_none().then_some(line),
+            mesh,
+            exchange,
+            courier: Courier::default(),
+            watch: Watch::new(world.now),
+            last_exchange: None,
+            has_spread_failure: false,
+            doom: None,
+            failure: None,
+            end_at: None,
+            is_done: false,
+        };
+        member.handle(Event::Asked(Request::Contribute(Vec::new(), Files::new())), world);
+        member
+    }
+
+    pub fn handle(&mut self, event: Event, world: &mut World) {
+        if self.end_at.is_some() {
+            return self.wind_down(event, world);
+        }
+        match event {
+            Event::Received(line, message) => self.receive(line, message, world),
+            Event::Closed(line, closure) => self.lose(line, &closure, world),
+            Event::Asked(Request::Leave(manner)) => return self.leave(manner, world),
+            Event::Asked(request) => self.serve(request, world),
+            Event::Starved(cause) if self.exchange.completed == 0 => {
+                self.fail_everywhere(Error::new(Code::System, cause), world);
+            }
+            Event::Starved(_) | Event::Tick => {}
+        }
+        if let Some((_, error)) = self.doom.take_if(|(at, _)| *at <= world.now) {
+            self.fail(error, world);
+        }
+        self.tend_mail(world);
+        self.keep_watch(world);
+        let is_urgent = self.doom.is_some() || self.failure.is_some() || self.watch.is_polling();
+        self.mesh.tend(is_urgent, world);
+        self.tend_exchange(world);
+    }
+
+    pub fn wake_at(&self) -> Option<Instant> {
+        let doom = self.doom.as_ref().map(|(at, _)| *at);
+        let parts = [self.mesh.wake_at(), self.courier.wake_at(), self.watch_wakes_at(), doom];
+        self.end_at.or(earliest(parts))
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.is_done
+    }
+
+    fn serve(&mut self, request: Request, world: &mut World) {
+        match request {
+            Request::Contribute(value, files) => {
+                self.exchange.add(vec![(self.rank, value)], files);
+                self.exchange.contributed += 1;
+                self.exchange.deadline = Some(world.after(self.terms.check_in.timeout));
+            }
+            Request::Post(to, letter) if to < self.roster.ranks() => self.courier.post(to, letter),
+            Request::Fail(error) => self.fail_everywhere(error, world),
+            Request::GiveUp(error) => {
+                let after_exchanges = Some(self.exchange.completed);
+                let failure = Failure { error: self.quoted(&error), after_exchanges };
+                self.hear(News::Failure(failure.into()), None, world);
+            }
+            Request::Investigate(error) => self.watch.investigate(error, world),
+            Request::Survey => self.watch.want_survey(),
+            Request::Post(..) | Request::Leave(_) => {}
+        }
+    }
+
+    fn receive(&mut self, line: Line, message: Message, world: &mut World) {
+        let (ranks, sender) = (self.roster.ranks(), self.mesh.find(line).map(|other| other.rank));
+        match (message, sender) {
+            (Message::Received, Some(_)) => self.mesh.acknowledged(line),
+            (Message::Up(values, files), Some(_)) => self.exchange.add(values, files),
+            (Message::Down(all), Some(_)) => {
+                let all = self.exchange.complete(all, world);
+                self.end_exchange(Ok(all), world);
+            }
+            (Message::News(news), Some(_)) => {
+                world.send(line, Message::Received);
+                news.into_iter().for_each(|news| self.hear(news, Some(line), world));
+            }
+            (Message::Farewell(news), Some(_)) => {
+                self.mesh.remove(line);
+                world.close(line);
+                news.into_iter().for_each(|news| self.hear(news, None, world));
+            }
+            (Message::Compare(call, digest), Some(_)) => self.compare(line, call, digest, world),
+            (Message::Digests { first, digests }, Some(_)) => self.compared(line, first, &digests),
+            (_, Some(_)) => {}
+            (Message::Hello { rank }, None) if rank < ranks => self.mesh.answer(line, rank, world),
+            (Message::Letters { from, letters }, None) if from < ranks => {
+                letters.into_iter().for_each(|letter| world.notify(Notice::Letter(from, letter)));
+                world.send_and_close(line, Message::Received);
+            }
+            (Message::Refusal(error), None) => {
+                world.close(line);
+                self.announce(error, world);
+            }
+            (_, None) => {
+                self.courier.delivered(line);
+                world.close(line);
+            }
+        }
+    }
+
+    fn lose(&mut self, line: Line, closure: &Closure, world: &mut World) {
+        self.courier.lost(line, closure, world);
+        let Some(neighbour) = self.mesh.remove(line) else { return };
+        let (own, rank) = (self.rank, neighbour.rank);
+        let dead = |sentence: String| Fate::Dead(sentence.into());
+        let unreached = || closure.unreached(format_args!("rank {rank}"));
+        let fate = match (neighbour.has_spoken, closure.kind) {
+            (true, ClosureKind::Ended) => dead(format!(
+                "rank {rank} has died: its process ended without closing the communicator"
+            )),
+            (_, ClosureKind::Starved) => {
+                // Dialling it again would only spin.
+                self.mesh.bury(rank, &Fate::Vanished);
+                return self.fail_everywhere(Error::new(Code::System, unreached()), world);
+            }
+            (true, _) => dead(format!(
+                "rank {rank} is lost: rank {own} no longer reaches it {} (OXCCL_HOST_TIMEOUT)",
+                closure.cause
+            )),
+            // Nobody leaves in good order before all are connected.
+            (false, ClosureKind::Ended | ClosureKind::Refused | ClosureKind::Unknown)
+                if self.exchange.completed > 0 =>
+            {
+                Fate::Vanished
+            }
+            (false, _) => dead(format!("rank {own} {}", unreached())),
+        };
+        self.hear(News::Gone(rank, fate), None, world);
+    }
+
+    /// Acts on news and passes it on, unless it is old.
+    fn hear(&mut self, news: News, source: Option<Line>, world: &mut World) {
+        let is_new = match &news {
+            News::Gone(rank, fate) => self.hear_of_fate(*rank, fate, world),
+            News::Failure(failure) => self.hear_of_failure(failure, world),
+            News::Answer(answer) => self.hear_answer(answer, world),
+        };
+        if is_new {
+            self.mesh.spread(news, source);
+        }
+    }
+
+    fn hear_of_fate(&mut self, rank: u32, fate: &Fate, world: &mut World) -> bool {
+        if rank >= self.roster.ranks() || !self.mesh.bury(rank, fate) {
+            return false;
+        }
+        match fate {
+            Fate::Vanished => {}
+            Fate::Left(record) => self.note_departure(rank, record, world),
+            Fate::Dead(sentence) => {
+                world.notify(Notice::Dead(rank));
+                self.foresee(Error::new(Code::Remote, &**sentence), world);
+            }
+        }
+        true
+    }
+
+    fn hear_of_failure(&mut self, failure: &Failure, world: &mut World) -> bool {
+        match failure.after_exchanges {
+            Some(count) => {
+                self.limit_exchanges(count, || failure.error.clone());
+                self.foresee(failure.error.clone(), world);
+            }
+            None => self.fail(failure.error.clone(), world),
+        }
+        !std::mem::replace(&mut self.has_spread_failure, true)
+    }
+
+    fn limit_exchanges(&mut self, count: u64, reason: impl FnOnce() -> Error) {
+        if self.last_exchange.as_ref().is_none_or(|(earlier, _)| count < *earlier) {
+            self.last_exchange = Some((count, reason()));
+        }
+    }
+
+    fn foresee(&mut self, error: Error, world: &World) {
+        if self.failure.is_none() {
+            self.doom.get_or_insert((world.after(GRACE), error));
+        }
+    }
+
+    /// This rank's own error, as the others report it.
+    fn quoted(&self, error: &Error) -> Error {
+        let code = if error.code() == Code::Timeout { Code::Timeout } else { Code::Remote };
+        Error::new(code, format!("rank {} failed: {error}", self.rank))
+    }
+
+    fn fail_everywhere(&mut self, error: Error, world: &mut World) {
+        let quoted = self.quoted(&error);
+        self.fail(error, world);
+        self.announce(quoted, world);
+    }
+
+    /// Fails all ranks that have not failed yet with the very same error.
+    fn announce(&mut self, error: Error, world: &mut World) {
+        self.hear(News::Failure(Failure { error, after_exchanges: None }.into()), None, world);
+    }
+
+    fn fail(&mut self, error: Error, world: &mut World) {
+        if self.failure.is_some() {
+            return;
+        }
+        // What goes wrong just after a death is likely to follow from it.
+        let mut error = self.doom.take().map_or(error, |(_, cause)| cause);
+        let dead = self.mesh.gone.iter().filter(|(_, fate)| matches!(fate, Fate::Dead(_)));
+        let dead: RankList = dead.map(|(&rank, _)| rank).collect();
+        if dead.len() > 1 {
+            error = Error::new(error.code(), format!("{error}; in all, {dead} are dead or lost"));
+        }
+        self.last_exchange = Some((0, error.clone()));
+        world.notify(Notice::Failed(error.clone()));
+        self.failure = Some(error);
+    }
+
+    fn tend_mail(&mut self, world: &mut World) {
+        self.courier.tend(self.rank, &self.roster, world);
+        while let Some((rank, closure)) = self.courier.next_undelivered(world) {
+            if !self.mesh.gone.contains_key(&rank) {
+                let message = closure.unreached(format_args!("rank {rank}"));
+                self.fail_everywhere(Error::new(Code::System, message), world);
+            }
+        }
+    }
+
+    fn tend_exchange(&mut self, world: &mut World) {
+        // The first exchange shows that every rank's death would be seen.
+        if (self.exchange.completed > 0 || self.mesh.is_connected() && self.doom.is_none())
+            && let Some(all) = self.exchange.advance(world)
+        {
+            self.end_exchange(Ok(all), world);
+        }
+        if let Some((count, reason)) = &self.last_exchange
+            && self.exchange.completed >= *count
+        {
+            // A rank that gives up and leaves is not the cause.
+            let cause = self.doom.as_ref().map_or(reason, |(_, cause)| cause);
+            self.end_exchange(Err(cause.clone()), world);
+        }
+    }
+
+    fn end_exchange(&mut self, outcome: Result<Gathered, Error>, world: &mut World) {
+        if self.exchange.deadline.take().is_none() {
+            return;
+        }
+        if let Some(root) = self.root.take() {
+            let report =
+                outcome.as_ref().err().cloned().map_or(Message::Received, Message::Refusal);
+            world.send_and_close(root, report);
+        }
+        world.notify(Notice::Gathered(outcome));
+    }
+}

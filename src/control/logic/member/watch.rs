@@ -1,0 +1,297 @@
+//! Looks at the rank's calls about once a second: do they match its neighbours', and do they move?
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Member;
+use crate::control::history::{Entry, Progress};
+use crate::control::logic::inquiry::{Poll, comparable, digests_up_to, first_difference};
+use crate::control::logic::message::{Answer, Fate, News, Question, Record};
+use crate::control::logic::{Line, Message, Notice, World, earliest};
+use crate::control::survey::{Position, Survey, disagreement};
+use crate::error::{Code, Error};
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// Once a rank has left, any call may be one that waits for it in vain.
+const LOOK_OFTEN: Duration = Duration::from_millis(250);
+const STALL: Duration = Duration::from_secs(60);
+/// How long a failed call waits for a better account than its own.
+const INVESTIGATION: Duration = Duration::from_secs(2);
+const MAX_PARTNERS: usize = 8;
+
+pub struct Watch {
+    look_at: Instant,
+    /// The progress last seen, and since when it has been so.
+    seen: ([Progress; 2], Instant),
+    has_warned: bool,
+    poll: Poll,
+    wants_warning: bool,
+    wants_survey: bool,
+    is_exchange_overdue: bool,
+    /// The first call known to differ from another rank's, and that rank.
+    suspect: Option<(u64, u32)>,
+    case: Option<Case>,
+}
+
+/// An error of this rank, whose cause may lie elsewhere.
+struct Case {
+    error: Error,
+    needs_poll: bool,
+    closes_at: Instant,
+}
+
+impl Watch {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            look_at: now + LOOK_EVERY,
+            seen: (Default::default(), now),
+            has_warned: false,
+            poll: Poll::default(),
+            wants_warning: false,
+            wants_survey: false,
+            is_exchange_overdue: false,
+            suspect: None,
+            case: None,
+        }
+    }
+
+    pub fn is_polling(&self) -> bool {
+        self.poll.closes_at.is_some()
+    }
+
+    pub fn look_soon(&mut self, world: &World) {
+        self.look_at = self.look_at.min(world.after(LOOK_OFTEN));
+    }
+
+    pub fn want_survey(&mut self) {
+        self.wants_survey = true;
+    }
+
+    pub fn investigate(&mut self, error: Error, world: &World) {
+        // The rank that a remote error comes from has the account, and needs no asking.
+        let needs_poll = error.code() != Code::Remote;
+        let closes_at = world.after(if needs_poll { INVESTIGATION } else { INVESTIGATION / 2 });
+        self.case.get_or_insert(Case { error, needs_poll, closes_at });
+        self.look_at = world.now;
+    }
+
+    pub fn take_open_case(&mut self) -> Option<Error> {
+        self.case.take().map(|case| case.error)
+    }
+
+    fn suspect(&mut self, call: u64, rank: u32) {
+        self.suspect = self.suspect.into_iter().chain([(call, rank)]).min();
+    }
+}
+
+impl Member {
+    pub(super) fn watch_wakes_at(&self) -> Option<Instant> {
+        let Watch { look_at, poll, case, is_exchange_overdue, .. } = &self.watch;
+        let look_at = self.failure.is_none().then_some(*look_at);
+        let exchange_ends = self.exchange.deadline.filter(|_| !is_exchange_overdue);
+        earliest([look_at, poll.closes_at, case.as_ref().map(|case| case.closes_at), exchange_ends])
+    }
+
+    pub(super) fn keep_watch(&mut self, world: &mut World) {
+        self.watch.is_exchange_overdue = world.has_passed(self.exchange.deadline);
+        if self.failure.is_none() && self.watch.look_at <= world.now {
+            self.look(world);
+        }
+        // Twice, since a poll that closes may leave a question, and a lone rank's closes at once.
+        for _ in 0..2 {
+            if !self.watch.is_polling() {
+                self.ask(world);
+            }
+            if self.watch.poll.close(self.roster.ranks(), &self.mesh.gone, world) {
+                self.conclude(world);
+            }
+        }
+        let is_over = |case: &mut Case| case.closes_at <= world.now || self.failure.is_some();
+        if let Some(case) = self.watch.case.take_if(is_over).filter(|_| self.failure.is_none()) {
+            self.fail_everywhere(case.error, world);
+        }
+    }
+
+    fn look(&mut self, world: &mut World) {
+        self.watch.look_at =
+            world.after(if self.mesh.gone.is_empty() { LOOK_EVERY } else { LOOK_OFTEN });
+        let (progress, still_for) = self.observe(world);
+        self.offer_digest(world);
+        if let Some(error) = self.abandonment() {
+            return self.announce(error, world);
+        }
+        let is_busy = progress.iter().any(|progress| progress.is_busy());
+        self.watch.wants_warning |= is_busy && still_for >= STALL && !self.watch.has_warned;
+    }
+
+    /// The rank's progress, and for how long that has not changed.
+    fn observe(&mut self, world: &World) -> ([Progress; 2], Duration) {
+        let progress = self.history.progress();
+        if progress != self.watch.seen.0 {
+            (self.watch.seen, self.watch.has_warned) = ((progress, world.now), false);
+            self.watch.wants_warning = false;
+        }
+        (progress, world.now - self.watch.seen.1)
+    }
+
+    /// Of two ranks, the one that is ahead can check the other's last call.
+    fn offer_digest(&mut self, world: &mut World) {
+        let Some(last) = self.history.last().filter(|_| self.history.is_comparable()) else {
+            return;
+        };
+        for neighbour in &mut self.mesh.neighbours {
+            if let (compared, false) = neighbour.compared
+                && compared < last.number
+            {
+                world.send(neighbour.line, Message::Compare(last.number, last.digest));
+                neighbour.compared = (last.number, true);
+            }
+        }
+    }
+
+    pub(super) fn compare(&mut self, line: Line, call: u64, digest: u64, world: &mut World) {
+        let differs = comparable(&self.history, call).is_some_and(|own| own.digest != digest);
+        let (first, digests) =
+            if differs { digests_up_to(&self.history, call) } else { (0, vec![]) };
+        world.send(line, Message::Digests { first, digests });
+    }
+
+    pub(super) fn compared(&mut self, line: Line, first: u64, digests: &[u64]) {
+        let Some(neighbour) = self.mesh.find(line) else { return };
+        neighbour.compared.1 = false;
+        if let Some(call) = first_difference(&self.history, first, digests) {
+            self.watch.suspect(call, neighbour.rank);
+        }
+    }
+
+    pub(super) fn check_last_call(&mut self, rank: u32, record: &Record) {
+        let Some(theirs) = record.last_call else { return };
+        if let Some(call) = first_difference(&self.history, theirs.number, &[theirs.digest]) {
+            self.watch.suspect(call, rank);
+        }
+    }
+
+    fn ask(&mut self, world: &mut World) {
+        let watch = &self.watch;
+        let is_sound = self.failure.is_none();
+        let call = match watch.suspect {
+            Some((call, _)) if is_sound => Some(call),
+            _ if is_sound && watch.case.as_ref().is_some_and(|case| case.needs_poll) => {
+                Some(self.history.progress()[0].finished + 1)
+            }
+            _ if watch.wants_survey
+                || is_sound && (watch.wants_warning || watch.is_exchange_overdue) =>
+            {
+                None
+            }
+            _ => return,
+        };
+        self.answer(Question { round: watch.poll.question.round.saturating_add(1), call }, world);
+    }
+
+    /// Opens a poll with this rank's answer.
+    fn answer(&mut self, question: Question, world: &mut World) {
+        let ([calls, transfers], still_for) = self.observe(world);
+        let peers = if transfers.is_busy() { 0..self.roster.ranks() } else { 0..0 };
+        let partners = peers.filter(|&peer| self.history.progress_with(peer).is_busy());
+        let position = Position {
+            rank: self.rank,
+            host: self.terms.host_name.clone(),
+            process: self.terms.process_id,
+            exchanges: self.exchange.contributed,
+            calls,
+            last_call: self.history.last().map(|entry| entry.signature),
+            partners: partners.take(MAX_PARTNERS).collect(),
+            still_for_seconds: still_for.as_secs(),
+        };
+        let entry = question.call.and_then(|call| comparable(&self.history, call));
+        let complains = self.watch.wants_warning;
+        let answer = Arc::new(Answer { question, position, entry, complains });
+        self.watch.poll = Poll::open(question, world);
+        self.watch.poll.answers.insert(self.rank, answer.clone());
+        self.mesh.forget_answers();
+        self.mesh.spread(News::Answer(answer), None);
+        self.offer_digest(world);
+    }
+
+    pub(super) fn hear_answer(&mut self, answer: &Arc<Answer>, world: &mut World) -> bool {
+        if answer.question.supersedes(self.watch.poll.question) {
+            self.answer(answer.question, world);
+        }
+        let (poll, rank) = (&mut self.watch.poll, answer.position.rank);
+        answer.question == poll.question
+            && rank < self.roster.ranks()
+            && poll.answers.insert(rank, answer.clone()).is_none()
+    }
+
+    fn conclude(&mut self, world: &mut World) {
+        if std::mem::take(&mut self.watch.wants_survey) {
+            world.notify(Notice::Surveyed(self.survey()));
+        }
+        if self.failure.is_some() {
+            return;
+        }
+        let entries = self.watch.poll.entries(&self.mesh.gone);
+        if let Some(mismatch) = self.mismatch(entries.iter().map(|(rank, entry)| (*rank, *entry))) {
+            return self.announce(Error::new(Code::InvalidUsage, mismatch), world);
+        }
+        if let Some(spokesman) = self.watch.poll.spokesman() {
+            if spokesman == self.rank {
+                let warning = format!("nothing has finished for {STALL:?}: {}", self.survey());
+                world.notify(Notice::Warning(warning));
+            }
+            (self.watch.wants_warning, self.watch.has_warned) = (false, true);
+        }
+        if self.watch.is_exchange_overdue {
+            let absent = self.survey().absent_from(self.exchange.contributed);
+            let absent = if absent.is_empty() { "a rank".into() } else { absent.to_string() };
+            let timeout = self.terms.check_in.timeout;
+            let message = format!("{absent} did not answer within {timeout:?} (OXCCL_TIMEOUT)");
+            return self.announce(Error::new(Code::Timeout, message), world);
+        }
+        let mut digests = entries.values().map(|entry| entry.digest);
+        let differ_earlier =
+            digests.next().is_some_and(|first| digests.any(|other| other != first));
+        self.close_case(differ_earlier, world);
+    }
+
+    fn mismatch(&self, entries: impl Iterator<Item = (u32, Entry)>) -> Option<String> {
+        let asked = self.watch.poll.question.call;
+        disagreement(entries).or_else(|| {
+            let (call, rank) = self.watch.suspect.filter(|(call, _)| Some(*call) == asked)?;
+            let own = self.rank;
+            Some(format!("ranks {own} and {rank} differ in the arguments or plan of call {call} or an earlier one"))
+        })
+    }
+
+    /// If ranks differ in another call than the one in question, neighbours are about to find which.
+    fn close_case(&mut self, differ_earlier: bool, world: &mut World) {
+        let was_asked = self.watch.poll.question.call.is_some();
+        let Some(case) = self.watch.case.as_mut().filter(|case| case.needs_poll && was_asked)
+        else {
+            return;
+        };
+        case.needs_poll = false;
+        if differ_earlier || case.error.code() == Code::InvalidUsage {
+            case.closes_at = case.closes_at.min(world.after(INVESTIGATION / 2));
+            return;
+        }
+        let error = match case.error.clone() {
+            error if error.code() != Code::Timeout => error,
+            error => Error::new(Code::Timeout, format!("{error}: {}", self.survey())),
+        };
+        self.fail_everywhere(error, world);
+    }
+
+    fn survey(&self) -> Survey {
+        let answers = &self.watch.poll.answers;
+        let is_gone = |(rank, _): &(&u32, &Fate)| !answers.contains_key(rank);
+        Survey {
+            communicator: u64::from_le_bytes(self.roster.nonce()),
+            ranks: self.roster.ranks(),
+            positions: answers.values().map(|answer| answer.position.clone()).collect(),
+            gone: self.mesh.gone.iter().filter(is_gone).map(|(&rank, _)| rank).collect(),
+            failure: self.failure.as_ref().map(Error::to_string),
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! A member's standing lines, and the news that floods them.
+//!
+//! The lines are those of the tree, and one to the next rank of a ring that is still there. The
+//! ring keeps the members connected whoever goes; the tree makes the way short. Each line carries
+//! one batch of news at a time, so a stopped neighbour's socket never fills.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::message::{Fate, News};
+use super::{Line, Message, World};
+use crate::control::address::Roster;
+
+/// After this long without taking urgent news, a neighbour is bypassed. It is not declared dead.
+const SILENCE: Duration = Duration::from_millis(200);
+const MAX_BYPASSED: usize = 8;
+
+pub struct Neighbour {
+    pub line: Line,
+    pub rank: u32,
+    /// Until then, the end of the line says nothing about how the rank went.
+    pub has_spoken: bool,
+    /// The last of our calls that it was asked to compare, and whether it has yet to answer.
+    pub compared: (u64, bool),
+    unsent: Vec<News>,
+    unanswered_since: Option<Instant>,
+}
+
+pub struct Mesh {
+    rank: u32,
+    roster: Arc<Roster>,
+    pub neighbours: Vec<Neighbour>,
+    pub gone: BTreeMap<u32, Fate>,
+    /// Besides who is gone, what a new neighbour may have missed.
+    current: Vec<News>,
+    /// All between this rank and that one in the ring are gone.
+    successor: u32,
+    bypass_at: Option<Instant>,
+}
+
+impl Mesh {
+    pub fn new(rank: u32, roster: Arc<Roster>) -> Self {
+        let successor = next_in_ring(&roster, rank);
+        let (neighbours, gone, current) = Default::default();
+        Self { rank, roster, neighbours, gone, current, successor, bypass_at: None }
+    }
+
+    pub fn dial(&mut self, rank: u32, greeting: Message, world: &mut World) -> Line {
+        let line = world.dial(self.roster.contact(rank), greeting);
+        self.add(line, rank, Some(world.now));
+        line
+    }
+
+    pub fn answer(&mut self, line: Line, rank: u32, world: &mut World) {
+        world.send(line, Message::Received);
+        self.add(line, rank, None);
+    }
+
+    fn add(&mut self, line: Line, rank: u32, unanswered_since: Option<Instant>) {
+        let gone = self.gone.iter().map(|(&rank, fate)| News::Gone(rank, fate.clone()));
+        let unsent = self.current.iter().cloned().chain(gone).collect();
+        let (has_spoken, compared) = (unanswered_since.is_none(), (0, false));
+        self.neighbours.push(Neighbour {
+            line,
+            rank,
+            has_spoken,
+            compared,
+            unsent,
+            unanswered_since,
+        });
+    }
+
+    pub fn find(&mut self, line: Line) -> Option<&mut Neighbour> {
+        self.neighbours.iter_mut().find(|neighbour| neighbour.line == line)
+    }
+
+    pub fn remove(&mut self, line: Line) -> Option<Neighbour> {
+        self.neighbours.extract_if(.., |neighbour| neighbour.line == line).next()
+    }
+
+    pub fn acknowledged(&mut self, line: Line) {
+        if let Some(neighbour) = self.find(line) {
+            (neighbour.has_spoken, neighbour.unanswered_since) = (true, None);
+        }
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.neighbours.iter().all(|neighbour| neighbour.has_spoken)
+    }
+
+    /// Notes a rank's fate, unless as much is known.
+    pub fn bury(&mut self, rank: u32, fate: &Fate) -> bool {
+        let is_news = match (self.gone.get(&rank), fate) {
+            (None, _) | (Some(Fate::Vanished), Fate::Left(_) | Fate::Dead(_)) => true,
+            (Some(_), _) => false,
+        };
+        if is_news {
+            self.gone.insert(rank, fate.clone());
+        }
+        is_news
+    }
+
+    /// To all neighbours but the one that it came from.
+    pub fn spread(&mut self, news: News, source: Option<Line>) {
+        for neighbour in self.neighbours.iter_mut().filter(|other| Some(other.line) != source) {
+            neighbour.unsent.push(news.clone());
+        }
+        if !matches!(news, News::Gone(..)) {
+            self.current.push(news);
+        }
+    }
+
+    pub fn forget_answers(&mut self) {
+        let queues = self.neighbours.iter_mut().map(|neighbour| &mut neighbour.unsent);
+        for queue in queues.chain([&mut self.current]) {
+            queue.retain(|news| !matches!(news, News::Answer(_)));
+        }
+    }
+
+    /// Sends what waits, and closes the ring: past silent neighbours too if the news `is_urgent`.
+    pub fn tend(&mut self, is_urgent: bool, world: &mut World) {
+        for neighbour in &mut self.neighbours {
+            if neighbour.unanswered_since.is_none() && !neighbour.unsent.is_empty() {
+                world.send(neighbour.line, Message::News(std::mem::take(&mut neighbour.unsent)));
+                neighbour.unanswered_since = Some(world.now);
+            }
+        }
+        self.successor = self.first_present(self.successor);
+        self.bypass_at = None;
+        let mut next = self.successor;
+        for _ in 0..=MAX_BYPASSED {
+            if next == self.rank {
+                break;
+            }
+            if self.neighbours.iter().all(|neighbour| neighbour.rank != next) {
+                self.dial(next, Message::Hello { rank: self.rank }, world);
+            }
+            let neighbour = self.neighbours.iter().find(|neighbour| neighbour.rank == next);
+            let since = neighbour.and_then(|neighbour| neighbour.unanswered_since);
+            let silent_at = since.filter(|_| is_urgent).map(|since| since + SILENCE);
+            if !world.has_passed(silent_at) {
+                self.bypass_at = silent_at;
+                break;
+            }
+            next = self.first_present(next_in_ring(&self.roster, next));
+        }
+    }
+
+    fn first_present(&self, mut rank: u32) -> u32 {
+        while rank != self.rank && self.gone.contains_key(&rank) {
+            rank = next_in_ring(&self.roster, rank);
+        }
+        rank
+    }
+
+    /// Each neighbour hangs up when it has read this.
+    pub fn bid_farewell(&mut self, world: &mut World) {
+        for neighbour in &mut self.neighbours {
+            world.send(neighbour.line, Message::Farewell(std::mem::take(&mut neighbour.unsent)));
+        }
+    }
+
+    pub fn wake_at(&self) -> Option<Instant> {
+        self.bypass_at
+    }
+}
+
+/// The ring goes host by host, so that losing a host cuts it in one place.
+fn next_in_ring(roster: &Roster, rank: u32) -> u32 {
+    let hosts = roster.hosts();
+    let (host, mates) = (hosts.of(rank), hosts.ranks_of(hosts.of(rank)));
+    let next_mate = mates.get(mates.partition_point(|&mate| mate <= rank));
+    next_mate.copied().unwrap_or_else(|| hosts.ranks_of((host + 1) % hosts.count())[0])
+}

@@ -1,0 +1,168 @@
+//! All that actors say to each other. A change here needs a new version in the challenge's magic.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::control::address::{Contact, Roster};
+use crate::control::history::Entry;
+use crate::control::{Position, Survey};
+use crate::error::Error;
+
+/// Each with the rank that it belongs to. They cross only lines within a host.
+pub type Files = Vec<(u32, Arc<OwnedFd>)>;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Message {
+    /// From an applicant to the root.
+    CheckIn(CheckIn),
+    /// From an applicant that waits, to see that the root is still there.
+    Ping,
+    /// From the root or a parent in the tree: the addressee is `rank`.
+    Welcome {
+        rank: u32,
+        roster: Arc<Roster>,
+    },
+    /// Init has failed. From the root, or to it from the rank that it welcomed.
+    Refusal(Error),
+    /// Answers whatever has no other answer.
+    Received,
+
+    /// Opens a line between members that is not one of the tree's.
+    Hello {
+        rank: u32,
+    },
+    /// The contributions of a subtree to an exchange.
+    Up(Vec<(u32, Vec<u8>)>, #[serde(skip)] Files),
+    Down(Gathered),
+    News(Vec<News>),
+    /// The last on its line.
+    Farewell(Vec<News>),
+    /// The number and digest of the sender's last call.
+    Compare(u64, u64),
+    /// Nothing if that digest was not found wrong; else those of the sender's calls from `first`.
+    Digests {
+        first: u64,
+        digests: Vec<u64>,
+    },
+
+    /// Alone on its line.
+    Letters {
+        from: u32,
+        letters: Vec<Vec<u8>>,
+    },
+
+    /// From `oxccl status` to a process, about all its communicators but these.
+    Enquiry {
+        known: Vec<u64>,
+    },
+    Surveys(Vec<Survey>),
+}
+
+impl Message {
+    pub fn files(&mut self) -> Option<&mut Files> {
+        match self {
+            Self::Up(_, files) | Self::Down(Gathered { files, .. }) => Some(files),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CheckIn {
+    pub rank: u32,
+    pub ranks: u32,
+    pub contact: Contact,
+    pub ballot: Ballot,
+    pub timeout: Duration,
+    /// Why this rank cannot take part.
+    pub excuse: Option<Error>,
+}
+
+/// The ranks of one colour form a communicator, in the order of their keys and then their ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Ballot {
+    pub color: Option<i32>,
+    pub key: i32,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Gathered {
+    /// By rank.
+    pub values: Arc<[Vec<u8>]>,
+    /// Those of this host's ranks.
+    #[serde(skip)]
+    pub files: Files,
+}
+
+/// What every member passes on to all its neighbours, the first time it hears it.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum News {
+    Gone(u32, Fate),
+    Failure(Arc<Failure>),
+    /// Whoever has not answered its question does so.
+    Answer(Arc<Answer>),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Fate {
+    /// It is no longer there, and its word was lost among others that left at the same moment.
+    Vanished,
+    Left(Arc<Record>),
+    /// With the sentence that says so.
+    Dead(Arc<str>),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Manner {
+    Closed,
+    Exited,
+}
+
+/// What a rank had finished when it left. Whoever needs more from it waits in vain.
+#[derive(Serialize, Deserialize)]
+pub struct Record {
+    pub manner: Manner,
+    pub exchanges: u64,
+    pub was_busy: bool,
+    /// None if they cannot be compared.
+    pub calls: Option<u64>,
+    pub last_call: Option<Entry>,
+    /// The transfers with each rank, as runs: the first rank, and the count for it and those up to
+    /// the next run. None if that would be long.
+    pub transfers: Option<Vec<(u32, u64)>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Failure {
+    pub error: Error,
+    /// If the origin only gave up on set-up: how many exchanges it had completed.
+    pub after_exchanges: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Question {
+    pub round: u64,
+    /// The call to compare, if any.
+    pub call: Option<u64>,
+}
+
+impl Question {
+    /// Of two that were asked at once, the one about the earlier call prevails.
+    pub fn supersedes(self, other: Self) -> bool {
+        let weight = |question: Self| (question.round, question.call.map(std::cmp::Reverse));
+        weight(self) > weight(other)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Answer {
+    pub question: Question,
+    pub position: Position,
+    /// For the call that was asked about.
+    pub entry: Option<Entry>,
+    /// Whether the rank has a stall to warn of.
+    pub complains: bool,
+}

@@ -1,0 +1,188 @@
+//! The control plane's decisions, as state machines with no sockets and no clock of their own.
+//!
+//! A [`Root`] introduces the ranks to each other. A [`Node`] is one rank: first an applicant to the
+//! root, then a member that keeps a few lines to other members. Whoever runs an [`Actor`] gives it
+//! each [`Event`] with a [`World`], and then carries out the [`Action`]s left there.
+
+mod applicant;
+mod courier;
+mod exchange;
+mod inquiry;
+mod member;
+mod mesh;
+mod message;
+mod root;
+#[cfg(test)]
+mod simulation;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use applicant::{Node, RootKind, Terms};
+pub use message::{Ballot, CheckIn, Files, Gathered, Manner, Message};
+pub use root::Root;
+
+use super::address::{Contact, Roster};
+use super::{History, Survey};
+use crate::error::{Error, Result};
+
+/// A connection between two actors. Messages arrive in order, and only after both ends are proved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Line(pub u64);
+
+pub enum Event {
+    /// On a line that the actor dialled, or as the first sign of one that another did.
+    Received(Line, Message),
+    Closed(Line, Closure),
+    Asked(Request),
+    /// The process cannot take connections, for want of descriptors or memory.
+    Starved(String),
+    /// The time that [`Actor::wake_at`] gave has come.
+    Tick,
+}
+
+#[derive(Clone, Debug)]
+pub struct Closure {
+    pub kind: ClosureKind,
+    /// The address and the system's error.
+    pub cause: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ClosureKind {
+    /// The other end closed a line that worked, or its process ended.
+    Ended,
+    /// Nothing listens at the address.
+    Refused,
+    /// The process is there, but has no such actor.
+    Unknown,
+    /// The host does not answer.
+    Unreachable,
+    /// The other end has another secret, version or user.
+    Denied,
+    /// This process lacks what a connection takes.
+    Starved,
+}
+
+/// From the rank's other threads.
+pub enum Request {
+    /// Answered by [`Notice::Gathered`].
+    Contribute(Vec<u8>, Files),
+    Post(u32, Vec<u8>),
+    /// Fails the communicator on all ranks at once.
+    Fail(Error),
+    /// The same after asking the other ranks, which may show the deeper cause.
+    Investigate(Error),
+    /// Fails the exchanges that this rank will now miss. The other ranks get a moment to come to
+    /// the same error by themselves.
+    GiveUp(Error),
+    /// Answered by [`Notice::Surveyed`].
+    Survey,
+    Leave(Manner),
+}
+
+/// To the rank's other threads.
+pub enum Notice {
+    /// Followed by a first [`Notice::Gathered`], once all ranks are connected.
+    Seated {
+        rank: u32,
+        roster: Arc<Roster>,
+        history: Arc<History>,
+    },
+    Gathered(Result<Gathered>),
+    Letter(u32, Vec<u8>),
+    /// A rank has died, or its host is lost.
+    Dead(u32),
+    Failed(Error),
+    Warning(String),
+    Surveyed(Survey),
+}
+
+pub enum Action {
+    Dial(Line, Contact),
+    /// Does nothing on a line that is closed.
+    Send(Line, Message),
+    Close(Line),
+    Notify(Notice),
+}
+
+pub trait Actor: Send {
+    fn handle(&mut self, event: Event, world: &mut World);
+    fn wake_at(&self) -> Option<Instant>;
+    /// Its lines are then closed, and it gets no more events.
+    fn is_done(&self) -> bool;
+}
+
+pub struct World {
+    pub now: Instant,
+    pub actions: Vec<Action>,
+    lines: u64,
+}
+
+impl World {
+    pub fn new(now: Instant) -> Self {
+        Self { now, actions: Vec::new(), lines: 0 }
+    }
+
+    pub fn new_line(&mut self) -> Line {
+        self.lines += 1;
+        Line(self.lines)
+    }
+
+    fn after(&self, delay: Duration) -> Instant {
+        self.now + delay
+    }
+
+    fn has_passed(&self, time: Option<Instant>) -> bool {
+        time.is_some_and(|time| time <= self.now)
+    }
+
+    fn dial(&mut self, contact: Contact, first: Message) -> Line {
+        let line = self.new_line();
+        self.actions.push(Action::Dial(line, contact));
+        self.send(line, first);
+        line
+    }
+
+    fn send(&mut self, line: Line, message: Message) {
+        self.actions.push(Action::Send(line, message));
+    }
+
+    fn close(&mut self, line: Line) {
+        self.actions.push(Action::Close(line));
+    }
+
+    fn send_and_close(&mut self, line: Line, last: Message) {
+        self.send(line, last);
+        self.close(line);
+    }
+
+    fn notify(&mut self, notice: Notice) {
+        self.actions.push(Action::Notify(notice));
+    }
+}
+
+fn earliest(times: impl IntoIterator<Item = Option<Instant>>) -> Option<Instant> {
+    times.into_iter().flatten().min()
+}
+
+impl Closure {
+    /// For a line to `whom` that never worked.
+    fn unreached(&self, whom: impl std::fmt::Display) -> String {
+        let advice = match self.kind {
+            ClosureKind::Ended | ClosureKind::Unknown => "it has exited or given up",
+            ClosureKind::Refused => {
+                "it has exited, or a firewall is in the way (see NCCL_SOCKET_IFNAME and \
+                 OXCCL_PORT_RANGE)"
+            }
+            ClosureKind::Unreachable => {
+                "NCCL_SOCKET_IFNAME chooses the interface, and OXCCL_PORT_RANGE the ports"
+            }
+            ClosureKind::Denied => "ranks need one version of oxccl, one user and one OXCCL_SECRET",
+            ClosureKind::Starved => "see `ulimit -n`",
+        };
+        format!("cannot reach {whom} {}; {advice}", self.cause)
+    }
+}

@@ -1,0 +1,283 @@
+//! Runs a root and any number of ranks in one thread, on virtual time and in a seeded order.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::*;
+use crate::control::address::Address;
+use crate::control::hosts::HostId;
+
+pub const INIT_TIMEOUT: Duration = Duration::from_secs(100);
+pub const HOST_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Health {
+    #[default]
+    Running,
+    Stopped,
+    Ended,
+    /// Its host has fallen silent.
+    CutOff,
+}
+
+/// An actor's process, and all that the actor has told it.
+#[derive(Default)]
+pub struct Process {
+    actor: Option<Box<dyn Actor>>,
+    pub health: Health,
+    inbox: VecDeque<Event>,
+    lines: FxHashSet<Line>,
+    pub most_lines: usize,
+    pub events: usize,
+    pub seat: Option<(u32, u32)>,
+    pub history: Arc<History>,
+    pub gathered: Vec<Result<Gathered>>,
+    pub letters: Vec<(u32, Vec<u8>)>,
+    pub failure: Option<Error>,
+    pub warnings: Vec<String>,
+    pub surveys: Vec<Survey>,
+}
+
+impl Process {
+    pub fn failure(&self) -> Option<(crate::error::Code, String)> {
+        let in_exchange = self.gathered.iter().find_map(|outcome| outcome.as_ref().err());
+        in_exchange.or(self.failure.as_ref()).map(|error| (error.code(), error.to_string()))
+    }
+}
+
+pub struct Simulation {
+    /// The ranks, and last the root. An actor's tag is its place here.
+    pub processes: Vec<Process>,
+    /// The other end of each open line, and its process.
+    ends: FxHashMap<Line, (Line, usize)>,
+    ready: Vec<usize>,
+    /// Lines to silent hosts, each with its process and the time at which that gives up.
+    timeouts: VecDeque<(Instant, usize, Line)>,
+    world: World,
+    seed: u64,
+    ranks_per_host: u32,
+}
+
+impl Simulation {
+    /// With a root and no rank yet.
+    pub fn new(ranks: u32, ranks_per_host: u32, seed: u64) -> Self {
+        let mut processes: Vec<_> = (0..=ranks).map(|_| Process::default()).collect();
+        processes[ranks as usize].actor = Some(Box::new(Root::new(0)));
+        let (ends, ready, timeouts) = Default::default();
+        let (world, seed) = (World::new(Instant::now()), seed << 1 | 1);
+        Self { processes, ends, ready, timeouts, world, seed, ranks_per_host }
+    }
+
+    /// With all ranks connected.
+    pub fn joined(ranks: u32, ranks_per_host: u32, seed: u64) -> Self {
+        let mut simulation = Self::new(ranks, ranks_per_host, seed);
+        (0..ranks).for_each(|rank| simulation.start(rank, |_| ()));
+        simulation.settle();
+        assert!(simulation.ranks().all(|(_, rank)| matches!(rank.gathered[..], [Ok(_)])));
+        simulation
+    }
+
+    pub fn start(&mut self, rank: u32, edit: impl FnOnce(&mut CheckIn)) {
+        let ranks = self.processes.len() as u32 - 1;
+        let contact = |place: u32| {
+            let host = HostId(u128::from(place / self.ranks_per_host).to_le_bytes());
+            let tcp = Some(([127, 0, 0, 1], 1).into());
+            Contact { address: Address { host, process: place.into(), tcp }, tag: place.into() }
+        };
+        let (ballot, timeout) = (Ballot::default(), INIT_TIMEOUT);
+        let mut check_in =
+            CheckIn { rank, ranks, contact: contact(rank), ballot, timeout, excuse: None };
+        edit(&mut check_in);
+        let (root, root_kind) = (contact(ranks), RootKind::Running);
+        let terms = Terms { root, root_kind, check_in, host_name: String::new(), process_id: rank };
+        self.processes[rank as usize].actor = Some(Box::new(Node::new(terms, self.world.now)));
+        self.give(rank as usize, Event::Tick);
+    }
+
+    /// Those that were started and still run, or have ended by themselves.
+    pub fn ranks(&self) -> impl Iterator<Item = (u32, &Process)> {
+        let has_run = |process: &Process| process.actor.is_some() || !process.gathered.is_empty();
+        let all = (0..).zip(&self.processes[..self.processes.len() - 1]);
+        all.filter(move |(_, process)| process.health == Health::Running && has_run(process))
+    }
+
+    pub fn ask(&mut self, rank: u32, request: Request) {
+        self.give(rank as usize, Event::Asked(request));
+    }
+
+    pub fn set_health(&mut self, place: u32, health: Health) {
+        let place = place as usize;
+        self.processes[place].health = health;
+        match health {
+            Health::Running => self.ready.push(place),
+            Health::Stopped => {}
+            Health::Ended => self.end(place),
+            Health::CutOff => {
+                let others =
+                    self.processes[place].lines.iter().filter_map(|line| self.ends.get(line));
+                let at = self.world.after(HOST_TIMEOUT);
+                self.timeouts.extend(others.map(|&(line, other)| (at, other, line)));
+            }
+        }
+    }
+
+    pub fn random(&mut self, below: u32) -> u32 {
+        self.seed ^= self.seed << 13;
+        self.seed ^= self.seed >> 7;
+        self.seed ^= self.seed << 17;
+        (self.seed >> 32) as u32 % below
+    }
+
+    /// Has some process handle one event, and says whether there was any.
+    pub fn step(&mut self) -> bool {
+        if self.ready.is_empty() {
+            return false;
+        }
+        let chosen = self.random(self.ready.len() as u32) as usize;
+        let place = self.ready[chosen];
+        let process = &mut self.processes[place];
+        match (process.health == Health::Running).then(|| process.inbox.pop_front()).flatten() {
+            Some(event) => self.handle(place, event),
+            None => drop(self.ready.swap_remove(chosen)),
+        }
+        true
+    }
+
+    /// Until only time could change anything.
+    pub fn settle(&mut self) {
+        while self.step() {}
+    }
+
+    pub fn run_for(&mut self, duration: Duration) {
+        let end = self.world.after(duration);
+        loop {
+            self.settle();
+            let wakes = |process: &Process| {
+                process.actor.as_ref().filter(|_| process.health == Health::Running)?.wake_at()
+            };
+            let timeout = self.timeouts.front().map(|(at, ..)| *at);
+            let Some(next) = self
+                .processes
+                .iter()
+                .filter_map(wakes)
+                .chain(timeout)
+                .min()
+                .filter(|&at| at <= end)
+            else {
+                self.world.now = end;
+                return;
+            };
+            self.world.now = self.world.now.max(next);
+            while let Some(&(_, place, line)) = self.timeouts.front().filter(|(at, ..)| *at <= next)
+            {
+                self.timeouts.pop_front();
+                self.hang_up(place, line, ClosureKind::Unreachable);
+            }
+            for place in 0..self.processes.len() {
+                if self.world.has_passed(wakes(&self.processes[place])) {
+                    self.give(place, Event::Tick);
+                }
+            }
+        }
+    }
+
+    fn give(&mut self, place: usize, event: Event) {
+        let inbox = &mut self.processes[place].inbox;
+        if inbox.is_empty() {
+            self.ready.push(place);
+        }
+        inbox.push_back(event);
+    }
+
+    fn hang_up(&mut self, place: usize, line: Line, kind: ClosureKind) {
+        self.give(place, Event::Closed(line, Closure { kind, cause: format!("({kind:?})") }));
+    }
+
+    fn handle(&mut self, place: usize, event: Event) {
+        let process = &mut self.processes[place];
+        let is_wanted = match &event {
+            Event::Received(line, _) | Event::Closed(line, _) => self.ends.contains_key(line),
+            _ => true,
+        };
+        let Some(actor) = process.actor.as_mut().filter(|_| is_wanted) else { return };
+        // Until now, a new line was waiting in the kernel's queue.
+        match &event {
+            Event::Received(line, _) => drop(process.lines.insert(*line)),
+            Event::Closed(line, _) => drop((process.lines.remove(line), self.ends.remove(line))),
+            _ => {}
+        }
+        process.events += 1;
+        process.most_lines = process.most_lines.max(process.lines.len());
+        actor.handle(event, &mut self.world);
+        let is_done = actor.is_done();
+        for action in std::mem::take(&mut self.world.actions) {
+            self.act(place, action);
+        }
+        if is_done {
+            self.end(place);
+        }
+    }
+
+    fn act(&mut self, place: usize, action: Action) {
+        match action {
+            Action::Dial(line, contact) => self.dial(place, line, contact.tag as usize),
+            Action::Send(line, message) => {
+                if let Some(&(line, other)) = self.ends.get(&line) {
+                    self.give(other, Event::Received(line, message));
+                }
+            }
+            Action::Close(line) => self.close(place, line),
+            Action::Notify(notice) => self.processes[place].note(notice),
+        }
+    }
+
+    fn dial(&mut self, place: usize, line: Line, other: usize) {
+        let far = self.world.new_line();
+        self.processes[place].lines.insert(line);
+        self.ends.insert(line, (far, other));
+        match &self.processes[other] {
+            Process { health: Health::CutOff, .. } => {
+                self.timeouts.push_back((self.world.after(HOST_TIMEOUT), place, line));
+            }
+            Process { actor: None, .. } => self.hang_up(place, line, ClosureKind::Refused),
+            _ => drop(self.ends.insert(far, (line, place))),
+        }
+    }
+
+    fn close(&mut self, place: usize, line: Line) {
+        self.processes[place].lines.remove(&line);
+        if let Some((line, other)) = self.ends.remove(&line) {
+            self.hang_up(other, line, ClosureKind::Ended);
+        }
+    }
+
+    fn end(&mut self, place: usize) {
+        let process = &mut self.processes[place];
+        process.actor = None;
+        let queued = process.inbox.drain(..).filter_map(|event| match event {
+            Event::Received(line, _) => Some(line),
+            _ => None,
+        });
+        let lines: Vec<_> = queued.chain(process.lines.drain()).collect();
+        lines.into_iter().for_each(|line| self.close(place, line));
+    }
+}
+
+impl Process {
+    fn note(&mut self, notice: Notice) {
+        match notice {
+            Notice::Seated { rank, roster, history } => {
+                (self.seat, self.history) = (Some((rank, roster.ranks())), history);
+            }
+            Notice::Gathered(outcome) => self.gathered.push(outcome),
+            Notice::Letter(from, letter) => self.letters.push((from, letter)),
+            Notice::Dead(_) => {}
+            Notice::Failed(error) => assert!(self.failure.replace(error).is_none()),
+            Notice::Warning(warning) => self.warnings.push(warning),
+            Notice::Surveyed(survey) => self.surveys.push(survey),
+        }
+    }
+}

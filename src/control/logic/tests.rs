@@ -1,0 +1,330 @@
+use std::time::Duration;
+
+use oxccl_plan::Collective::{self, AllReduce, Broadcast};
+
+use super::simulation::{HOST_TIMEOUT, Health, INIT_TIMEOUT, Simulation};
+use super::*;
+use crate::arithmetic::DataType;
+use crate::control::Call;
+use crate::error::Code;
+use crate::launch::fingerprint;
+
+const SECOND: Duration = Duration::from_secs(1);
+
+#[track_caller]
+fn assert_all_fail(simulation: &Simulation, code: Code, words: &str) {
+    assert!(simulation.ranks().count() > 0);
+    for (rank, process) in simulation.ranks() {
+        let failure = process.failure();
+        let is_right =
+            failure.as_ref().is_some_and(|found| found.0 == code && found.1.contains(words));
+        assert!(is_right, "rank {rank}: {failure:?}");
+    }
+}
+
+#[track_caller]
+fn assert_none_fails(simulation: &Simulation) {
+    simulation
+        .ranks()
+        .for_each(|(rank, process)| assert_eq!(process.failure(), None, "rank {rank}"));
+}
+
+fn start_call(simulation: &Simulation, rank: u32, collective: Collective, count: usize, root: u32) {
+    let call = Call::new(
+        collective,
+        count,
+        DataType::F32,
+        0,
+        root,
+        fingerprint((collective, count, root)),
+    );
+    simulation.processes[rank as usize].history.start(call);
+}
+
+fn make_calls(simulation: &Simulation, ranks: impl Iterator<Item = u32>, calls: usize) {
+    for rank in ranks {
+        (0..calls).for_each(|_| start_call(simulation, rank, AllReduce, 1024, 0));
+        simulation.processes[rank as usize].history.finish();
+    }
+}
+
+/// After this, the others' failures are what counts.
+fn leave(simulation: &mut Simulation, ranks: impl Iterator<Item = u32> + Clone) {
+    ranks.clone().for_each(|rank| simulation.ask(rank, Request::Leave(Manner::Closed)));
+    simulation.run_for(SECOND);
+    ranks.for_each(|rank| simulation.set_health(rank, Health::Ended));
+}
+
+#[test]
+fn four_thousand_ranks_join_exchange_and_hear_of_a_death_over_a_few_lines_each() {
+    const RANKS: u32 = 4096;
+    for ranks_per_host in [1, 8, RANKS] {
+        let mut simulation = Simulation::joined(RANKS, ranks_per_host, 1);
+        for rank in 0..RANKS {
+            simulation.ask(rank, Request::Contribute(rank.to_le_bytes().into(), Files::new()));
+            (0..3).for_each(|letter| {
+                simulation.ask(rank, Request::Post(RANKS - 1 - rank, vec![letter]))
+            });
+        }
+        simulation.settle();
+        let expected: Vec<_> = (0..RANKS).map(|rank| rank.to_le_bytes().to_vec()).collect();
+        let values = |rank: &super::simulation::Process| rank.gathered[1].clone().unwrap().values;
+        let first = values(&simulation.processes[0]);
+        assert_eq!(*first, *expected);
+        for (rank, process) in simulation.ranks() {
+            assert!(process.seat == Some((rank, RANKS)) && Arc::ptr_eq(&values(process), &first));
+            assert_eq!(process.letters, [0, 1, 2].map(|letter| (RANKS - 1 - rank, vec![letter])));
+            assert!(process.events < 50, "rank {rank} had {} events", process.events);
+        }
+        assert!(simulation.processes[RANKS as usize].events < 2 * RANKS as usize);
+
+        // The top of the tree, among others.
+        leave(&mut simulation, 0..40);
+        assert_none_fails(&simulation);
+        simulation.set_health(3000, Health::Ended);
+        simulation.run_for(SECOND);
+        assert_all_fail(&simulation, Code::Remote, "rank 3000 has died");
+        let most_lines = simulation.processes.iter().map(|process| process.most_lines).max();
+        assert!(most_lines <= Some(14), "{most_lines:?} lines");
+    }
+}
+
+#[test]
+fn missing_ranks_are_listed_on_all_that_came() {
+    let mut simulation = Simulation::new(4096, 8, 1);
+    (0..4096)
+        .filter(|rank| !matches!(rank, 0 | 8..16))
+        .for_each(|rank| simulation.start(rank, |_| ()));
+    simulation.run_for(INIT_TIMEOUT - SECOND);
+    assert_none_fails(&simulation);
+    assert_eq!(
+        simulation.processes[4096].warnings,
+        ["init has waited 60s for ranks [0, 8-15] to join"]
+    );
+    simulation.run_for(2 * SECOND);
+    assert_all_fail(&simulation, Code::Timeout, "ranks [0, 8-15] did not join within 100s");
+    assert!(simulation.processes[4096].most_lines <= 17);
+}
+
+#[test]
+fn ranks_that_conflict_all_fail() {
+    type Edit = fn(&mut CheckIn);
+    let cases: [(Edit, _, _); 3] = [
+        (|own| own.rank = 1, Code::InvalidUsage, "two ranks joined as rank 1"),
+        (|own| own.ranks = 4, Code::InvalidUsage, "rank 2 expects 4 ranks, but rank "),
+        (|own| own.contact.address.tcp = None, Code::System, "rank 2 has no network interface"),
+    ];
+    for (edit, code, words) in cases {
+        let mut simulation = Simulation::new(3, 2, 1);
+        (0..2).for_each(|rank| simulation.start(rank, |_| ()));
+        simulation.start(2, edit);
+        simulation.run_for(4 * SECOND);
+        assert_all_fail(&simulation, code, words);
+    }
+}
+
+#[test]
+fn a_split_seats_each_colour_by_key_and_then_by_rank() {
+    let mut simulation = Simulation::new(200, 8, 1);
+    for rank in 0..200 {
+        let ballot = Ballot { color: Some(rank % 50), key: -(rank / 100) };
+        simulation.start(rank as u32, |own| own.ballot = ballot);
+    }
+    simulation.settle();
+    for (rank, process) in simulation.ranks() {
+        assert_eq!(process.seat, Some(([2, 3, 0, 1][rank as usize / 50], 4)));
+        assert!(process.gathered[0].is_ok());
+    }
+}
+
+#[test]
+fn a_fault_at_any_moment_of_init_leaves_no_rank_waiting() {
+    for seed in 0..600 {
+        let mut simulation = Simulation::new(24, 1 + seed as u32 % 9, seed);
+        (0..24).for_each(|rank| simulation.start(rank, |_| ()));
+        (0..simulation.random(500)).for_each(|_| _ = simulation.step());
+        // The last is the root.
+        let victim = simulation.random(25);
+        match seed % 3 {
+            0 if victim < 24 => leave(&mut simulation, victim..=victim),
+            1 => simulation.set_health(victim, Health::CutOff),
+            _ => simulation.set_health(victim, Health::Ended),
+        }
+        simulation.run_for(INIT_TIMEOUT + 10 * SECOND);
+        for (rank, process) in simulation.ranks() {
+            assert_eq!(process.gathered.len(), 1, "seed {seed}, rank {rank}");
+            let may_go_on = victim == 24 || seed % 3 == 0;
+            assert!(may_go_on || process.failure().is_some(), "seed {seed}, rank {rank}");
+        }
+    }
+}
+
+#[test]
+fn departures_in_any_order_are_no_deaths_and_hide_none() {
+    for seed in 0..100 {
+        let mut simulation = Simulation::joined(40, 1 + seed as u32 % 9, seed);
+        let mut staying: Vec<_> = (0..40).collect();
+        let mut take = |simulation: &mut Simulation| {
+            staying.swap_remove(simulation.random(staying.len() as u32) as usize)
+        };
+        let mut leavers = Vec::new();
+        for _ in 0..simulation.random(39) {
+            leavers.push(take(&mut simulation));
+            simulation.ask(leavers[leavers.len() - 1], Request::Leave(Manner::Exited));
+            (0..simulation.random(30)).for_each(|_| _ = simulation.step());
+        }
+        simulation.run_for(5 * SECOND);
+        assert_none_fails(&simulation);
+        let victim = take(&mut simulation);
+        leavers
+            .into_iter()
+            .chain([victim])
+            .for_each(|rank| simulation.set_health(rank, Health::Ended));
+        simulation.run_for(SECOND);
+        assert_all_fail(&simulation, Code::Remote, &format!("rank {victim} has died"));
+    }
+}
+
+#[test]
+fn stopped_ranks_are_never_dead_and_news_goes_round_them() {
+    let mut simulation = Simulation::joined(64, 8, 1);
+    // All neighbours of rank 9 and of the host of ranks 24 to 31.
+    let stopped = [0, 8, 10, 13, 14, 15, 23, 32];
+    stopped.into_iter().for_each(|rank| simulation.set_health(rank, Health::Stopped));
+    simulation.run_for(10 * HOST_TIMEOUT);
+    assert_none_fails(&simulation);
+    simulation.set_health(50, Health::Ended);
+    simulation.run_for(2 * SECOND);
+    assert_all_fail(&simulation, Code::Remote, "rank 50 has died");
+    stopped.into_iter().for_each(|rank| simulation.set_health(rank, Health::Running));
+    simulation.run_for(SECOND);
+    assert_all_fail(&simulation, Code::Remote, "rank 50 has died");
+}
+
+#[test]
+fn a_silent_host_is_lost_after_its_timeout() {
+    let mut simulation = Simulation::joined(64, 8, 1);
+    (8..16).for_each(|rank| simulation.set_health(rank, Health::CutOff));
+    simulation.run_for(HOST_TIMEOUT - SECOND);
+    assert_none_fails(&simulation);
+    simulation.run_for(2 * SECOND);
+    assert_all_fail(&simulation, Code::Remote, "in all, ranks [8, 15] are dead or lost");
+}
+
+#[test]
+fn one_ranks_error_reaches_all() {
+    let mut simulation = Simulation::joined(100, 8, 1);
+    simulation.ask(77, Request::Investigate(Error::new(Code::System, "the link is down")));
+    simulation.settle();
+    assert_eq!(simulation.processes[77].failure(), Some((Code::System, "the link is down".into())));
+    simulation.set_health(77, Health::Stopped);
+    assert_all_fail(&simulation, Code::Remote, "rank 77 failed: the link is down");
+}
+
+#[test]
+fn an_exchange_names_the_ranks_that_never_contribute() {
+    let mut simulation = Simulation::joined(30, 8, 1);
+    simulation.set_health(21, Health::Stopped);
+    for rank in (0..30).filter(|&rank| rank != 13) {
+        simulation.ask(rank, Request::Contribute(Vec::new(), Files::new()));
+    }
+    simulation.run_for(INIT_TIMEOUT + 2 * SECOND);
+    assert_all_fail(&simulation, Code::Timeout, "ranks [13, 21] did not answer within 100s");
+}
+
+#[test]
+fn a_departure_fails_only_ranks_that_need_more_from_the_leaver() {
+    for needs_transfer in [false, true] {
+        let mut simulation = Simulation::joined(6, 2, 1);
+        let history =
+            |simulation: &Simulation, rank: usize| simulation.processes[rank].history.clone();
+        history(&simulation, 0).start_transfer(1);
+        make_calls(&simulation, 0..1, 3);
+        leave(&mut simulation, 0..1);
+        // Late for what the leaver has done, or waiting for others.
+        make_calls(&simulation, 1..6, 2);
+        (1..6).for_each(|rank| start_call(&simulation, rank, AllReduce, 1024, 0));
+        history(&simulation, 1).start_transfer(0);
+        history(&simulation, 2).start_transfer(3);
+        simulation.run_for(20 * SECOND);
+        assert_none_fails(&simulation);
+
+        history(&simulation, 1).finish();
+        let words = if needs_transfer {
+            history(&simulation, 1).start_transfer(0);
+            "rank 0 destroyed or aborted its communicator without matching a send or receive of rank 1"
+        } else {
+            start_call(&simulation, 1, AllReduce, 1024, 0);
+            "rank 0 destroyed or aborted its communicator without finishing call 4"
+        };
+        simulation.run_for(SECOND);
+        assert_all_fail(&simulation, Code::Remote, words);
+    }
+}
+
+#[test]
+fn a_mismatch_is_named_even_if_ranks_have_long_gone_past_it() {
+    let mut simulation = Simulation::joined(200, 8, 1);
+    make_calls(&simulation, 0..200, 5000);
+    simulation.run_for(3 * SECOND);
+    assert_none_fails(&simulation);
+    for rank in 0..200 {
+        start_call(&simulation, rank, Broadcast, 8, if rank == 131 { 131 } else { 0 });
+        make_calls(&simulation, rank..=rank, 300 + rank as usize);
+    }
+    simulation.run_for(3 * SECOND);
+    let words = "call 5001 (broadcast of 8 f32): its root is 131 on rank 131, but 0 on ranks [0-130, 132-199]";
+    assert_all_fail(&simulation, Code::InvalidUsage, words);
+}
+
+#[test]
+fn a_failed_call_is_explained_by_the_mismatch_behind_it() {
+    let mut simulation = Simulation::joined(4, 4, 1);
+    (0..4).for_each(|rank| {
+        start_call(&simulation, rank, AllReduce, if rank == 2 { 1000 } else { 1024 }, 0)
+    });
+    simulation.ask(3, Request::Investigate(Error::new(Code::InvalidUsage, "a different call")));
+    simulation.settle();
+    assert_all_fail(
+        &simulation,
+        Code::InvalidUsage,
+        "count is 1000 on rank 2, but 1024 on ranks [0, 1, 3]",
+    );
+}
+
+#[test]
+fn calls_in_graphs_are_not_compared() {
+    let mut simulation = Simulation::joined(4, 4, 1);
+    simulation.processes[1].history.give_up_comparing();
+    start_call(&simulation, 1, Broadcast, 8, 0);
+    make_calls(&simulation, 0..4, 10);
+    simulation.run_for(5 * SECOND);
+    assert_none_fails(&simulation);
+}
+
+#[test]
+fn a_stall_draws_one_warning_that_names_the_straggler() {
+    let mut simulation = Simulation::joined(8, 4, 1);
+    make_calls(&simulation, 0..8, 49);
+    (0..8)
+        .filter(|&rank| rank != 5)
+        .for_each(|rank| start_call(&simulation, rank, AllReduce, 7, 0));
+    let warnings = |simulation: &Simulation| -> Vec<_> {
+        simulation.processes.iter().flat_map(|process| process.warnings.clone()).collect()
+    };
+    simulation.run_for(59 * SECOND);
+    assert!(warnings(&simulation).is_empty());
+    simulation.run_for(600 * SECOND);
+    let expected = "nothing has finished for 60s: waiting for rank 5; ranks [0-4, 6, 7] are in call 50 \
+                    (allreduce of 7 f32); rank 5 is idle after call 49 (allreduce of 1024 f32)";
+    assert_eq!(warnings(&simulation), [expected]);
+    assert_none_fails(&simulation);
+
+    simulation.set_health(5, Health::Stopped);
+    simulation.ask(2, Request::Survey);
+    simulation.run_for(2 * SECOND);
+    let survey = simulation.processes[2].surveys[0].to_string();
+    assert!(
+        survey.starts_with("waiting for rank 5;") && survey.ends_with("rank 5 does not answer")
+    );
+}

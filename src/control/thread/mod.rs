@@ -1,0 +1,205 @@
+//! The process's one control thread. It starts with the first actor and ends with the last.
+
+mod arrivals;
+mod connection;
+mod guest;
+mod reactor;
+mod socket;
+pub mod status;
+#[cfg(test)]
+mod tests;
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::address::Address;
+use super::hosts::HostId;
+use super::logic::{Actor, Notice, Request};
+use super::{Key, network};
+use crate::config::Settings;
+use crate::error::{OrSystem, Result};
+use guest::Private;
+use reactor::Reactor;
+pub use socket::Listener;
+use socket::Route;
+
+/// An actor leaves within 0.3 s. This is for a thread that gets no core, whose rank would seem dead.
+const LEAVE_PATIENCE: Duration = Duration::from_secs(3);
+const DEFAULT_HOST_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// An actor, and what the thread needs to run it.
+pub struct Tenant {
+    /// Names it within the process.
+    pub tag: u64,
+    /// All of its lines prove this.
+    pub secret: Key,
+    pub takes_tcp: bool,
+    pub actor: Box<dyn Actor>,
+    /// Takes its notices, on the control thread.
+    pub sink: Box<dyn FnMut(Notice) + Send>,
+}
+
+enum Command {
+    /// With a listener that closes when the actor ends. The sender is dropped once it can be called.
+    Start(Tenant, Route, Option<Listener>, Sender<()>),
+    Listen(Listener),
+    Ask(u64, Request),
+    /// The sender is dropped once the actor has ended.
+    Leave(u64, Sender<()>),
+    Exit,
+}
+
+struct Running {
+    /// A child made without `fork`'s handlers has a copy of this, but no thread.
+    owner: u32,
+    process: u64,
+    /// One for each interface that a communicator has chosen.
+    tcp: Vec<SocketAddr>,
+    commands: Vec<Command>,
+    leases: usize,
+    bell: Arc<Private>,
+    thread: JoinHandle<()>,
+}
+
+struct Hub {
+    running: Option<Running>,
+    /// A thread that has nothing left to do but return.
+    ended: Option<JoinHandle<()>>,
+}
+
+/// The standard library's lock, since a fork's child can release it.
+static HUB: Mutex<Hub> = Mutex::new(Hub { running: None, ended: None });
+
+fn hub() -> MutexGuard<'static, Hub> {
+    HUB.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Running {
+    fn start() -> Result<Self> {
+        const START: &str = "start the control thread";
+        let process = socket::new_process_name().or_cannot(START)?;
+        let bell =
+            Private::open(|| Ok(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?));
+        let bell = Arc::new(bell.or_cannot(START)?);
+        let reactor = Reactor::new(process, bell.clone()).or_cannot(START)?;
+        let thread = guest::spawn("oxccl-control", || reactor.run()).or_cannot(START)?;
+        let commands = vec![];
+        Ok(Self {
+            owner: std::process::id(),
+            process,
+            tcp: vec![],
+            commands,
+            leases: 0,
+            bell,
+            thread,
+        })
+    }
+
+    fn listen_on(&mut self, interface: IpAddr, settings: &Settings) -> Result<SocketAddr> {
+        if let Some(open) = self.tcp.iter().find(|open| open.ip() == interface) {
+            return Ok(*open);
+        }
+        let (listener, address) = socket::listen_on(interface, settings)?;
+        self.command(Command::Listen(listener));
+        self.tcp.push(address);
+        Ok(address)
+    }
+
+    fn command(&mut self, command: Command) {
+        self.commands.push(command);
+        self.ring();
+    }
+
+    fn ring(&self) {
+        // It can only fail when the bell is ringing anyway.
+        let _ = rustix::io::write(&*self.bell, &1u64.to_ne_bytes());
+    }
+}
+
+/// Keeps the thread and its listeners in place until actors are started.
+pub struct Lease {
+    pub address: Address,
+    /// Having no network is no error by itself, unless settings ask for one.
+    pub network_as_set: Result<()>,
+    route: Route,
+}
+
+impl Lease {
+    pub fn take(settings: &Settings) -> Result<Self> {
+        let (host, interfaces) = (HostId::own(settings), network::interfaces(settings));
+        guest::watch_forks();
+        let mut hub = hub();
+        let running = match &mut hub.running {
+            Some(running) => running,
+            none => none.insert(Running::start()?),
+        };
+        running.leases += 1;
+        let tcp = interfaces.and_then(|found| running.listen_on(found[0].address, settings));
+        let sockets = &settings.sockets;
+        let is_asked_for = sockets.interface_names.is_some()
+            || sockets.socket_family.is_some()
+            || sockets.port_range.is_some();
+        let host_timeout = settings.host_timeout.unwrap_or(DEFAULT_HOST_TIMEOUT);
+        Ok(Self {
+            address: Address { host, process: running.process, tcp: tcp.clone().ok() },
+            network_as_set: if is_asked_for { tcp.map(drop) } else { Ok(()) },
+            route: Route { host, host_timeout },
+        })
+    }
+
+    /// Returns once others can call on the tenant. Does nothing if its tag is taken.
+    pub fn start(&self, tenant: Tenant, listener: Option<Listener>) {
+        let (sender, started) = mpsc::channel();
+        command(Command::Start(tenant, self.route, listener, sender));
+        let _ = started.recv();
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(running) = &mut hub().running {
+            running.leases = running.leases.saturating_sub(1);
+            running.ring();
+        }
+    }
+}
+
+fn command(command: Command) {
+    if let Some(running) = &mut hub().running {
+        running.command(command);
+    }
+}
+
+/// Does nothing if there is no such actor.
+pub fn ask(tag: u64, request: Request) {
+    command(Command::Ask(tag, request));
+}
+
+/// Ends an actor, and waits for the thread too if that was its last.
+pub fn leave(tag: u64) {
+    let (sender, ended) = mpsc::channel();
+    command(Command::Leave(tag, sender));
+    let _ = ended.recv_timeout(LEAVE_PATIENCE);
+    let thread = hub().ended.take();
+    let _ = thread.map(JoinHandle::join);
+}
+
+/// For the thread: what it is to do next, or `None` if it is to end. Its listeners end with it.
+fn take_commands(is_idle: bool) -> Option<Vec<Command>> {
+    let mut hub = hub();
+    let running = hub.running.as_mut()?;
+    if is_idle && running.leases == 0 && running.commands.is_empty() {
+        retire(&mut hub);
+        return None;
+    }
+    Some(std::mem::take(&mut running.commands))
+}
+
+fn retire(hub: &mut Hub) {
+    hub.ended = hub.running.take().map(|running| running.thread);
+}

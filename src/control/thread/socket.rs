@@ -1,0 +1,207 @@
+//! Non-blocking stream sockets: abstract Unix ones within a host, TCP between hosts.
+//!
+//! Abstract sockets have no file, so nothing is left behind however a process ends.
+
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+    sockopt,
+};
+
+use super::guest::Private;
+use crate::config::Settings;
+use crate::control::address::Address;
+use crate::control::hosts::HostId;
+use crate::control::{Key, network};
+use crate::descriptor::above_stdio;
+use crate::error::{OrSystem, Result};
+
+pub const MAX_FILES_AT_ONCE: usize = 64;
+pub const NAME_PREFIX: &str = "oxccl-control-";
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+/// Below the process id, which `oxccl status` selects by.
+const RANDOM_BITS: u32 = 40;
+
+pub fn new_process_name() -> io::Result<u64> {
+    Ok(u64::from(std::process::id()) << RANDOM_BITS | Key::random()?.tag() >> (64 - RANDOM_BITS))
+}
+
+pub fn process_id(process: u64) -> u32 {
+    (process >> RANDOM_BITS) as u32
+}
+
+fn unix_socket(process: u64) -> io::Result<(Private, SocketAddrUnix)> {
+    let open = || Ok(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?);
+    let name = format!("{NAME_PREFIX}{process:016x}");
+    Ok((Private::open(open)?, SocketAddrUnix::new_abstract_name(name.as_bytes())?))
+}
+
+/// How an actor's lines are made.
+#[derive(Clone, Copy)]
+pub struct Route {
+    pub host: HostId,
+    pub host_timeout: Duration,
+}
+
+impl Route {
+    /// `None` for the Unix socket.
+    pub fn tcp_to(&self, address: Address) -> Option<SocketAddr> {
+        address.tcp.filter(|_| address.host != self.host)
+    }
+}
+
+pub struct Listener {
+    socket: Private,
+    is_tcp: bool,
+}
+
+pub fn listen_on(interface: IpAddr, settings: &Settings) -> Result<(Listener, SocketAddr)> {
+    let listener = network::listen(interface, settings)?;
+    let address = listener.local_addr().or_cannot("read a socket's address")?;
+    // The caller holds the hub's lock, which has kept forks out so far.
+    Ok((Listener::tcp(Private::open(|| Ok(listener.into())).or_cannot("listen")?), address))
+}
+
+impl Listener {
+    pub fn at(address: SocketAddr) -> io::Result<Self> {
+        Ok(Self::tcp(Private::open(|| Ok(network::listen_at(address)?.into()))?))
+    }
+
+    pub fn unix(process: u64) -> io::Result<Self> {
+        let (socket, name) = unix_socket(process)?;
+        net::bind(&socket, &name)?;
+        net::listen(&socket, libc::SOMAXCONN)?;
+        Ok(Self { socket, is_tcp: false })
+    }
+
+    /// Callers speak first, so the kernel may keep connections to itself while they are silent.
+    fn tcp(socket: Private) -> Self {
+        let (number, seconds) = (socket.as_fd().as_raw_fd(), 10 as libc::c_int);
+        // SAFETY: the option is an `int`. Without it, silent strangers are dropped by us instead.
+        unsafe {
+            let (value, bytes) = ((&raw const seconds).cast(), size_of_val(&seconds) as _);
+            libc::setsockopt(number, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, value, bytes);
+        }
+        Self { socket, is_tcp: true }
+    }
+
+    /// A local connection of another user is `PermissionDenied`.
+    pub fn accept(&self) -> io::Result<Stream> {
+        let socket = Private::open(|| Ok(net::accept_with(&self.socket, FLAGS)?))?;
+        Stream { socket, is_tcp: self.is_tcp }.of_same_user()
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+pub struct Stream {
+    socket: Private,
+    pub is_tcp: bool,
+}
+
+impl Stream {
+    pub fn to_process(process: u64) -> io::Result<Self> {
+        let (socket, name) = unix_socket(process)?;
+        net::connect(&socket, &name)?;
+        Self { socket, is_tcp: false }.of_same_user()
+    }
+
+    pub fn to_host(address: SocketAddr) -> io::Result<Self> {
+        Ok(Self { socket: Private::open(|| Ok(network::connect(address)?.into()))?, is_tcp: true })
+    }
+
+    fn of_same_user(self) -> io::Result<Self> {
+        if !self.is_tcp && sockopt::socket_peercred(&self)?.uid != rustix::process::geteuid() {
+            return Err(io::Error::new(ErrorKind::PermissionDenied, "it runs as another user"));
+        }
+        Ok(self)
+    }
+
+    /// Has the kernel end the connection once the other host has been silent for `timeout`. That
+    /// host's kernel answers even for a process that is stopped.
+    pub fn watch_host(&self, timeout: Duration) -> io::Result<()> {
+        if self.is_tcp {
+            let step = Duration::from_secs((timeout.as_secs() / 6).clamp(1, 3600));
+            sockopt::set_socket_keepalive(self, true)?;
+            sockopt::set_tcp_keepidle(self, step)?;
+            sockopt::set_tcp_keepintvl(self, step)?;
+            sockopt::set_tcp_keepcnt(
+                self,
+                (timeout.as_secs() / step.as_secs()).clamp(1, 127) as u32,
+            )?;
+            self.limit_unacknowledged(Some(timeout));
+        }
+        Ok(())
+    }
+
+    /// The limit also ends a connection whose reader is merely stopped, once its buffer is full.
+    pub fn limit_unacknowledged(&self, timeout: Option<Duration>) {
+        let milliseconds = timeout.map_or(0, |timeout| timeout.as_millis().min(i32::MAX as u128));
+        if self.is_tcp {
+            // Keep-alives go on without it.
+            let _ = sockopt::set_tcp_user_timeout(self, milliseconds as u32);
+        }
+    }
+
+    pub fn peer(&self) -> Option<SocketAddr> {
+        net::getpeername(self).ok()??.try_into().ok()
+    }
+
+    pub fn send(&self, bytes: &[u8], files: &[BorrowedFd<'_>]) -> io::Result<usize> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES_AT_ONCE))];
+        let mut extras = SendAncillaryBuffer::new(&mut space);
+        if !files.is_empty() {
+            extras.push(SendAncillaryMessage::ScmRights(files));
+        }
+        let parts = [IoSlice::new(bytes)];
+        Ok(retry_on_intr(|| net::sendmsg(self, &parts, &mut extras, SendFlags::NOSIGNAL))?)
+    }
+
+    /// Also says whether descriptors were lost, as they are when the process has too many.
+    pub fn receive(&self, bytes: &mut [u8], files: &mut Vec<OwnedFd>) -> io::Result<(usize, bool)> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES_AT_ONCE))];
+        let (mut extras, mut parts) =
+            (RecvAncillaryBuffer::new(&mut space), [IoSliceMut::new(bytes)]);
+        let received =
+            retry_on_intr(|| net::recvmsg(self, &mut parts, &mut extras, RecvFlags::CMSG_CLOEXEC))?;
+        for extra in extras.drain() {
+            if let RecvAncillaryMessage::ScmRights(rights) = extra {
+                files.extend(rights.map(above_stdio).collect::<Result<Vec<_>, _>>()?);
+            }
+        }
+        Ok((received.bytes, received.flags.contains(ReturnFlags::CTRUNC)))
+    }
+}
+
+impl AsFd for Stream {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Read for Stream {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        Ok(retry_on_intr(|| net::recv(&*self, &mut *bytes, RecvFlags::empty()))?.0)
+    }
+}
+
+impl Write for Stream {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.send(bytes, &[])
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

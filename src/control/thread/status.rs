@@ -1,0 +1,62 @@
+//! Asks this user's processes on this host where their communicators stand.
+
+use std::collections::BTreeSet;
+use std::io::{self, ErrorKind};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
+
+use super::connection::Connection;
+use super::socket::{NAME_PREFIX, Stream, process_id};
+use crate::control::logic::Message;
+use crate::control::{Key, Survey};
+
+/// Taken only on the Unix socket, where the kernel vouches for the user. So its key is no secret.
+pub const TAG: u64 = u64::from_le_bytes(*b"oxccl:st");
+/// For a process to answer the challenge. Its polls get longer.
+const PROMPT: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub fn key() -> Key {
+    Key::from_phrase("status")
+}
+
+/// A survey of each communicator that has a rank in one of `processes`, or in any process if that is
+/// empty. Also gives the processes that did not answer.
+pub fn surveys(processes: &[u32]) -> io::Result<(Vec<Survey>, Vec<u32>)> {
+    let sockets = std::fs::read("/proc/net/unix")?;
+    let sockets = String::from_utf8_lossy(&sockets);
+    let names = sockets.lines().filter_map(|line| line.split_once(&format!(" @{NAME_PREFIX}")));
+    let names: BTreeSet<_> =
+        names.filter_map(|(_, name)| u64::from_str_radix(name, 16).ok()).collect();
+    let (mut all, mut silent) = (Vec::<Survey>::new(), Vec::new());
+    for name in names {
+        if processes.is_empty() || processes.contains(&process_id(name)) {
+            match ask(name, all.iter().map(|survey| survey.communicator).collect()) {
+                Ok(surveys) => all.extend(surveys),
+                Err(cause) if cause.kind() == ErrorKind::TimedOut => silent.push(process_id(name)),
+                // It is another user's, or has just ended.
+                Err(_) => {}
+            }
+        }
+    }
+    Ok((all, silent))
+}
+
+fn ask(process: u64, known: Vec<u64>) -> io::Result<Vec<Survey>> {
+    let mut connection = Connection::calling(Stream::to_process(process)?, TAG, key());
+    connection.outbox.push(Message::Enquiry { known });
+    let (started, mut messages) = (Instant::now(), Vec::new());
+    loop {
+        let outcome = connection.advance(|_| None, &mut messages);
+        if let Some(Message::Surveys(surveys)) = messages.pop() {
+            return Ok(surveys);
+        }
+        outcome?;
+        let patience = if connection.is_proved() { PATIENCE } else { PROMPT };
+        let left = patience.checked_sub(started.elapsed()).ok_or(ErrorKind::TimedOut)?;
+        let left = Timespec::try_from(left).map_err(io::Error::other)?;
+        retry_on_intr(|| poll(&mut [PollFd::new(&connection.stream, PollFlags::IN)], Some(&left)))?;
+    }
+}
