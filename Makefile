@@ -1,4 +1,5 @@
-# make build                 the library, the `oxccl` command and `gpusim`, in target/release
+# make build                 the library, the `oxccl` command and `gpusim`, in target/release; and
+#                            the Python package, in place
 # make demo                  verifies a plan and runs it, on host memory and on simulated GPUs
 # make test [ONLY=FILTER]    formatting, lints and all tests; or only the tests that match
 # make gpu-kit               an archive that tests and times the library on a machine with GPUs
@@ -44,6 +45,7 @@ LINTERS := $(if $(PYTHON_FILES),$(TOOLS)/linters-0.17.8-2.5.0)
 
 build: | $(BUILD_TOOLS)
 	$(CARGO) build $(CARGO_FLAGS)
+	$(PLACE_PYTHON)
 
 DEMO_PLAN := examples/plans/allreduce_ring_4.xml
 DEMO_BENCH := $(RELEASE)/oxccl bench allreduce -n 4 --plan $(DEMO_PLAN)
@@ -67,6 +69,7 @@ endif
 # The tests of the C ABI load what `cargo build` leaves in $(RELEASE), which `cargo test` does not.
 test: $(if $(ONLY),,lint) | $(BUILD_TOOLS) $(TEST_TOOLS)
 	$(CARGO) build $(CARGO_FLAGS) --all-targets
+	$(PLACE_PYTHON)
 	$(CARGO) test $(CARGO_FLAGS) --no-fail-fast -- $(ONLY)
 	$(TEST_PYTHON)
 

@@ -1,9 +1,22 @@
 from collections.abc import Callable, Hashable
-from typing import final, overload
+from typing import TypedDict, final, overload
 
 from oxccl.lang import Buffer, Chunk, ProgramError
 
 VERSION: str
+
+class _Builtin(TypedDict):
+    name: str
+    machine: str
+    collective: str
+    hosts: Callable[[int], bool]
+    first_size: int
+    last_size: int
+    protocol: str
+    priority: int
+
+def builtin_plans() -> list[_Builtin]: ...
+def verified_collective(file: bytes) -> str: ...
 
 @final
 class Ref:

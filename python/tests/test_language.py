@@ -164,6 +164,21 @@ def test_a_custom_check_is_blamed_on_the_line_that_wrote_what_it_read():
     )
 
 
+def test_a_result_in_the_input_counts_only_in_place(verify):
+    class IntoInput(Shift):
+        def check(self, prog):
+            return prog.buffers[1][IN][0] == Chunk(0, 0)
+
+    def xml(inplace):
+        with program(IntoInput(2, 1, inplace)) as into:
+            chunk(0, IN, 0).copy(1)
+        return into.generate_xml()
+
+    assert verify(xml(inplace=True)) == "ok (custom, 2 ranks, in place, Simple)"
+    with pytest.raises(ProgramError, match="only the output reaches the caller"):
+        xml(inplace=False)
+
+
 def test_a_custom_result_travels_with_the_plan(verify):
     with program(Shift(3, 1, False), instances=2) as shift:
         for rank in range(2):

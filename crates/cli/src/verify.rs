@@ -13,8 +13,8 @@ use crate::{Outcome, printable};
 
 /// Prove MSCCL XML plans safe and right
 ///
-/// Prints `FILE: VERDICT ...` for each file. The verdict is `ok`, `unchecked` (a custom plan: safe,
-/// but with no known result to compare), or else the first that applies of `invalid`, `deadlock`,
+/// Prints `FILE: VERDICT ...` for each file. The verdict is `ok`, `unchecked` (a custom plan that
+/// is safe, but states no result to compare), or else the first that applies of `invalid`, `deadlock`,
 /// `race` and `wrong`. Exits with 0 if every plan is `ok` or `unchecked`, and otherwise with 1.
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,12 +4,15 @@
 
 mod error;
 mod reference;
+mod registry;
 mod trace;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::{reference::Ref, trace::Trace};
+    use crate::{
+        reference::Ref, registry::builtin_plans, registry::verified_collective, trace::Trace,
+    };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

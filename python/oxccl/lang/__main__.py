@@ -8,6 +8,7 @@ Runs an MSCCLang program unchanged: its imports of msccl.* get oxccl's compiler.
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from types import ModuleType
@@ -54,6 +55,8 @@ def _run(source: bytes, arguments: list[str]) -> int:
     sys.argv[:] = arguments
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
     _aliases.install()
+    # Looking through the modules for garbage is a good part of a small program's time.
+    gc.freeze()
     try:
         exec(compile(source, path, "exec", dont_inherit=True), vars(module))  # noqa: S102
         sys.stdout.flush()

@@ -10,11 +10,14 @@ from types import ModuleType
 _LANGUAGE = ["oxccl.lang"]
 _COLLECTIVES = ["oxccl.lang", "oxccl.lang.collectives"]
 _TOPOLOGIES = ["oxccl.lang.topologies"]
+_REGISTRY = ["oxccl.registry"]
 _TOPOLOGY_MODULES = ("amd", "distributed", "generic", "nvidia", "topology", "transformers")
 
 # Each module below the package, and ours whose public names it has.
 _SOURCES: dict[str, list[str]] = {
     "": [],
+    "autosynth": _REGISTRY,
+    "autosynth.registry": _REGISTRY,
     "collectives": [],
     "language": _LANGUAGE,
     "language.buffer": _LANGUAGE,
@@ -25,10 +28,18 @@ _SOURCES: dict[str, list[str]] = {
     "topologies": _TOPOLOGIES,
     **{f"topologies.{name}": _TOPOLOGIES for name in _TOPOLOGY_MODULES},
 }
-_FORMER_NAMES = {"MSCCLProgram": "SCCLProgram"}
+# MSCCL's other names for ours.
+_SPELLINGS = {"MSCCLProgram": "SCCLProgram", "init_plans": "init"}
+# The package has these too, but every program imports it and few use them.
+_ON_DEMAND = ("Collective", "init", "print_plans", "tabulate_plans")
 
 
 class _Alias(ModuleType):
+    def __getattr__(self, name: str) -> object:
+        if "." not in self.__name__ and name in _ON_DEMAND:
+            return getattr(import_module(f"{self.__name__}.autosynth"), name)
+        raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+
     def __setattr__(self, name: str, value: object) -> None:
         # Importing the module `language.chunk` must not replace the function of that name.
         if not (isinstance(value, _Alias) and name in vars(self)):
@@ -51,7 +62,7 @@ class _Importer:
     def exec_module(self, module: ModuleType) -> None:
         for source in map(import_module, _SOURCES[module.__name__.partition(".")[2]]):
             for name in source.__all__:
-                for spelling in {name, _FORMER_NAMES.get(name, name)}:
+                for spelling in {name, _SPELLINGS.get(name, name)}:
                     setattr(module, spelling, getattr(source, name))
 
 

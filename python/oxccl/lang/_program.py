@@ -152,7 +152,14 @@ class MSCCLProgram:
         faults = self._trace.mismatches(_FAULTS_SHOWN)
         if faults or not self._has_own_check():
             return faults
-        return self._views.complaints(lambda: self.collective.check(self), _FAULTS_SHOWN)
+        faults = self._views.complaints(lambda: self.collective.check(self), _FAULTS_SHOWN)
+        if not faults and not self.collective.inplace and (slot := self._views.changed_input):
+            message = (
+                f"the collective's check looks for a result in {self._trace.name(*slot)}, "
+                "but out of place only the output reaches the caller"
+            )
+            return [ProgramError(message, self._trace.last_write(*slot))]
+        return faults
 
 
 def _open_program() -> MSCCLProgram:
