@@ -19,7 +19,12 @@ macro_rules! in_the_guest {
             #[test]
             #[ignore = "needs the guest"]
             fn host() {
-                super::$name(super::Executor::Host);
+                super::show(super::$name(super::Executor::Host));
+            }
+            #[test]
+            #[ignore = "needs the guest"]
+            fn gpusim() {
+                super::show(super::$name(super::Executor::Cuda));
             }
         }
     )+};
@@ -29,6 +34,11 @@ in_the_guest!(
     calls_are_exact_with_loss,
     a_link_taken_down_fails_both_hosts
 );
+
+/// The ranks' figures, for `--nocapture`.
+fn show(outcome: Option<Outcome>) {
+    outcome.inspect(|outcome| println!("{}", outcome.output));
+}
 
 /// Rank `r` is on host `r % 2`.
 fn job(executor: Executor, ranks: usize) -> Job {
@@ -71,7 +81,7 @@ fn make_every_call(rank: &Rank, counts: &[usize]) {
     }
 }
 
-fn calls_are_exact_and_go_by_rdma(executor: Executor) {
+fn calls_are_exact_and_go_by_rdma(executor: Executor) -> Option<Outcome> {
     job(executor, executor.choose(4, 2)).launch(|seat| {
         let rank = join(seat);
         make_every_call(&rank, executor.choose(&[3, 20_001], &[3, 2_001]));
@@ -96,10 +106,10 @@ fn calls_are_exact_and_go_by_rdma(executor: Executor) {
         );
         assert!(by_rdma >= to_this_host && packets >= to_this_host / 4096 && by_tcp < bytes / 20);
         rank.destroy();
-    });
+    })
 }
 
-fn calls_are_exact_with_loss(executor: Executor) {
+fn calls_are_exact_with_loss(executor: Executor) -> Option<Outcome> {
     job(executor, 2).env("NCCL_IB_TIMEOUT", "15").launch(|seat| {
         let _loss = Change::loss(seat.index, 1);
         let rank = join(seat);
@@ -112,10 +122,10 @@ fn calls_are_exact_with_loss(executor: Executor) {
         }
         rank.destroy();
         seat.barrier();
-    });
+    })
 }
 
-fn a_link_taken_down_fails_both_hosts(executor: Executor) {
+fn a_link_taken_down_fails_both_hosts(executor: Executor) -> Option<Outcome> {
     job(executor, 2).env("NCCL_IB_TIMEOUT", SHORT_TIMEOUT).launch(|seat| {
         let rank = join(seat);
         // Rank 1 only waits, so verbs tells it nothing.
@@ -123,11 +133,17 @@ fn a_link_taken_down_fails_both_hosts(executor: Executor) {
         broadcast.run(&rank);
         let call = broadcast.prepare(&rank);
         seat.barrier();
-        let down = (seat.index == 0).then(|| Change::link_down(0));
+        // The receiver's end of the wire, or the sender's.
+        let down = (seat.index == 0).then(|| Change::link_down(executor.choose(1, 0)));
         seat.barrier();
 
         let started = Instant::now();
-        let code = eventually(|| Some(call.try_issue()).filter(|&code| code != api::SUCCESS));
+        // A root's call may end once its data is queued, and a GPU's errors are asynchronous.
+        let code = eventually(|| {
+            let issued = call.try_issue();
+            rank.device.synchronize();
+            [issued, rank.async_error()].into_iter().find(|&code| code != api::SUCCESS)
+        });
         let (took, sentence) = (started.elapsed(), api::last_error());
         println!("rank {} failed after {took:?}: {sentence}", seat.index);
         assert!([api::SYSTEM_ERROR, api::REMOTE_ERROR].contains(&code), "code {code}");
@@ -137,5 +153,5 @@ fn a_link_taken_down_fails_both_hosts(executor: Executor) {
         seat.barrier();
         ok!(ncclCommAbort(rank.comm));
         drop(down);
-    });
+    })
 }

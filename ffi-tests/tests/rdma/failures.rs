@@ -71,16 +71,17 @@ fn a_misused_link_fails_on_both_ends_and_writes_nothing() {
         received.wait().unwrap_err().assert(REMOTE_ERROR, &words);
         assert_eq!(room.read(), [0; 101]);
 
-        let (sender, receiver) = link(0, 1);
-        let room = receiver.buffer(vec![0; 101]);
-        let received = receiver.post(room).unwrap();
-        net!(dereg_mr(receiver.comm, room.memory)).unwrap();
-        let sent = sender.post(sender.buffer(vec![1; 101])).unwrap();
-        sent.wait()
-            .unwrap_err()
-            .assert(SYSTEM_ERROR, &["remote access error", "released while in use"]);
-        received.wait().unwrap_err().assert(REMOTE_ERROR, &["remote access error"]);
-        assert_eq!(room.read(), [0; 101]);
+        // Here verbs tells both ends, and the one that looks first tells the other.
+        for (first, words) in [(0, "remote access error"), (1, "verbs status")] {
+            let (sender, receiver) = link(0, 1);
+            let room = receiver.buffer(vec![0; 101]);
+            let received = receiver.post(room).unwrap();
+            net!(dereg_mr(receiver.comm, room.memory)).unwrap();
+            let requests = [sender.post(sender.buffer(vec![1; 101])).unwrap(), received];
+            requests[first].wait().unwrap_err().assert(SYSTEM_ERROR, &[words]);
+            requests[1 - first].wait().unwrap_err().assert(REMOTE_ERROR, &[words]);
+            assert_eq!(room.read(), [0; 101]);
+        }
     });
 }
 

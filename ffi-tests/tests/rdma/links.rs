@@ -57,7 +57,7 @@ fn messages_arrive_whole_and_in_order_as_writes_with_immediates() {
 #[ignore = "needs the guest"]
 fn small_messages_are_copied_when_posted_unless_that_is_turned_off() {
     for (setting, expected) in [("", 1), ("0", 2)] {
-        with_plugin(&[("NCCL_IB_USE_INLINE", setting), ("NCCL_IB_TIMEOUT", "16")], || {
+        with_plugin(&[("NCCL_IB_USE_INLINE", setting), ("NCCL_IB_TIMEOUT", "18")], || {
             let (sender, receiver) = link(0, 1);
             let (from, to) = (sender.buffer(vec![1; 200]), receiver.buffer(vec![0; 200]));
             let received = receiver.post(to).unwrap();

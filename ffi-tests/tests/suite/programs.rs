@@ -27,6 +27,7 @@ fn a_prefix_may_have_spaces_or_a_tilde() {
 fn install() -> TempDir {
     let prefix = TempDir::new().unwrap();
     make(&["install", &format!("PREFIX={}", prefix.path().display())]);
+    assert!(prefix.path().join("lib/liboxccl_net_ib.so").is_file());
     prefix
 }
 

@@ -16,6 +16,8 @@ const POLL_BATCH: usize = 16;
 /// A code for 0.64 ms.
 const RECEIVER_NOT_READY_WAIT: u8 = 12;
 const RETRY_FOR_EVER: u8 = 7;
+/// The kernel gives a RoCE neighbour about a second to answer, which a large job's start can exceed.
+const NEIGHBOUR_LOOKUPS: usize = 10;
 
 pub struct CompletionQueue {
     device: Arc<Device>,
@@ -258,7 +260,14 @@ impl QueuePair {
             ..Default::default()
         };
         let address = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
-        self.modify(receiving, address | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER)?;
+        let mask = address | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+        for lookups_left in (0..NEIGHBOUR_LOOKUPS).rev() {
+            match self.modify(receiving, mask) {
+                Err(cause) if cause.kind() == io::ErrorKind::TimedOut && lookups_left > 0 => {}
+                Err(cause) => return Err(cause),
+                Ok(()) => break,
+            }
+        }
         let sending = ibv_qp_attr {
             qp_state: IBV_QPS_RTS,
             sq_psn: path.first_packet,
