@@ -9,7 +9,7 @@ use crate::builtins::assert_protocol;
 use crate::properties::seeded;
 
 /// A row of `INDEX.tsv`.
-struct Plan {
+pub struct Plan {
     path: PathBuf,
     /// A collective's name, or for a custom plan the pattern, perhaps with `:NUMBER`.
     pattern: String,
@@ -17,7 +17,7 @@ struct Plan {
     protocol: String,
 }
 
-fn sound_plans() -> Vec<Plan> {
+pub fn sound_plans() -> Vec<Plan> {
     let Some(corpus) = env::var_os("OXCCL_TEST_CORPUS") else {
         skip("OXCCL_TEST_CORPUS is not set");
         return Vec::new();
@@ -38,6 +38,10 @@ fn sound_plans() -> Vec<Plan> {
 }
 
 impl Plan {
+    pub fn name(&self) -> &str {
+        self.path.file_name().unwrap().to_str().unwrap()
+    }
+
     fn collective(&self) -> Collective {
         match self.pattern.as_str() {
             "allreduce" => Collective::AllReduce,
@@ -82,12 +86,12 @@ impl Plan {
         }
         assert_eq!(
             rank.last_algorithm(),
-            self.path.file_name().unwrap().to_str().unwrap(),
+self.name(),
             "{case:?}"
         );
     }
 
-    fn test(&self, executor: Executor, job: Job) {
+    pub fn test(&self, executor: Executor, job: Job) {
         let buffer_bytes = executor.choose(65536, 32768);
         let config = format!(
             r#"<msccl_algos><load path="{}" minbytes="0" maxbytes="{}"/></msccl_algos>"#,
@@ -142,7 +146,7 @@ fn test_plans(executor: Executor, protocol: &str) {
 
 #[test]
 fn plans_for_two_hosts_run_on_gpus_across_them() {
-    for plan in sound_plans().iter().filter(|plan| plan.path.to_str().unwrap().contains("2x4")) {
+    for plan in sound_plans().iter().filter(|plan| plan.name().contains("2x4")) {
         println!("{}", plan.path.display());
         plan.test(Executor::Cuda, Job::new(Executor::Cuda, 8).hosts(&[4, 4]));
     }

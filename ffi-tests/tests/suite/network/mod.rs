@@ -1,5 +1,12 @@
 //! Links between hosts, on host memory. The hosts are told apart by `NCCL_HOSTID`.
 
+mod namespaces;
+mod plugins;
+
+use std::io::Write;
+use std::mem::ManuallyDrop;
+use std::net::TcpStream;
+use std::os::fd::FromRawFd;
 use std::time::Duration;
 
 use oxccl_ffi_tests::api::*;
@@ -124,5 +131,41 @@ fn a_wait_for_a_rank_that_has_left_names_it() {
             assert_failure(case.prepare(&rank).try_issue(), REMOTE_ERROR, &["rank 1"]);
         }
         ok!(ncclCommAbort(rank.comm));
+    });
+}
+
+/// The ports on which this process listens.
+fn listening_ports() -> Vec<u16> {
+    let descriptors = std::fs::read_dir("/proc/self/fd").unwrap();
+    let numbers = descriptors.map(|file| file.unwrap().file_name().to_str().unwrap().parse());
+    let port = |number| {
+        // SAFETY: only queries the descriptor, and never closes it.
+        let socket = ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(number) });
+        Some(socket.local_addr().ok().filter(|_| socket.peer_addr().is_err())?.port())
+    };
+    numbers.filter_map(|number| port(number.unwrap())).collect()
+}
+
+#[test]
+fn strangers_at_a_listener_delay_no_link() {
+    across(&[1, 1]).env("OXCCL_TIMEOUT", "30").run(|rank| {
+        let ports = listening_ports();
+        assert!(!ports.is_empty());
+        let calls = ports.iter().cycle().take(200 * ports.len());
+        let mut strangers: Vec<_> =
+            calls.map(|&port| TcpStream::connect(("127.0.0.1", port)).unwrap()).collect();
+        for stranger in strangers.iter_mut().step_by(7) {
+            let _ = stranger.write_all(b"GET / HTTP/1.0\r\n\r\n");
+        }
+        random_work(rank, 5, 100_000);
+    });
+}
+
+#[test]
+fn listeners_keep_to_the_port_range() {
+    across(&[2, 1]).in_namespaces().env("OXCCL_PORT_RANGE", "5000-5015").run(|rank| {
+        random_work(rank, 5, 100_000);
+        let ports = listening_ports();
+        assert!(!ports.is_empty() && ports.iter().all(|port| (5000..=5015).contains(port)), "{ports:?}");
     });
 }

@@ -1,0 +1,243 @@
+/* A strict NCCL net plugin over Unix sockets, for testing the loader. Build it with -DVERSION=6..12.
+ *
+ * It aborts on a breach of the interface's rules, and often says "call again". MOCK_NET_FAULT makes
+ * it fail: `init`, `listen`, `connect`, `damage` (the data), or `break` (after some messages). */
+
+#define _GNU_SOURCE
+#include <assert.h>
+#include <errno.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#if VERSION >= 7
+#define SINCE_7(...) __VA_ARGS__
+#else
+#define SINCE_7(...)
+#endif
+#if VERSION >= 8
+#define SINCE_8(...) __VA_ARGS__
+typedef size_t region_size;
+#else
+#define SINCE_8(...)
+typedef int region_size;
+#endif
+#if VERSION >= 9
+#define SINCE_9(...) __VA_ARGS__
+typedef size_t message_size;
+#else
+#define SINCE_9(...)
+typedef int message_size;
+#endif
+#if VERSION >= 10
+#define SINCE_10(...) __VA_ARGS__
+#else
+#define SINCE_10(...)
+#endif
+#if VERSION == 10
+#define ONLY_10(...) __VA_ARGS__
+#else
+#define ONLY_10(...)
+#endif
+#if VERSION >= 11
+#define SINCE_11(...) __VA_ARGS__
+#else
+#define SINCE_11(...)
+#endif
+
+enum { SYSTEM_ERROR = 2, REMOTE_ERROR = 6, WARN = 2, INFO = 3, DEVICES = 2, REQUESTS = 8 };
+
+typedef void logger(int level, unsigned long flags, const char *file, int line, const char *, ...);
+
+struct properties {
+  const char *name, *pci_path;
+  uint64_t guid;
+  int memory_kinds SINCE_8(, global_regions) SINCE_9(, force_flush), speed, port;
+  float latency;
+  int max_comms, max_receives SINCE_7(, device_type, device_version);
+  SINCE_9(int members[VERSION >= 12 ? 9 : 5]; size_t max_message, max_collective;)
+  SINCE_11(int max_requests;)
+#if VERSION >= 12
+  int16_t rail, plane;
+#endif
+};
+
+struct handle {
+  struct sockaddr_un address;
+  socklen_t address_bytes;
+  const struct handle *first_seen_at;
+};
+
+struct region {
+  char *start, *end;
+};
+
+struct request {
+  struct comm *comm;
+  char *data;
+  /* The length crosses first, and counts in `moved`. */
+  uint32_t length;
+  size_t room, moved;
+};
+
+struct comm {
+  int socket, sends, regions;
+  unsigned attempts, posted, finished;
+  struct request requests[REQUESTS];
+};
+
+static logger *log_line;
+static int context;
+
+static int faulty(const char *fault) {
+  const char *chosen = getenv("MOCK_NET_FAULT");
+  return chosen && !strcmp(chosen, fault);
+}
+
+static int refuse(const char *what) {
+  log_line(WARN, 0, __FILE__, __LINE__, "mock %s refused with %d%%", what, 100);
+  return SYSTEM_ERROR;
+}
+
+static int init(SINCE_11(void **made, uint64_t id, const int *traffic_class, ) logger *log
+                SINCE_10(, void *profiler)) {
+  assert(!log_line);
+  SINCE_11(assert(*traffic_class == -1); *made = &context;)
+  log_line = log;
+  log(INFO, 0, __FILE__, __LINE__, "mock version %d", VERSION);
+  return faulty("init") ? refuse("init") : 0;
+}
+
+static int devices(int *count) {
+  *count = DEVICES;
+  return 0;
+}
+
+static int describe(int device, struct properties *properties) {
+  *properties = (struct properties){.name = device ? "mock1" : "mock0", .memory_kinds = 1,
+                                    .speed = 1000, .port = 1, .max_comms = 64, .max_receives = 1};
+  return 0;
+}
+
+static int wrap(int socket, int sends, struct comm **comm) {
+  assert(socket >= 0);
+  *comm = calloc(1, sizeof **comm);
+  **comm = (struct comm){.socket = socket, .sends = sends};
+  return 0;
+}
+
+static int new_socket(void) { return socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); }
+
+static int open_listener(SINCE_11(void *given, ) int device, struct handle *handle,
+                         struct comm **listener) {
+  assert(device < DEVICES SINCE_11(&& given == &context));
+  if (faulty("listen")) return refuse("listen");
+  int socket = new_socket();
+  *handle = (struct handle){.address = {AF_UNIX}, .address_bytes = sizeof handle->address};
+  /* With no name, the kernel picks one. */
+  if (bind(socket, (void *)&handle->address, sizeof(sa_family_t)) || listen(socket, 1) ||
+      getsockname(socket, (void *)&handle->address, &handle->address_bytes))
+    abort();
+  return wrap(socket, 0, listener);
+}
+
+static int call(SINCE_11(void *given, ) int device, ONLY_10(const int *traffic_class, )
+                struct handle *handle, struct comm **comm SINCE_7(, void **on_gpu)) {
+  assert(device < DEVICES SINCE_11(&& given == &context) ONLY_10(&& *traffic_class == -1));
+  SINCE_7(*on_gpu = NULL;)
+  if (!handle->first_seen_at) {
+    handle->first_seen_at = handle;
+    return 0;
+  }
+  assert(handle->first_seen_at == handle);
+  if (faulty("connect")) return refuse("connect");
+  int socket = new_socket();
+  if (connect(socket, (void *)&handle->address, handle->address_bytes)) return SYSTEM_ERROR;
+  return wrap(socket, 1, comm);
+}
+
+static int answer(struct comm *listener, struct comm **comm SINCE_7(, void **on_gpu)) {
+  SINCE_7(*on_gpu = NULL;)
+  int socket = accept4(listener->socket, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+  return socket < 0 ? 0 : wrap(socket, 0, comm);
+}
+
+static int add_region(struct comm *comm, char *start, region_size bytes, int kind,
+                      struct region **region) {
+  assert(kind == 1);
+  *region = malloc(sizeof **region);
+  **region = (struct region){start, start + bytes};
+  comm->regions++;
+  return 0;
+}
+
+static int drop_region(struct comm *comm, struct region *region) {
+  free(region);
+  comm->regions--;
+  return 0;
+}
+
+static int post(struct comm *comm, char *data, size_t bytes, const struct region *region,
+                struct request **request) {
+  assert(!*request && region->start <= data && data + bytes <= region->end);
+  assert(comm->posted - comm->finished < REQUESTS);
+  if (++comm->attempts % 3 == 0) return 0;
+  *request = &comm->requests[comm->posted++ % REQUESTS];
+  **request = (struct request){comm, data, .length = bytes, .room = bytes};
+  return 0;
+}
+
+static int post_send(struct comm *comm, char *data, message_size bytes, int tag,
+                     struct region *region, SINCE_10(void *profiled, ) struct request **request) {
+  assert(comm->sends);
+  return post(comm, data, bytes, region, request);
+}
+
+static int post_receive(struct comm *comm, int count, char **data, message_size *bytes, int *tags,
+                        struct region **regions, SINCE_10(void **profiled, ) struct request **request) {
+  assert(!comm->sends && count == 1 && *tags == 0);
+  return post(comm, *data, *bytes, *regions, request);
+}
+
+static int test(struct request *request, int *done, int *bytes) {
+  struct comm *comm = request->comm;
+  const size_t prefix = sizeof request->length;
+  assert(request == &comm->requests[comm->finished % REQUESTS]);
+  if (faulty("break") && comm->finished == 10) return refuse("test");
+  *done = 0;
+  while (request->moved < prefix + request->length) {
+    int in_prefix = request->moved < prefix;
+    char *at = (in_prefix ? (char *)&request->length : request->data - prefix) + request->moved;
+    size_t rest = prefix + (in_prefix ? 0 : request->length) - request->moved;
+    assert(in_prefix || request->length <= request->room);
+    ssize_t moved =
+        comm->sends ? send(comm->socket, at, rest, MSG_NOSIGNAL) : recv(comm->socket, at, rest, 0);
+    if (moved <= 0) return moved < 0 && errno == EAGAIN ? 0 : REMOTE_ERROR;
+    request->moved += moved;
+  }
+  if (faulty("damage") && !comm->sends) request->data[request->length - 1] ^= 1;
+  comm->finished++;
+  *done = 1;
+  *bytes = request->length;
+  return 0;
+}
+
+static int close_comm(struct comm *comm) {
+  assert(comm->regions == 0);
+  close(comm->socket);
+  free(comm);
+  return 0;
+}
+
+#define TABLE_OF(version) ncclNetPlugin_v##version
+#define TABLE(version) TABLE_OF(version)
+
+/* Long enough for every version. The entries that later ones append stay null. */
+const void *const TABLE(VERSION)[22] = {
+    "Mock", init,        devices,   describe,     open_listener, call, answer,     add_region,
+    NULL,   drop_region, post_send, post_receive, NULL,          test, close_comm, close_comm,
+    close_comm};

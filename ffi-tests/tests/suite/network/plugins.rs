@@ -1,0 +1,108 @@
+//! Vendors' net plugins, played by `c/net_plugin.c`.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use oxccl_ffi_tests::api::*;
+use oxccl_ffi_tests::*;
+
+use super::{across, random_work};
+
+/// A folder of this test's own with `libnccl-net-mock.so` in it.
+fn build_mock(version: u32) -> PathBuf {
+    let test = std::thread::current().name().unwrap().replace(':', "_");
+    let folder = PathBuf::from(format!("{}/{test}-{version}", env!("CARGO_TARGET_TMPDIR")));
+    if !Job::is_under_way() {
+        std::fs::create_dir_all(&folder).unwrap();
+        let mut cc = Command::new("cc");
+        cc.args(["-shared", "-fPIC", &format!("-DVERSION={version}"), "-o"]);
+        cc.arg(folder.join("libnccl-net-mock.so")).arg(repository().join("ffi-tests/c/net_plugin.c"));
+        run_to_success(&mut cc, Duration::from_secs(120));
+    }
+    folder
+}
+
+fn with_mock(hosts: &[usize], version: u32) -> Job {
+    across(hosts).env("LD_LIBRARY_PATH", build_mock(version)).env("NCCL_NET_PLUGIN", "mock")
+}
+
+#[track_caller]
+fn assert_logged(outcome: Option<Outcome>, parts: &[&str]) {
+    let Some(Outcome { output, .. }) = outcome else { return };
+    assert!(output.lines().any(|line| parts.iter().all(|part| line.contains(part))), "{output}");
+}
+
+#[test]
+fn every_version_carries_the_data() {
+    for version in 6..=12 {
+        let job = with_mock(&[2, 1], version).env("NCCL_NET", "mock").env("NCCL_DEBUG", "INFO");
+        let outcome = job.env("NCCL_BUFFSIZE", "400000").run(|rank| random_work(rank, 20, 1 << 20));
+        assert_logged(outcome, &["INFO", &format!("mock version {version}")]);
+    }
+}
+
+#[test]
+fn a_plugin_that_fails_gives_way_to_tcp_and_says_why() {
+    let job = with_mock(&[1, 1], 8);
+    for (fault, reason) in [
+        ("init", "mock init refused with 100%"),
+        ("listen", "mock listen refused with 100%"),
+        ("connect", "mock connect refused with 100%"),
+        ("damage", "arrived damaged"),
+    ] {
+        let job = job.clone().env("MOCK_NET_FAULT", fault);
+        let outcome = job.run(|rank| random_work(rank, 5, 100_000));
+        assert_logged(outcome, &["WARN", "Mock", reason, "back to Socket"]);
+    }
+    let job = across(&[1, 1]).env("NCCL_NET_PLUGIN", "absent");
+    let outcome = job.run(|rank| Case::new(Collective::AllReduce).run(rank));
+    assert_logged(outcome, &["WARN", "libnccl-net-absent.so", "back to Socket"]);
+}
+
+#[test]
+fn a_plugin_that_one_rank_lacks_is_used_by_none() {
+    let outcome = with_mock(&[1, 1], 8).launch(|seat| {
+        if seat.index == 1 {
+            // SAFETY: the process has no other thread that reads the environment.
+            unsafe { std::env::set_var("NCCL_NET_PLUGIN", "none") };
+        }
+        let rank = Rank::join(seat);
+        Case::new(Collective::AllReduce).run(&rank);
+        rank.destroy();
+    });
+    assert_logged(outcome, &["WARN", "Mock", "rank 1 lacks it", "back to Socket"]);
+}
+
+#[test]
+fn a_forced_net_has_no_fallback() {
+    let job = with_mock(&[1, 1], 8);
+    for (net, reason) in [("Mock", "mock init refused"), ("Pigeon", "named Pigeon")] {
+        job.clone().env("NCCL_NET", net).env("MOCK_NET_FAULT", "init").launch(|seat| {
+            let code = call!(ncclCommInitRank(&mut null_mut(), 2, seat.unique_id(), seat.index as i32));
+            assert_failure(code, INVALID_USAGE, &["NCCL_NET", reason]);
+        });
+    }
+}
+
+/// Rank 2 has no part in the broken link, and hears of it all the same.
+#[test]
+fn a_link_that_fails_is_named_on_every_rank() {
+    let job = with_mock(&[1, 1, 1], 8).env("NCCL_NET", "Mock").env("NCCL_BUFFSIZE", "8192");
+    for (fault, reason) in [("connect", "NCCL_NET_PLUGIN"), ("break", "mock test refused")] {
+        job.clone().env("MOCK_NET_FAULT", fault).launch(|seat| {
+            let rank = Rank::join(seat);
+            let buffer = Buffer::new(&rank.device, &[0; 1 << 20]);
+            let (at, kind, comm) = (buffer.at(0), Type::U8 as i32, rank.comm);
+            let code = match rank.index {
+                0 => call!(ncclSend(at, 1 << 20, kind, 1, comm, null_mut())),
+                _ => call!(ncclRecv(at, 1 << 20, kind, 0, comm, null_mut())),
+            };
+            assert!([SYSTEM_ERROR, REMOTE_ERROR].contains(&code), "{code}");
+            assert_failure(code, code, &["from rank 0 to rank 1 over Mock", reason]);
+            seat.barrier();
+            ok!(ncclCommAbort(comm));
+        });
+    }
+}
