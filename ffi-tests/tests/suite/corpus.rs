@@ -84,11 +84,7 @@ impl Plan {
         } else {
             case.run(rank);
         }
-        assert_eq!(
-            rank.last_algorithm(),
-self.name(),
-            "{case:?}"
-        );
+        assert_eq!(rank.last_algorithm(), self.name(), "{case:?}");
     }
 
     pub fn test(&self, executor: Executor, job: Job) {

@@ -166,6 +166,9 @@ fn listeners_keep_to_the_port_range() {
     across(&[2, 1]).in_namespaces().env("OXCCL_PORT_RANGE", "5000-5015").run(|rank| {
         random_work(rank, 5, 100_000);
         let ports = listening_ports();
-        assert!(!ports.is_empty() && ports.iter().all(|port| (5000..=5015).contains(port)), "{ports:?}");
+        assert!(
+            !ports.is_empty() && ports.iter().all(|port| (5000..=5015).contains(port)),
+            "{ports:?}"
+        );
     });
 }

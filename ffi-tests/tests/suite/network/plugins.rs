@@ -18,7 +18,8 @@ fn build_mock(version: u32) -> PathBuf {
         std::fs::create_dir_all(&folder).unwrap();
         let mut cc = Command::new("cc");
         cc.args(["-shared", "-fPIC", &format!("-DVERSION={version}"), "-o"]);
-        cc.arg(folder.join("libnccl-net-mock.so")).arg(repository().join("ffi-tests/c/net_plugin.c"));
+        cc.arg(folder.join("libnccl-net-mock.so"))
+            .arg(repository().join("ffi-tests/c/net_plugin.c"));
         run_to_success(&mut cc, Duration::from_secs(120));
     }
     folder
@@ -80,7 +81,8 @@ fn a_forced_net_has_no_fallback() {
     let job = with_mock(&[1, 1], 8);
     for (net, reason) in [("Mock", "mock init refused"), ("Pigeon", "named Pigeon")] {
         job.clone().env("NCCL_NET", net).env("MOCK_NET_FAULT", "init").launch(|seat| {
-            let code = call!(ncclCommInitRank(&mut null_mut(), 2, seat.unique_id(), seat.index as i32));
+            let code =
+                call!(ncclCommInitRank(&mut null_mut(), 2, seat.unique_id(), seat.index as i32));
             assert_failure(code, INVALID_USAGE, &["NCCL_NET", reason]);
         });
     }
