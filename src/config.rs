@@ -62,6 +62,8 @@ pub struct Settings {
     pub gpu_direct_level: Option<Distance>,
     /// `NCCL_NET_GDR_READ`: whether a NIC also sends from GPU memory.
     pub gpu_direct_reads: Option<bool>,
+    /// `NCCL_DMABUF_ENABLE=0`
+    pub dma_buf_disabled: bool,
     /// `NCCL_CUMEM_ENABLE=0`
     pub virtual_memory_disabled: bool,
     /// `CUDA_DEVICE_MAX_CONNECTIONS`, which is the driver's to act on or to reject.
@@ -104,6 +106,7 @@ impl Settings {
             socket_streams: socket_streams()?,
             gpu_direct_level: parsed("NCCL_NET_GDR_LEVEL", str::parse)?,
             gpu_direct_reads: parsed("NCCL_NET_GDR_READ", parse_tuning_switch)?.flatten(),
+            dma_buf_disabled: parsed("NCCL_DMABUF_ENABLE", parse_switch)? == Some(false),
             virtual_memory_disabled: parsed("NCCL_CUMEM_ENABLE", parse_switch)? == Some(false),
             hardware_queues: text("CUDA_DEVICE_MAX_CONNECTIONS").and_then(|n| n.parse().ok()),
             topology_file: raw("NCCL_TOPO_FILE").map(PathBuf::from),

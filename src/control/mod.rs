@@ -27,5 +27,6 @@ pub use oxccl_socket::{Handshake, Key, Side};
 pub use peers::{Application, Peers};
 pub use rank_list::RankList;
 pub use survey::{Position, Survey};
+pub(crate) use thread::spawn;
 pub use thread::status::surveys;
 pub use unique_id::UniqueId;

@@ -290,7 +290,7 @@ impl Executor {
     }
 
     fn has_backlog(&self) -> bool {
-        self.remote.as_ref().is_some_and(|remote| remote.proxy.has_backlog())
+        self.remote.as_ref().is_some_and(|remote| !remote.proxy.backlog.is_empty())
     }
 
     /// Compiles a routine at its first use, and enqueues its move to the GPU if there is room.

@@ -11,7 +11,8 @@ use super::code::Place;
 use super::link::{Receiver, Sender};
 use super::region::Region;
 use super::remote::Remote;
-use crate::error::{Code, Error, Result};
+use crate::error::Result;
+use crate::launch::mismatch;
 use crate::transport::Network;
 
 /// Ends of one kind, numbered as they are opened.
@@ -117,13 +118,4 @@ impl Links {
     pub fn drive(&mut self) -> Result<Progress> {
         self.remote.as_mut().map_or(Ok(Progress::FINISHED), |remote| remote.drive())
     }
-}
-
-#[cold]
-pub fn mismatch(peer: u32) -> Error {
-    let message = format!(
-        "rank {peer} made a different call: its collective, count, type, operator, root or plan \
-         is not this rank's"
-    );
-    Error::new(Code::InvalidUsage, message)
 }

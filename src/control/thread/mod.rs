@@ -24,6 +24,7 @@ use super::{Key, network};
 use crate::config::Settings;
 use crate::error::{OrSystem, Result};
 use guest::Private;
+pub use guest::spawn;
 use reactor::Reactor;
 pub use socket::Listener;
 use socket::Route;
@@ -87,7 +88,7 @@ impl Running {
             Private::open(|| Ok(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?));
         let bell = Arc::new(bell.or_cannot(START)?);
         let reactor = Reactor::new(process, bell.clone()).or_cannot(START)?;
-        let thread = guest::spawn("oxccl-control", || reactor.run()).or_cannot(START)?;
+        let thread = spawn("oxccl-control", || reactor.run()).or_cannot(START)?;
         let commands = vec![];
         Ok(Self {
             owner: std::process::id(),

@@ -33,7 +33,7 @@ pub struct Direct {
 impl Direct {
     pub fn choose(device: Device, nic: &Nic, distance: Distance, settings: &Settings) -> Self {
         let attribute = |which| device.gpu.attribute(which).unwrap_or(0);
-        let by_dma_buf = nic.takes_dma_buf && attribute(DMA_BUF) != 0;
+        let by_dma_buf = nic.takes_dma_buf && !settings.dma_buf_disabled && attribute(DMA_BUF) != 0;
         let obstacle = if !nic.takes_cuda && !by_dma_buf {
             Some("the NIC takes no GPU memory")
         } else if attribute(GPU_DIRECT) == 0 {

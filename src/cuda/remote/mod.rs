@@ -3,6 +3,7 @@
 //!
 //! A rank may have thousands of peers and talk to a few, so each end is set up at its first use.
 
+mod backlog;
 mod direct;
 mod ends;
 mod pool;
@@ -11,7 +12,7 @@ mod station;
 
 use std::sync::Arc;
 
-use oxccl_plan::topology::{BusId, Distance};
+use oxccl_plan::topology::Distance;
 use oxccl_plan::{Link, MAX_CHANNELS, Protocol};
 
 use self::direct::Direct;
@@ -64,7 +65,7 @@ impl Remote {
         signals: &Arc<Signals>,
         held: &mut Contents,
     ) -> Result<Self> {
-        let gpu = BusId::parse(&device.gpu.bus_id()?);
+        let gpu = device.bus_id()?;
         let nearest = |nics: &[Nic]| {
             let paths: Vec<_> = nics.iter().map(|nic| nic.pci_path.clone()).collect();
             gpu.map_or(Ok((vec![0], Distance::System)), |gpu| nearest_nics(gpu, &paths, settings))

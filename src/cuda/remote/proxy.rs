@@ -5,21 +5,21 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, TryRecvError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use oxccl_plan::Link;
 
+use super::backlog::Backlog;
 use super::ends::{Receiver, Ring, Sender};
 use super::station::Station;
 use crate::cuda::device::Device;
 use crate::cuda::signals::Signals;
 use crate::error::{OrSystem, Result, catch, fail};
 use crate::launch::Direction;
-use crate::log;
 use crate::transport::{Connected, End};
+use crate::{control, log};
 
 /// Neither a kernel nor a net can wake a thread. So with work in flight it polls for this long after
 /// the last message, and then naps for a small part of the time that has passed.
@@ -37,8 +37,7 @@ enum News {
 pub struct Proxy {
     signals: Arc<Signals>,
     news: mpsc::Sender<News>,
-    /// Launches whose messages have all left, or never will.
-    delivered: Arc<AtomicU64>,
+    pub backlog: Arc<Backlog>,
     /// Until the thread starts.
     inbox: Option<mpsc::Receiver<News>>,
     thread: Option<JoinHandle<()>>,
@@ -47,7 +46,8 @@ pub struct Proxy {
 impl Proxy {
     pub fn new(signals: Arc<Signals>) -> Self {
         let (news, inbox) = mpsc::channel();
-        Self { signals, news, delivered: Arc::default(), inbox: Some(inbox), thread: None }
+        let backlog = Backlog::new(signals.clone());
+        Self { signals, news, backlog, inbox: Some(inbox), thread: None }
     }
 
     /// Takes the connections that the network makes.
@@ -64,20 +64,19 @@ impl Proxy {
     /// A net that is given GPU memory may expect the thread to have that `device` current.
     pub fn start(&mut self, device: Option<Device>) -> Result<()> {
         let inbox = self.inbox.take().expect("a proxy starts once");
-        let (signals, delivered) = (self.signals.clone(), self.delivered.clone());
+        let (signals, backlog) = (self.signals.clone(), self.backlog.clone());
         let (report, started) = mpsc::sync_channel(1);
-        let thread = thread::Builder::new().name("oxccl-proxy".into()).spawn(move || {
+        let thread = control::spawn("oxccl-proxy", move || {
             signals.set_proxy(thread::current());
             let _ = report.send(device.map_or(Ok(()), |device| device.select()));
             let mut links = Links::default();
-            let served = log::scoped(|| catch(|| links.serve(&inbox, &signals, &delivered)));
+            let served = log::scoped(|| catch(|| links.serve(&inbox, &signals, &backlog)));
             let Err(error) = served else { return };
             // After an abort, links are expected to break.
             if !signals.is_halted() {
                 signals.fail(error);
             }
-            // Relaxed: the count is the whole message.
-            delivered.store(u64::MAX, Ordering::Relaxed);
+            backlog.clear(u64::MAX);
             // Closing the other links now would give their peers a false cause.
             while let Ok(News::Station(..) | News::Connected(_)) = inbox.recv() {}
         });
@@ -88,13 +87,6 @@ impl Proxy {
     pub fn serve(&self, direction: Direction, link: Link, station: Station) {
         // As above. The launch that needs the station wakes the thread.
         let _ = self.news.send(News::Station(direction, link, station));
-    }
-
-    /// Whether messages of finished launches can still leave, and have not.
-    pub fn has_backlog(&self) -> bool {
-        self.signals.wake_proxy();
-        // Relaxed: the count is the whole message.
-        self.delivered.load(Ordering::Relaxed) < self.signals.finished()
     }
 }
 
@@ -121,7 +113,7 @@ impl Links {
         &mut self,
         inbox: &mpsc::Receiver<News>,
         signals: &Signals,
-        delivered: &AtomicU64,
+        backlog: &Backlog,
     ) -> Result<()> {
         let mut last_move = Instant::now();
         for round in 0.. {
@@ -155,21 +147,20 @@ impl Links {
                 moved |= receiver.advance(round % ROUNDS_PER_THOROUGH_ONE == 0)?;
             }
 
-            let backlog = self.senders.iter().find_map(Sender::backlog);
-            if backlog.is_none() {
-                // Relaxed: the count is the whole message.
-                delivered.store(finished, Ordering::Relaxed);
+            let behind = self.senders.iter().find_map(Sender::backlog);
+            if behind.is_none() {
+                backlog.clear(finished);
             }
             let is_last = finished >= signals.announced();
             if moved {
                 last_move = Instant::now();
-            } else if is_last && backlog.is_none() {
+            } else if is_last && behind.is_none() {
                 signals.spread_fault();
                 thread::park();
                 last_move = Instant::now();
             } else {
                 // While there are kernels, they time their own waits.
-                pause(last_move.elapsed(), backlog.filter(|_| is_last), signals)?;
+                pause(last_move.elapsed(), behind.filter(|_| is_last), signals)?;
             }
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ptr::slice_from_raw_parts_mut;
 
 use crate::error::{Error, Result};
-use crate::host::links::mismatch;
+use crate::launch::mismatch;
 use crate::transport::{Endpoint, Inlet, Memory, Outlet, Pages, Region, Span};
 
 const SLOTS: usize = 4;

@@ -1,5 +1,6 @@
 //! Ending kernels that wait.
 
+use super::faults::assert_halted;
 use super::*;
 use crate::transfers::Message;
 
@@ -65,13 +66,10 @@ fn a_peer_of_an_aborted_rank_neither_faults_nor_gets_a_result() {
             }
             seat.barrier();
             if seat.index == 1 {
-                // This stores into memory that rank 0 has given up.
-                there.issue();
-                rank.device.synchronize();
-                back.issue();
-                assert_waits(rank.device.stream);
+                // The first stores into memory that rank 0 has given up.
+                group(|| [&there, &back].map(Message::issue));
+                assert_halted(&rank, REMOTE_ERROR, &["rank 0"]);
                 ok!(ncclCommAbort(rank.comm));
-                rank.device.synchronize();
             }
             seat.barrier();
         });

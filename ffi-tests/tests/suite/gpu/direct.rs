@@ -52,6 +52,7 @@ fn settings_and_protocols_limit_it() {
         |name, value| with_nic("dmabuf late").env(name, value).run(|rank| floats(5000).run(rank));
     assert_logged(run("NCCL_NET_GDR_READ", "0"), &[INTO], &[OUT_OF]);
     assert_logged(run("NCCL_NET_GDR_LEVEL", ""), &["further from the GPU"], &[INTO, OUT_OF]);
+    assert_logged(run("NCCL_DMABUF_ENABLE", "0"), &["takes no GPU memory"], &[INTO, OUT_OF]);
     assert_logged(run("NCCL_PROTO", "LL"), &["by GPUDirect"], &[INTO, OUT_OF]);
 }
 
@@ -71,7 +72,11 @@ fn a_link_that_cannot_use_gpu_memory_is_staged() {
 
 /// Unlike TCP, this net holds nothing for a receiver that has yet to make its call.
 #[test]
-fn destroy_waits_for_messages_to_leave() {
+fn destroy_and_exit_wait_for_messages_to_leave() {
+    [true, false].into_iter().for_each(send_and_leave);
+}
+
+fn send_and_leave(destroys: bool) {
     with_nic("").launch(|seat| {
         let rank = Rank::join(seat);
         let message = Message::new(&rank, 0, 1, 2000, 0);
@@ -85,7 +90,24 @@ fn destroy_waits_for_messages_to_leave() {
             message.issue();
         }
         message.check();
-        rank.destroy();
+        if destroys {
+            rank.destroy();
+        }
+    });
+}
+
+#[test]
+fn a_message_that_is_never_taken_times_out() {
+    with_nic("").env("OXCCL_TIMEOUT", "4").launch(|seat| {
+        let rank = Rank::join(seat);
+        if rank.index == 0 {
+            let message = Message::new(&rank, 0, 1, 2000, 0);
+            message.issue();
+            let code = call!(ncclCommFinalize(rank.comm));
+            assert_failure(code, TIMEOUT, &["to rank 1 over GpuNet", "OXCCL_TIMEOUT"]);
+        }
+        seat.barrier();
+        ok!(ncclCommAbort(rank.comm));
     });
 }
 

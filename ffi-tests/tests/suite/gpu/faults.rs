@@ -5,8 +5,6 @@ use std::time::Instant;
 use super::graphs::{GLOBAL, Graph};
 use super::*;
 
-const DIFFERENT: &str = "made a different call";
-
 /// Waits for the rank's kernels to end, and checks why they did. A peer's report may come first.
 #[track_caller]
 pub fn assert_halted(rank: &Rank, code: Code, words: &[&str]) {
@@ -50,7 +48,7 @@ pub fn mismatches_are_caught(job: Job) {
                         stream
                     ));
                     assert_success(code, "the call");
-                    assert_halted(rank, INVALID_USAGE, &[DIFFERENT]);
+                    assert_halted(rank, INVALID_USAGE, &["ranks disagree on call 2"]);
                     assert!(output.read() == integers(7));
                 });
             }
@@ -75,8 +73,14 @@ fn a_receive_of_another_size_is_an_error() {
                     ok!(ncclSend(buffer.at(0), sent, kind, 1, comm, stream));
                 } else {
                     ok!(ncclRecv(buffer.at(0), expected, kind, 0, comm, stream));
-                    assert_halted(rank, INVALID_USAGE, &["rank 0", DIFFERENT]);
+                    assert_halted(rank, INVALID_USAGE, &["rank 0 made a different call"]);
                     assert!(buffer.read() == [1; 20_000]);
+                }
+                // The sender's kernel has long ended, and it hears of it all the same.
+                let started = Instant::now();
+                while rank.async_error() == SUCCESS {
+                    assert!(started.elapsed().as_secs() < 30, "rank {} has no error", rank.index);
+                    thread::sleep(Duration::from_millis(5));
                 }
             });
         }
@@ -111,9 +115,10 @@ fn a_kernel_that_waits_too_long_times_out_and_names_the_peer() {
             assert_failure(call!(ncclCommFinalize(finalized.comm)), TIMEOUT, &["OXCCL_TIMEOUT"]);
             assert!(started.elapsed().as_secs() >= TIMEOUT_SECONDS);
             ranks.iter().for_each(|rank| rank.device.synchronize());
-            assert_halted(direct, TIMEOUT, &["rank 1 to send", "OXCCL_TIMEOUT"]);
+            assert_halted(direct, TIMEOUT, &["rank 1", "OXCCL_TIMEOUT"]);
+            // No other thread knows of a replay, so this is the kernel's own account.
             assert_halted(replayed, TIMEOUT, &["rank 1 to send"]);
-            assert_halted(sending, TIMEOUT, &["rank 1 to receive"]);
+            assert_halted(sending, TIMEOUT, &["rank 1", "OXCCL_TIMEOUT"]);
         }
         seat.barrier();
         ranks.iter().for_each(|rank| ok!(ncclCommAbort(rank.comm)));

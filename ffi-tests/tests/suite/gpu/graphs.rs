@@ -7,7 +7,7 @@ use crate::properties::seeded;
 use crate::transfers::Message;
 
 pub const GLOBAL: u32 = 0;
-const THREAD_LOCAL: u32 = 1;
+pub const THREAD_LOCAL: u32 = 1;
 const RELAXED: u32 = 2;
 
 /// An executable graph. The graph that it came from is destroyed at once, as PyTorch does.

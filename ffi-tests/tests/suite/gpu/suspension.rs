@@ -1,6 +1,6 @@
 //! Giving GPU memory back, and taking it again.
 
-use super::graphs::{GLOBAL, Graph};
+use super::graphs::{Graph, THREAD_LOCAL};
 use super::*;
 use crate::memory::{SUSPEND_MEMORY, statistics};
 use crate::transfers::Message;
@@ -32,7 +32,7 @@ fn the_memory_is_free_meanwhile_and_graphs_and_messages_survive() {
             assert_eq!((total, suspendable == total), (free_at_first - free_bytes(), frees));
 
             let buffer = Buffer::new(&rank.device, &integers(1));
-            let graph = Graph::capture(stream, GLOBAL, || double(&buffer, rank.comm, stream));
+            let graph = Graph::capture(stream, THREAD_LOCAL, || double(&buffer, rank.comm, stream));
             for round in 1..=2 {
                 let message = Message::new(&rank, 0, 1, 100, round);
                 graph.replay(stream);
