@@ -309,6 +309,7 @@ unsafe extern "C" fn close<T>(object: Opaque) -> Status {
         if !object.is_null() {
             // SAFETY: it was boxed here, and the caller is done with it.
             drop(unsafe { Box::from_raw(object.cast::<T>()) });
+            Plugin::get()?.callers.drop_abandoned();
         }
         Ok(())
     })

@@ -133,3 +133,17 @@ fn an_end_that_only_waits_notices_that_its_peer_has_died() {
         sender.post(sender.buffer(vec![0; 8])).err().unwrap().assert(REMOTE_ERROR, &words);
     });
 }
+
+#[test]
+#[ignore = "needs the guest"]
+fn an_end_that_only_waits_notices_a_host_that_has_gone_silent() {
+    with_plugin(&[("OXCCL_HOST_TIMEOUT", "1")], || {
+        let (_sender, receiver) = link(0, 1);
+        let received = receiver.post(receiver.buffer(vec![0; 8])).unwrap();
+        let _silence =
+            Change::new("tc qdisc add dev lo root netem loss 100%", "tc qdisc del dev lo root");
+        let started = std::time::Instant::now();
+        received.wait().unwrap_err().assert(REMOTE_ERROR, &["host is gone", "timed out"]);
+        assert!(started.elapsed() < Duration::from_secs(30), "the default timeout was in force");
+    });
+}

@@ -15,10 +15,7 @@ const MAX_LETTER_BYTES: usize = 16 << 10;
 const MAX_REASON_CHARACTERS: usize = 1000;
 const LENGTH_BYTES: usize = size_of::<u16>();
 
-/// A host that has lost power closes nothing, so the kernel probes: a minute in all.
-const QUIET_BEFORE_PROBES: Duration = Duration::from_secs(30);
-const PROBE_INTERVAL: Duration = Duration::from_secs(5);
-const PROBES: u32 = 6;
+const PROBES: u32 = 3;
 
 /// The handle's version covers these.
 #[derive(Debug, Serialize, Deserialize)]
@@ -50,9 +47,10 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn new(stream: TcpStream) -> io::Result<Self> {
-        sockopt::set_tcp_keepidle(&stream, QUIET_BEFORE_PROBES)?;
-        sockopt::set_tcp_keepintvl(&stream, PROBE_INTERVAL)?;
+    /// A host that has lost power closes nothing, so after `quiet` the kernel probes it for as long.
+    pub fn new(stream: TcpStream, quiet: Duration) -> io::Result<Self> {
+        sockopt::set_tcp_keepidle(&stream, quiet)?;
+        sockopt::set_tcp_keepintvl(&stream, (quiet / PROBES).max(Duration::from_secs(1)))?;
         sockopt::set_tcp_keepcnt(&stream, PROBES)?;
         sockopt::set_socket_keepalive(&stream, true)?;
         let peer = stream.peer_addr()?.ip().to_string();

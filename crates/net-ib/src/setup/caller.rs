@@ -30,6 +30,10 @@ struct Desk {
 }
 
 impl Callers {
+    pub fn drop_abandoned(&self) {
+        self.0.lock().drop_abandoned();
+    }
+
     pub fn connect(&self, home: Home, raw: &mut RawHandle) -> Result<Option<Box<Link>>> {
         let handle = raw.read()?;
         let (ticket, known) = self.0.lock().take(u64::from_ne_bytes(raw.ticket), &handle);
@@ -45,6 +49,10 @@ impl Callers {
 }
 
 impl Desk {
+    fn drop_abandoned(&mut self) {
+        self.waiting.retain(|_, (_, last_call)| last_call.elapsed() < ABANDONED_AFTER);
+    }
+
     /// The caller that has this ticket, or else a new ticket.
     fn take(&mut self, ticket: u64, handle: &Handle) -> (u64, Option<Caller>) {
         if self
@@ -54,7 +62,7 @@ impl Desk {
         {
             return (ticket, self.waiting.remove(&ticket).map(|(caller, _)| caller));
         }
-        self.waiting.retain(|_, (_, last_call)| last_call.elapsed() < ABANDONED_AFTER);
+        self.drop_abandoned();
         self.last_ticket += 1;
         (self.last_ticket, None)
     }

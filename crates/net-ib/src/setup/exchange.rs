@@ -25,7 +25,7 @@ enum Stage {
 
 impl Exchange {
     pub fn as_sender(home: Home, stream: TcpStream, far_rails: usize) -> Result<Self> {
-        let mut channel = open(stream)?;
+        let mut channel = open(home, stream)?;
         let made = Lanes::new(home, Role::Sender, Shape::new(home, far_rails));
         let (lanes, sketch) =
             made.inspect_err(|error| channel.part_with(&Letter::failed(error)))?;
@@ -34,7 +34,7 @@ impl Exchange {
     }
 
     pub fn as_receiver(home: Home, stream: TcpStream) -> Result<Self> {
-        Ok(Self::new(home, Role::Receiver, Stage::AwaitSketch(open(stream)?, None)))
+        Ok(Self::new(home, Role::Receiver, Stage::AwaitSketch(open(home, stream)?, None)))
     }
 
     fn new(home: Home, role: Role, stage: Stage) -> Self {
@@ -125,6 +125,7 @@ impl Exchange {
     }
 }
 
-fn open(stream: TcpStream) -> Result<Channel> {
-    Channel::new(stream).or_cannot("set up the TCP connection beside an RDMA link")
+fn open(home: Home, stream: TcpStream) -> Result<Channel> {
+    Channel::new(stream, home.settings.host_timeout)
+        .or_cannot("set up the TCP connection beside an RDMA link")
 }
