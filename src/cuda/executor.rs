@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use oxccl_plan::Link;
 use oxccl_plan::catalog::Entry;
 use oxccl_plan::select::Target;
+use oxccl_plan::topology::Cluster;
 
 use super::abi::{self, Address, RANK_STATE_BYTES, Words};
 use super::arena::MemoryUse;
@@ -38,9 +39,10 @@ const ABORT_PATIENCE: Duration = Duration::from_millis(500);
 /// And how long for the messages of finished kernels to leave, which peers may be counting on.
 const BACKLOG_PATIENCE: Duration = Duration::from_millis(200);
 
-/// The target that `ranks` ranks would find, each on a GPU like `device`.
-pub fn preview(device: Device, ranks: u32, settings: &Settings) -> Result<Target> {
-    let sizes = sizes(ranks, ranks, Kernels::of(device)?.resident_blocks, settings)?;
+/// The target that the ranks of `cluster` would find, each on a GPU like `device`.
+pub fn preview(device: Device, cluster: &Cluster, settings: &Settings) -> Result<Target> {
+    let (ranks, local_ranks) = (cluster.ranks(), cluster.largest_host());
+    let sizes = sizes(ranks, local_ranks, Kernels::of(device)?.resident_blocks, settings)?;
     Ok(sizes.target())
 }
 

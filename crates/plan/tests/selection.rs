@@ -6,7 +6,7 @@ use oxccl_plan::cost::{Fabric, Medium};
 use oxccl_plan::select::{
     BlockLimits, Call, Lists, Origin, PassedOver, Restrictions, Selector, Target,
 };
-use oxccl_plan::topology::Cluster;
+use oxccl_plan::topology::{Cluster, Machine};
 use oxccl_plan::{Capacity, Collective, Placement, Plan, Protocol};
 
 const RANKS: u32 = 4;
@@ -231,4 +231,21 @@ fn limits_on_blocks_hold_for_every_part_of_a_call() {
         [None, Some(3), Some(99)].map(|least| blocks(&cluster, least, None, &small)),
         [1, 3, 4]
     );
+}
+
+#[test]
+fn instances_fill_a_dgx1s_six_rings_evenly_and_keep_connections_few() {
+    let capacity = Capacity { message_bytes: 128 << 10, scratch_bytes: 8 << 20, blocks: 100 };
+    let target = Target::Cuda { capacities: [capacity; 3], channels: 16, code_words: 1 << 20 };
+    let instances = |cluster, algorithm| {
+        let selector = Selector { cluster, algorithm, ..selector(1, target, vec![]) };
+        match selector.choose(&floats(Collective::AllReduce, 1 << 28)).unwrap().remove(0).origin {
+            Origin::Builtin(builtin) => (builtin.algorithm, builtin.instances),
+            Origin::Plan(_) => unreachable!(),
+        }
+    };
+    let dgx1 = Cluster::one_host(8).wired(|_| Machine::reference("ndv2").unwrap().paths());
+    assert_eq!(instances(dgx1, None), (Algorithm::Ring, 12));
+    let on = |hosts| instances(Cluster::regular(hosts, 8), Some(Algorithm::Hierarchical)).1;
+    assert_eq!([2, 16, 64].map(on), [8, 4, 1]);
 }

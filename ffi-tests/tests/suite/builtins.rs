@@ -57,22 +57,7 @@ fn run_every_algorithm(executor: Executor, protocol: &str, rank_counts: &[usize]
     }
 }
 
-on_both_executors! {
-    fn under_simple(executor) {
-        run_every_algorithm(executor, "Simple", executor.choose(&[2, 3, 4, 7, 8, 11], &[2, 4, 7]));
-    }
-
-    fn under_ll(executor) {
-        run_every_algorithm(executor, "LL", &[2, 5]);
-    }
-
-    fn under_ll128(executor) {
-        run_every_algorithm(executor, "LL128", &[3, 6]);
-    }
-}
-
-#[test]
-fn across_unequal_hosts_whose_ranks_are_mixed() {
+fn run_across_hosts(executor: Executor) {
     use Collective::{AllGather, AllReduce, AllToAll, Broadcast, Reduce, ReduceScatter};
     for (algorithm, served) in [
         ("hierarchical", &[AllReduce, AllGather, ReduceScatter][..]),
@@ -84,15 +69,32 @@ fn across_unequal_hosts_whose_ranks_are_mixed() {
         ("threestep", &[AllToAll]),
         ("relay", &[AllToAll]),
     ] {
-        let job = Job::new(Executor::Host, 6).hosts_by_rank(&[0, 1, 0, 2, 1, 0]);
+        let job = Job::new(executor, 6).hosts_by_rank(&[0, 1, 0, 2, 1, 0]);
         job.env("OXCCL_ALGO", algorithm).env("NCCL_BUFFSIZE", "16384").run(|rank| {
             let mut rng = seeded(algorithm.len());
-            for (&collective, count) in served.iter().flat_map(|c| [(c, 13), (c, 9001), (c, 9001)])
-            {
+            for (&collective, count) in served.iter().flat_map(|c| [(c, 13), (c, 9001)]) {
                 let case = Case::random_of(collective, &mut rng, rank.ranks, 1 << 20);
                 Case { count, ..case }.run(rank);
                 assert_eq!(rank.last_algorithm(), format!("builtin:{algorithm}"));
             }
         });
+    }
+}
+
+on_both_executors! {
+    fn across_unequal_hosts_whose_ranks_are_mixed(executor) {
+        run_across_hosts(executor);
+    }
+
+    fn under_simple(executor) {
+        run_every_algorithm(executor, "Simple", executor.choose(&[2, 3, 4, 7, 8, 11], &[2, 4, 7]));
+    }
+
+    fn under_ll(executor) {
+        run_every_algorithm(executor, "LL", &[2, 5]);
+    }
+
+    fn under_ll128(executor) {
+        run_every_algorithm(executor, "LL128", &[3, 6]);
     }
 }

@@ -90,3 +90,29 @@ fn the_all_to_alls_run_on_two_hosts_of_eight() {
         });
     }
 }
+
+#[test]
+fn tuning_on_gpus_writes_a_table_that_the_library_then_follows() {
+    if !Executor::Cuda.is_available() {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("a.xml"), allreduce("")).unwrap();
+    let oxccl = |args: &str, plans: &str, protocols: &str| {
+        let mut command = Executor::Cuda.command(&["--gpus=2".into()], &built("oxccl"));
+        command.args(args.split(' ')).current_dir(&folder).env("OXCCL_TIMEOUT", "60");
+        let output =
+            command.env("OXCCL_PLANS", plans).env("NCCL_PROTO", protocols).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        let text = String::from_utf8(output.stdout).unwrap();
+        let row = text.lines().find(|line| !line.starts_with('#')).unwrap();
+        row.split_whitespace().map(str::to_owned).collect::<Vec<_>>()
+    };
+    let tuned = oxccl("tune -n 2 --plan a.xml -b 16 -e 16 -o t.xml", "", "^LL");
+    let ran = oxccl("bench allreduce -n 2 -b 16 -e 16", "t.xml", "");
+    let name =
+        |text: &str| text.replace("builtin:", "").split([',', ':']).next().map(str::to_owned);
+    assert_eq!((name(&ran[13]), ran.last()), (name(&tuned[4]), tuned.last()));
+    // Untuned, it would be LL.
+    assert_ne!(ran[14], "LL");
+}

@@ -47,8 +47,9 @@ pub fn run(args: &Explain) -> Outcome {
     let call = args.call()?;
     let settings = Settings::from_env()?;
     let loaded = plans::load(&settings.plan_sources, args.ranks);
+    let cluster = Cluster::regular(args.hosts, args.ranks / args.hosts);
     let target = match cuda::Device::find(settings.device, None)? {
-        Some(device) => cuda::preview(device, args.ranks, &settings)?,
+        Some(device) => cuda::preview(device, &cluster, &settings)?,
         None => Target::Host {
             capacity: host::capacity_for(
                 settings.buffer_bytes,
@@ -56,11 +57,7 @@ pub fn run(args: &Explain) -> Outcome {
             ),
         },
     };
-    let site = comm::Site::preview(
-        &settings,
-        target,
-        Cluster::regular(args.hosts, args.ranks / args.hosts),
-    )?;
+    let site = comm::Site::preview(&settings, target, cluster)?;
     let selector = site.selector(&settings, &loaded);
 
     let mut out = io::stdout().lock();

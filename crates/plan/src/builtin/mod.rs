@@ -192,6 +192,24 @@ impl Builtin {
         }
     }
 
+    /// About how many ranks of other hosts one rank sends to, at most.
+    pub fn network_peers(&self) -> u32 {
+        let other_hosts = self.cluster.host_count() - 1;
+        match self.algorithm {
+            Algorithm::OneShot | Algorithm::TwoShot | Algorithm::Pairwise => {
+                self.cluster.ranks() - self.cluster.smallest_host()
+            }
+            Algorithm::Ring => other_hosts.min(1),
+            Algorithm::Tree { .. } | Algorithm::DoubleTree | Algorithm::Doubling => {
+                other_hosts.min(MAX_NETWORK_ARITY)
+            }
+            Algorithm::Hierarchical
+            | Algorithm::TwoStep
+            | Algorithm::ThreeStep
+            | Algorithm::Relay => other_hosts,
+        }
+    }
+
     pub fn program(&self, rank: u32) -> Program {
         let Self { ref cluster, root, instances, .. } = *self;
         let scratch_each = 2 * self.bundle_chunks();

@@ -24,6 +24,8 @@ const LL128_BYTES: usize = 4 * MIB;
 
 /// A block with less than this to do is not worth having, even if a setting asks for more blocks.
 const LEAST_CHUNK_BYTES: usize = 256;
+/// From one rank to other hosts, past which more instances are not worth their buffers.
+const MAX_CONNECTIONS: u32 = 128;
 /// Keeps the code of a relay's gateway, which handles all of its host's data, small.
 const MAX_RELAY_STEPS: u32 = 8192;
 
@@ -186,7 +188,7 @@ impl Selector {
         preference.into_iter().find(|protocol| allowed.contains(protocol)).unwrap_or(Simple)
     }
 
-    /// As many as have a worthwhile chunk each. A power of two, so that few schedules are built.
+    /// As many as have a worthwhile chunk each. It goes by doubling, so that few schedules are built.
     fn instances(&self, call: &Call, single: &Builtin, protocol: Protocol) -> u32 {
         if !self.target.is_gpu() {
             return 1;
@@ -198,7 +200,12 @@ impl Selector {
             Protocol::Simple => 64 * KIB,
         };
         let most = self.most_instances(call, single, protocol) as usize;
-        let worthwhile = 1 << (chunk_bytes / worthwhile_bytes).clamp(1, most).ilog2();
+        let affordable = MAX_CONNECTIONS / (single.network_peers() * single.channels()).max(1);
+        let useful = (chunk_bytes / worthwhile_bytes).min(affordable as usize).clamp(1, most);
+        // Rings fill a sparse host's links only if all have equal shares.
+        let rings = if self.cluster.is_sparse() { self.cluster.host(0).ring_count() } else { 1 };
+        let unit = Some(rings as usize).filter(|&rings| rings <= useful).unwrap_or(1);
+        let worthwhile = unit << (useful / unit).ilog2();
         let asked_for =
             self.restrictions.blocks.least.unwrap_or(0).div_ceil(single.footprint().blocks);
         (asked_for as usize).min(chunk_bytes / LEAST_CHUNK_BYTES).clamp(worthwhile, most) as u32
