@@ -179,6 +179,26 @@ def test_a_result_in_the_input_counts_only_in_place(verify):
         xml(inplace=False)
 
 
+@pytest.mark.parametrize(
+    ("output_first", "cause"),
+    [
+        (True, "only the output reaches"),
+        (False, "rank 1's output\\[0\\], which holds something else"),
+    ],
+)
+def test_a_result_in_the_input_is_not_lost_to_the_output(output_first, cause):
+    class Both(Shift):
+        def check(self, prog):
+            return prog.buffers[1][IN][0] == Chunk(0, 0) and prog.buffers[1][OUT][0] == Chunk(2, 0)
+
+    with program(Both(3, 1, True)) as both:
+        moves = [(0, IN), (2, OUT)]
+        for sender, buffer in reversed(moves) if output_first else moves:
+            chunk(sender, IN, 0).copy(1, buffer, 0)
+    with pytest.raises(ProgramError, match=cause):
+        both.generate_xml()
+
+
 def test_a_custom_result_travels_with_the_plan(verify):
     with program(Shift(3, 1, False), instances=2) as shift:
         for rank in range(2):
@@ -249,6 +269,15 @@ def test_routines_keep_to_their_ranks():
     with program(AllGather(6, 1, True)) as halves:
         allgather_ring_inplace(3, gpu_offset=3, index_offset=3)
     assert halves.buffers[4][OUT] == [None] * 3 + [Chunk(rank, 0) for rank in (3, 4, 5)]
+
+
+@pytest.mark.parametrize("shape", ["fully_connected", "hub_and_spoke", "ring", "line", "star"])
+def test_a_topology_past_the_limit_is_refused_before_it_is_built(shape):
+    build = getattr(topologies, shape)
+    with pytest.raises(ProgramError, match="4097 ranks passes the limit of 4096"):
+        build(4097)
+    with pytest.raises(ProgramError, match="4100 ranks passes the limit of 4096"):
+        topologies.distributed_hub_and_spoke(build(4), 1025, 1)
 
 
 def test_topologies():

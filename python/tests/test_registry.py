@@ -168,6 +168,7 @@ def test_sizes_and_arguments():
     assert [parse_size(size) for size in sizes] == [512, 1000, 1500000, 2**21, 10**9, 3, 7, 10**6]
     for machines, request, cause in [
         (0, ("allreduce", 1), "num_machines is 0"),
+        (1, "allreduce", "'allreduce' is not a pair"),
         (1, ("allsum", 1), "unknown collective 'allsum'"),
         (1, ("allreduce", "big"), "'big' is not a size"),
         (1, ("allreduce", -1), "-1 is not a size"),
@@ -175,4 +176,6 @@ def test_sizes_and_arguments():
     ]:
         with pytest.raises(ValueError, match=cause):
             init_plans("ndv4", machines, request)
+    with pytest.raises(ValueError, match="machine_type is blank"):
+        init_plans(" ", 1)
     assert not hasattr(oxccl, "init")

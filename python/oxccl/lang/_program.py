@@ -9,6 +9,7 @@ from enum import Enum
 from types import TracebackType
 
 from oxccl._native import Ref
+from oxccl.lang._chunks import Buffer
 from oxccl.lang._errors import Place, ProgramError, quote, running_line
 from oxccl.lang._start import Start
 from oxccl.lang.collectives import Collective
@@ -115,9 +116,8 @@ class MSCCLProgram:
         """The verified plan, for `"oxccl"`, `"msccl"` or `"rccl"`. A wrong program raises."""
         if self._has_own_check() and (faults := self._faults()):
             raise faults[0]
-        in_place = bool(self.collective.inplace)
-        if in_place and not self._start.shares_memory and not self._trace.works_in_place():
-            in_place = False
+        in_place = self._is_in_place()
+        if self.collective.inplace and not in_place:
             remark = (
                 "warning: in place it would overwrite what it needs, so the plan is out of place"
             )
@@ -153,13 +153,31 @@ class MSCCLProgram:
         if faults or not self._has_own_check():
             return faults
         faults = self._views.complaints(lambda: self.collective.check(self), _FAULTS_SHOWN)
-        if not faults and not self.collective.inplace and (slot := self._views.changed_input):
+        return faults or self._lost_results()
+
+    def _is_in_place(self) -> bool:
+        if not self.collective.inplace:
+            return False
+        return self._start.shares_memory or self._trace.works_in_place()
+
+    def _lost_results(self) -> list[ProgramError]:
+        """A result that the check has found in an input, but that the plan would not deliver."""
+        if self._start.shares_memory or not self._views.changed_inputs:
+            return []
+        trace, in_place = self._trace, self._is_in_place()
+        for rank, index in sorted(self._views.changed_inputs):
+            slot, twin = (rank, Buffer.input, index), (rank, Buffer.output, index)
+            if not in_place:
+                cause = "out of place only the output reaches the caller"
+            elif sorted(trace.terms(*twin)) not in ([], sorted(trace.terms(*slot))):
+                cause = f"in place that is {trace.name(*twin)}, which holds something else"
+            else:
+                continue
             message = (
-                f"the collective's check looks for a result in {self._trace.name(*slot)}, "
-                "but out of place only the output reaches the caller"
+                f"the collective's check looks for a result in {trace.name(*slot)}, but {cause}"
             )
-            return [ProgramError(message, self._trace.last_write(*slot))]
-        return faults
+            return [ProgramError(message, trace.last_write(*slot))]
+        return []
 
 
 def _open_program() -> MSCCLProgram:

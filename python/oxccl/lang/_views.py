@@ -24,8 +24,8 @@ class Views:
     def __init__(self, start: Start, ranks: int) -> None:
         self.start = start
         self.last_read: Slot | None = None
-        # A slot of an input that has been read, and no longer holds what it was given.
-        self.changed_input: Slot | None = None
+        # The slots of inputs that have been read, and no longer hold what they were given.
+        self.changed_inputs: set[tuple[int, int]] = set()
         self._ranks: list[dict[Hashable, View]] = [{} for _ in range(ranks)]
 
     @property
@@ -40,13 +40,13 @@ class Views:
         self.last_read = slot
         terms = self.start.trace.terms(*slot)
         if slot[1] is Buffer.input and terms not in ([], [(slot[0], slot[2])]):
-            self.changed_input = slot
+            self.changed_inputs.add((slot[0], slot[2]))
         chunks = [self.start.initial(*term) for term in terms]
         return ReduceChunk(slot[0], chunks) if len(chunks) > 1 else next(iter(chunks), None)
 
     def complaints(self, check: Callable[[], bool | None], limit: int) -> list[ProgramError]:
         """Run a check, and blame each line that it prints on the slot that it read last."""
-        self.last_read = self.changed_input = None
+        self.last_read, self.changed_inputs = None, set()
         transcript = _Transcript(self)
         with redirect_stdout(transcript):
             verdict = check()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
+from oxccl.lang._errors import ProgramError
+
 __all__ = [
     "Topology",
     "amd4",
@@ -24,6 +26,8 @@ __all__ = [
 
 # Senders, receivers, the bandwidth that all their links share, and a name.
 Switch = tuple[list[int], list[int], int, str]
+
+_MAX_RANKS = 4096
 
 
 class Topology:
@@ -60,7 +64,14 @@ class Topology:
         yield from self.switches
 
 
+def _check_size(nodes: int) -> None:
+    """The compiler would refuse it too, but only after the matrix has taken all memory."""
+    if nodes > _MAX_RANKS:
+        raise ProgramError(f"a topology of {nodes} ranks passes the limit of {_MAX_RANKS}")
+
+
 def _matrix(nodes: int, bandwidth: Callable[[int, int], int]) -> list[list[int]]:
+    _check_size(nodes)
     return [
         [0 if src == dst else int(bandwidth(src, dst)) for src in range(nodes)]
         for dst in range(nodes)
@@ -68,6 +79,7 @@ def _matrix(nodes: int, bandwidth: Callable[[int, int], int]) -> list[list[int]]
 
 
 def _uniform(nodes: int, bandwidth: int) -> list[list[int]]:
+    _check_size(nodes)
     return [[bandwidth] * dst + [0] + [bandwidth] * (nodes - dst - 1) for dst in range(nodes)]
 
 
@@ -88,9 +100,10 @@ def fully_connected(num_nodes: int) -> Topology:
 
 def hub_and_spoke(num_nodes: int) -> Topology:
     """All pairs are linked, but a node sends one chunk at a time and receives one."""
+    links = _uniform(num_nodes, 1)
     ports = [_uplinks([node], num_nodes, 1, f"node_{node}") for node in range(num_nodes)]
     switches = [switch for port in ports for switch in port]
-    return Topology(f"HubAndSpoke(n={num_nodes})", _uniform(num_nodes, 1), switches)
+    return Topology(f"HubAndSpoke(n={num_nodes})", links, switches)
 
 
 def ring(num_nodes: int) -> Topology:
@@ -104,8 +117,9 @@ def line(num_nodes: int) -> Topology:
 
 def star(num_nodes: int, non_blocking: bool = True) -> Topology:
     """Node 0 is the centre."""
+    links = _matrix(num_nodes, lambda a, b: 0 in (a, b))
     switches = [] if non_blocking else _uplinks([0], num_nodes, 1, "centre")
-    return Topology(f"Star(n={num_nodes})", _matrix(num_nodes, lambda a, b: 0 in (a, b)), switches)
+    return Topology(f"Star(n={num_nodes})", links, switches)
 
 
 def dgx1() -> Topology:
@@ -149,6 +163,7 @@ def distributed_fully_connected(
 ) -> Topology:
     """Machines of one kind, with a link between any two ranks on different machines."""
     local = local_topology.num_nodes()
+    _check_size(local * num_copies)
     remote = [remote_bw] * local
     links = [
         remote * copy + row + remote * (num_copies - copy - 1)

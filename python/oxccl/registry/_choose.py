@@ -44,9 +44,13 @@ def init_plans(
     """
     if not isinstance(num_machines, int) or not 0 < num_machines < 2**32:
         raise ValueError(f"num_machines is {num_machines!r}; expected a positive whole number")
+    if not (stated := machine_type.strip().lower()):
+        raise ValueError("machine_type is blank; expected a name such as 'ndv4', or 'auto'")
+    for request in collectives:
+        if not isinstance(request, tuple | list) or len(request) != 2:
+            raise ValueError(f"{request!r} is not a pair of a collective and its sizes")
     requests = [(Collective(name), parse_sizes(sizes)) for name, sizes in collectives]
     offered = [entry for entry in entries() if entry.machines(num_machines)]
-    stated = machine_type.strip().lower()
     known = os.environ.get("OXCCL_MACHINE", "").strip().lower() if stated == "auto" else stated
 
     choices, chosen = [], set()

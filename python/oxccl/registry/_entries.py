@@ -123,7 +123,7 @@ def _register(
         raise ValueError(f"the priority is {priority!r}; expected a whole number of up to 9 digits")
     collective, served = Collective(collective), parse_sizes(sizes)
     _registered.extend(
-        Entry(name, collective, kind.lower(), machines, served, protocol, priority, provide)
+        Entry(name, collective, kind.strip().lower(), machines, served, protocol, priority, provide)
         for kind in ([machine_type] if isinstance(machine_type, str) else machine_type)
     )
 
