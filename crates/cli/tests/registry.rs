@@ -59,7 +59,11 @@ fn the_library_selects_what_tuning_found_and_only_where_it_looked() {
 
     // Every row now names the plan, which nothing else would choose.
     let table = fs::read_to_string(folder.path().join("t.xml")).unwrap();
-    let marked = table.replace(" builtin=", " path=\"a.xml\" was=");
+    let mark = |line: &str| match line.split_once(" proto=") {
+        Some((_, terms)) => format!("<plan path='a.xml' proto={terms}"),
+        None => line.to_owned(),
+    };
+    let marked: String = table.lines().map(mark).collect();
     fs::write(folder.path().join("marked.xml"), marked).unwrap();
     let runs = |call: &str, table: &str| {
         let (_, text) = oxccl(folder.path(), &format!("plans explain allreduce {call}"), table);

@@ -171,6 +171,9 @@ fn bad_tables_and_rows_are_refused_with_their_lines() {
         (table("<plan path='a' hosts='4-2'/>"), "\"4-2\" is not host counts"),
         (table("<plan path='a' priority='high'/>"), "is not a whole number"),
         (table("<plan path='a' minBytes='8' maxBytes='8'/>"), "is not above minBytes"),
+        (table("<plan path='a' maxSize='8'/>"), "minBytes, maxBytes, but not maxSize"),
+        (table("<plan path='a' instances='4'/>"), "line 2: this <plan> takes path, priority"),
+        (table("<plan registry='ndv4-allreduce-ring' coll='reduce'/>"), "but not coll"),
     ] {
         let fault = read_table(text.as_bytes()).and_then(|mut rows| rows.remove(0)).unwrap_err();
         assert!(fault.to_string().contains(expected), "{fault}");

@@ -13,6 +13,9 @@ use crate::{Collective, MAX_CHANNELS, Protocol};
 
 const VERSION: u32 = 1;
 const MAX_ROWS: usize = 1 << 16;
+/// The attributes that a row may have whatever its source.
+const TERMS: [&str; 8] =
+    ["priority", "proto", "machine", "device", "ranks", "hosts", "minBytes", "maxBytes"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
@@ -67,6 +70,14 @@ pub fn write_table(rows: &[Row]) -> String {
 }
 
 impl Source {
+    fn attribute_names(&self) -> &'static [&'static str] {
+        match self {
+            Self::Path(_) => &["path"],
+            Self::Registry(_) => &["registry"],
+            Self::Builtin { .. } => &["builtin", "coll", "instances"],
+        }
+    }
+
     fn read(element: &Element) -> Result<Self, Fault> {
         let [path, registry, builtin, coll, instances] =
             element.attributes(["path", "registry", "builtin", "coll", "instances"])?;
@@ -94,9 +105,11 @@ impl Source {
 
 impl Row {
     fn read(element: &Element) -> Result<Self, Fault> {
-        let [priority, proto, machine, device, ranks, hosts, min, max] = element.attributes([
-            "priority", "proto", "machine", "device", "ranks", "hosts", "minBytes", "maxBytes",
-        ])?;
+        let [priority, proto, machine, device, ranks, hosts, min, max] =
+            element.attributes(TERMS)?;
+        let source = Source::read(element)?;
+        // Passing over a misspelt limit would let the row serve calls that it was not meant for.
+        element.allow_only(&[source.attribute_names(), &TERMS].concat())?;
         // As in MSCCL's lists, 0 and -1 mean no limit.
         let (least, below) = (min.number::<u64>()?, max.id::<u64>()?.filter(|&bytes| bytes > 0));
         let bytes = least.unwrap_or(0)..=below.map_or(u64::MAX, |below| below - 1);
@@ -105,7 +118,7 @@ impl Row {
         }
         let whole = |text: &str| text.parse().map_err(|_| priority.fault("is not a whole number"));
         Ok(Self {
-            source: Source::read(element)?,
+            source,
             priority: priority.text().map_or(Ok(0), whole)?,
             protocol: proto.parsed()?,
             machine: machine.text().map(str::to_lowercase),

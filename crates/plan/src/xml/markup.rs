@@ -237,6 +237,20 @@ impl Element<'_> {
         Ok(found)
     }
 
+    /// Refuses an attribute that has none of these names.
+    pub fn allow_only(&self, names: &[&str]) -> Result<(), Fault> {
+        for attribute in self.tag.attributes().with_checks(false) {
+            let key = attribute.map_err(|cause| self.malformed(&cause))?.key.0;
+            if !names.iter().any(|name| same_name(name, key)) {
+                let (key, names) = (excerpt(key), names.join(", "));
+                return Err(
+                    self.fault(format!("this <{}> takes {names}, but not {key}", self.name()))
+                );
+            }
+        }
+        Ok(())
+    }
+
     fn malformed(&self, cause: &AttrError) -> Fault {
         let cause = match cause {
             _ if self.tag.contains('<') => "a closing quote or > is missing",
