@@ -25,6 +25,8 @@ if __name__ == "__main__":
     parser.add_argument("--instances", type=int, default=1)
     parser.add_argument("--protocol", default="Simple")
     args = parser.parse_args()
+    if args.channels < 1:
+        parser.error("there must be at least one channel")
     collective = AllReduce(args.ranks, chunk_factor=args.ranks, inplace=True)
     with MSCCLProgram("ring", ring(args.ranks), collective, args.instances, args.protocol):
         allreduce(args.ranks, args.channels)

@@ -75,6 +75,12 @@ def test_usage(lang, swap):
         assert (result.returncode, cause in result.stderr) == (2, True), result.stderr
 
 
+def test_the_ring_example_needs_a_channel(lang, examples):
+    result = lang(examples / "ring_allreduce.py", "4", "--channels", "0")
+    assert result.returncode == 2
+    assert "at least one channel" in result.stderr
+
+
 def test_dialects(lang, examples):
     ring = examples / "ring_allreduce.py"
     assert "outofplace" not in lang("--dialect=msccl", ring, "40").stdout.partition(">")[0]
