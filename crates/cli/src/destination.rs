@@ -30,9 +30,14 @@ impl Destination {
             Err(_) if path.as_os_str().as_encoded_bytes().ends_with(b"/") => {
                 return Err(refuse(&"it names a directory"));
             }
-            Err(_) => Some(path.to_owned()),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Some(past_links(path)),
+            Err(error) => return Err(refuse(&error)),
         };
-        replaced.as_deref().map(draft).transpose().map_err(|error| refuse(&error.kind()))?;
+        // The error itself would name the draft.
+        replaced.as_deref().map(draft).transpose().map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => refuse(&"its directory does not exist"),
+            kind => refuse(&kind),
+        })?;
         Ok(Self { given: path.to_owned(), replaced })
     }
 
@@ -52,6 +57,12 @@ impl Destination {
         };
         write().map_err(|error| format!("cannot write {}: {error}", self.given.display()))
     }
+}
+
+/// Where a file that does not exist would be made. The system has found no loop on the way.
+fn past_links(path: &Path) -> PathBuf {
+    fs::read_link(path)
+        .map_or_else(|_| path.to_owned(), |target| past_links(&path.with_file_name(target)))
 }
 
 /// Hidden, so that a library which loads the directory meanwhile passes it over.

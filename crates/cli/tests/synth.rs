@@ -139,7 +139,6 @@ fn no_mistake_passes_for_a_refutation() {
         ("dgx1 allgather -s 3 -r 2", "fewer rounds than steps"),
         ("dgx1 allgather -c 0", "at least 1 chunk"),
         ("dgx1 allgather --timeout soon", "seconds"),
-        ("dgx1 allgather -o absent/plan.xml", "cannot write absent/plan.xml"),
         ("dgx1 alltoall --hosts 2 --gateways 8:1", "a host has 8 ranks"),
         ("dgx1 alltoall --hosts 65", "2 to 512 ranks"),
         ("dgx1 gather --dialect msccl", "has no gather plans"),
@@ -187,4 +186,49 @@ fn a_saved_machine_serves_as_a_file_and_as_the_local_one() {
         "{report}"
     );
     assert!(folder.run("synth local allgather -n 5 --bounds", 0).contains("1 step and 4 rounds"));
+}
+
+#[test]
+fn custom_plans_run_and_are_held_to_their_stated_results() {
+    let folder = Folder::new();
+    for (problem, ranks) in [("scan -c 2 --instances 3", 3), ("multirootgather --roots 2,0", 4)] {
+        folder.run(&format!("synth ring {problem} -n {ranks} -o plan.xml"), 0);
+        let bench = format!("bench custom -n {ranks} --plan plan.xml -b 1 -e 50K -f 50001 -d half");
+        let table = folder.run(&bench, 0);
+        assert_eq!(table.matches("plan.xml").count(), 2, "{table}");
+    }
+
+    folder.run("synth line scan -n 9 -o plan.xml", 0);
+    let refusal = folder.run("bench custom -n 9 --plan plan.xml -d f8e5m2", 1);
+    assert!(refusal.contains("sums 9 chunks, which needs a wider type"), "{refusal}");
+    let path = folder.0.path().join("plan.xml");
+    let text = std::fs::read_to_string(&path).unwrap();
+    std::fs::write(path, text.replace("oxccl_result", "remark")).unwrap();
+    let refusal = folder.run("bench custom -n 9 --plan plan.xml", 1);
+    assert!(refusal.contains("plan.xml states no result"), "{refusal}");
+    folder.run("tune custom -n 2 -o table.xml", 2);
+}
+
+#[test]
+fn what_could_not_be_written_is_refused_before_the_search() {
+    for (options, cause) in [
+        ("--dialect msccl", "the msccl dialect has no gather plans"),
+        ("-o absent/plan.xml", "cannot write absent/plan.xml: its directory does not exist"),
+    ] {
+        let output = Folder::new().run(&format!("synth dgx1 gather {options}"), 2);
+        assert_eq!(output, format!("oxccl: {cause}\n"));
+    }
+}
+
+#[test]
+fn a_link_to_a_file_that_does_not_exist_yet_stays_a_link() {
+    let folder = Folder::new();
+    std::fs::create_dir(folder.0.path().join("plans")).unwrap();
+    for (target, link) in [("../new.xml", "plans/current.xml"), ("loop.xml", "loop.xml")] {
+        std::os::unix::fs::symlink(target, folder.0.path().join(link)).unwrap();
+    }
+    folder.run("synth dgx1 gather -o plans/current.xml", 0);
+    folder.run("verify new.xml", 0);
+    assert!(folder.0.path().join("plans/current.xml").is_symlink());
+    folder.run("synth dgx1 gather -o loop.xml", 2);
 }

@@ -120,7 +120,7 @@ impl Communicator {
                 }
                 (_, Gather) => ffi::ncclGather(send, recv, count, kind, root, comm, stream),
                 (_, Scatter) => ffi::ncclScatter(send, recv, count, kind, root, comm, stream),
-                (_, Custom) => unreachable!("the command line refuses it"),
+                (_, Custom) => unreachable!("it always runs by its plan"),
             })
         }
     }

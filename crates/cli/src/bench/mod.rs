@@ -2,6 +2,7 @@
 
 mod launch;
 mod library;
+mod stated;
 mod table;
 mod team;
 pub mod tune;
@@ -15,12 +16,13 @@ use std::time::{Duration, Instant};
 
 use oxccl::arithmetic::DataType;
 use oxccl::control::Seat;
-use oxccl_plan::Placement;
 use oxccl_plan::catalog::Entry;
+use oxccl_plan::{Collective, Placement};
 
 use crate::size::parse_bytes;
 use crate::{Outcome, printable};
 use library::{Buffer, Communicator};
+use stated::Stated;
 use table::{Measurement, Row};
 use team::Team;
 use workload::{Operation, Workload};
@@ -38,7 +40,8 @@ const POISON: u8 = 0xff;
 /// --plan did not run.
 #[derive(clap::Args)]
 pub struct Args {
-    /// allreduce, allgather, reducescatter, alltoall, broadcast, reduce, gather, scatter or sendrecv
+    /// allreduce, allgather, reducescatter, alltoall, broadcast, reduce, gather, scatter, sendrecv,
+    /// or custom for a plan that states its result
     collective: Operation,
     /// Start this many ranks on this host [default: be one rank under mpirun, srun or torchrun]
     #[arg(short = 'n', long, value_parser = clap::value_parser!(u32).range(1..=1024))]
@@ -69,13 +72,14 @@ pub fn run(args: &Args) -> Outcome {
         (Some(ranks), Some(rank)) => launch::seat(rank, ranks)?,
         (Some(ranks), None) => {
             // Fail once here, rather than once in every rank.
-            args.load_plan(ranks)?;
+            args.stated(args.load_plan(ranks)?.as_ref())?;
             return launch::start_ranks(ranks);
         }
         (None, _) => Seat::from_launcher()?
             .unwrap_or_else(|| usage_error("give -n RANKS, or run under mpirun, srun or torchrun")),
     };
     let plan = args.load_plan(seat.ranks)?;
+    let stated = args.stated(plan.as_ref())?;
     let mut team = Team::gather(&seat)?;
     let mut communicator = Communicator::join(&team)?;
     if let Some(path) = &args.plan {
@@ -89,7 +93,10 @@ pub fn run(args: &Args) -> Outcome {
     let (mut wrong, mut plan_ran, mut last_count) = (0, false, 0);
     for bytes in sizes {
         let root = shape.map_or(0, |shape| shape.root);
-        let workload = Workload::new(args.collective, args.data_type, seat.ranks, root, bytes);
+        let mut workload = Workload::new(args.collective, args.data_type, seat.ranks, root, bytes);
+        if let Some(stated) = &stated {
+            workload.expect(stated);
+        }
         if std::mem::replace(&mut last_count, workload.count) == workload.count {
             continue;
         }
@@ -155,6 +162,15 @@ impl Args {
             return Err(message.into());
         }
         Ok(Some(entry))
+    }
+
+    /// Only a custom collective has one.
+    fn stated(&self, plan: Option<&Entry>) -> Result<Option<Stated>> {
+        if self.collective != Operation::Collective(Collective::Custom) {
+            return Ok(None);
+        }
+        let plan = plan.unwrap_or_else(|| usage_error("a custom collective needs --plan"));
+        Stated::of(plan, self.data_type).map(Some)
     }
 }
 

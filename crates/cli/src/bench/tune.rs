@@ -64,6 +64,7 @@ pub struct Args {
 
 fn parse_collective(text: &str) -> std::result::Result<Collective, &'static str> {
     match text.parse()? {
+        Operation::Collective(Collective::Custom) => Err("it has no built-in to compare with"),
         Operation::Collective(collective) => Ok(collective),
         Operation::SendRecv => Err("sends and receives have no algorithms to choose from"),
     }

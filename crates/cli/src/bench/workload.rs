@@ -7,6 +7,8 @@ use oxccl::arithmetic::DataType;
 use oxccl::host::reduce::encode;
 use oxccl_plan::{Collective, Shape};
 
+use super::stated::Stated;
+
 /// Inputs repeat after this many elements. It is prime, so that misplaced data does not line up.
 const PERIOD: usize = 1021;
 
@@ -25,10 +27,9 @@ impl FromStr for Operation {
             _ if text.replace(['_', '-'], "").eq_ignore_ascii_case("sendrecv") => {
                 Ok(Self::SendRecv)
             }
-            Ok(Collective::Custom) => Err("a custom plan has no known result to check"),
             Ok(collective) => Ok(Self::Collective(collective)),
             Err(_) => Err("expected allreduce, allgather, reducescatter, alltoall, broadcast, \
-                           reduce, gather, scatter or sendrecv"),
+                           reduce, gather, scatter, sendrecv or custom"),
         }
     }
 }
@@ -50,6 +51,19 @@ pub struct Workload {
     pub root: u32,
     /// The call's `count`; never zero.
     pub count: usize,
+    stated: Option<Stated>,
+}
+
+/// The type holds every whole number up to this.
+pub fn exact_up_to(data_type: DataType) -> u64 {
+    match data_type {
+        DataType::F8E5M2 => 8,
+        DataType::F8E4M3 => 16,
+        DataType::I8 | DataType::U8 => 127,
+        DataType::Bf16 => 256,
+        DataType::F16 => 2048,
+        _ => 1 << 24,
+    }
 }
 
 impl Workload {
@@ -61,8 +75,14 @@ impl Workload {
         root: u32,
         bytes: u64,
     ) -> Self {
-        let one = Self { operation, data_type, ranks, root, count: 1 };
+        let one = Self { operation, data_type, ranks, root, count: 1, stated: None };
         Self { count: (bytes as usize / one.bytes()).max(1), ..one }
+    }
+
+    /// Holds a custom call to `stated`, and gives it whole chunks.
+    pub fn expect(&mut self, stated: &Stated) {
+        self.count = (self.count / stated.chunks).max(1) * stated.chunks;
+        self.stated = Some(stated.clone());
     }
 
     /// The size of the largest buffer.
@@ -94,7 +114,9 @@ impl Workload {
         let others = f64::from(self.ranks - 1) / f64::from(self.ranks);
         match self.operation {
             Operation::Collective(Collective::AllReduce) => 2.0 * others,
-            Operation::Collective(Collective::Broadcast | Collective::Reduce)
+            Operation::Collective(
+                Collective::Broadcast | Collective::Reduce | Collective::Custom,
+            )
             | Operation::SendRecv => 1.0,
             Operation::Collective(_) => others,
         }
@@ -110,6 +132,9 @@ impl Workload {
     pub fn count_wrong(&self, rank: u32, output: &[u8]) -> u64 {
         use Collective::*;
 
+        if let Some(stated) = &self.stated {
+            return self.count_wrong_by(stated, rank, output);
+        }
         let size = self.data_type.bytes();
         let (all, ours) = (0..self.ranks, rank as usize * self.count);
         let only = |source| source..source + 1;
@@ -117,7 +142,8 @@ impl Workload {
         for (segment, actual) in (0..).zip(output.chunks(self.count * size)) {
             let (sources, start) = match self.operation {
                 Operation::Collective(Reduce | Gather) if rank != self.root => return 0,
-                Operation::Collective(AllReduce | Reduce | Custom) => (all.clone(), 0),
+                Operation::Collective(Custom) => unreachable!("its plan states its result"),
+                Operation::Collective(AllReduce | Reduce) => (all.clone(), 0),
                 Operation::Collective(ReduceScatter) => (all.clone(), ours),
                 Operation::Collective(AllGather | Gather) => (only(segment), 0),
                 Operation::Collective(AllToAll) => (only(segment), ours),
@@ -126,31 +152,46 @@ impl Workload {
                 Operation::SendRecv => (only((rank + self.ranks - 1) % self.ranks), 0),
             };
             let sum = |index| sources.clone().map(|source| self.input(source, index)).sum();
-            let expected = self.period(start, actual.len(), sum);
-            for part in actual.chunks(expected.len()).filter(|part| !expected.starts_with(part)) {
-                let elements = part.chunks(size).zip(expected.chunks(size));
-                wrong += elements.filter(|(actual, expected)| actual != expected).count() as u64;
-            }
+            wrong += self.differences(actual, &self.period(start, actual.len(), sum));
         }
         wrong
     }
 
+    fn count_wrong_by(&self, stated: &Stated, rank: u32, output: &[u8]) -> u64 {
+        let elements = self.count / stated.chunks;
+        let bytes = elements * self.data_type.bytes();
+        let wrong_in = |(chunk, terms): (u32, Vec<(u32, u32)>)| {
+            let sum = |at| {
+                let index = |chunk| (chunk as usize * elements + at) % PERIOD;
+                terms.iter().map(|&(rank, chunk)| self.input(rank, index(chunk))).sum()
+            };
+            self.differences(
+                &output[chunk as usize * bytes..][..bytes],
+                &self.period(0, bytes, sum),
+            )
+        };
+        stated.outputs(rank).map(wrong_in).sum()
+    }
+
+    /// The elements in which `actual` is not `period` over and over.
+    fn differences(&self, actual: &[u8], period: &[u8]) -> u64 {
+        let size = self.data_type.bytes();
+        let parts = actual.chunks(period.len()).filter(|part| !period.starts_with(part));
+        let elements = parts.flat_map(|part| part.chunks(size).zip(period.chunks(size)));
+        elements.filter(|(actual, expected)| actual != expected).count() as u64
+    }
+
     /// A whole number, so small that every partial sum over the ranks is exact.
     fn input(&self, rank: u32, index: usize) -> u64 {
-        let exact: u64 = match self.data_type {
-            DataType::F8E5M2 => 8,
-            DataType::F8E4M3 => 16,
-            DataType::I8 | DataType::U8 => 127,
-            DataType::Bf16 => 256,
-            DataType::F16 => 2048,
-            _ => 1 << 24,
-        };
+        let exact = exact_up_to(self.data_type);
         let (rank, index, ranks) = (u64::from(rank), index as u64, u64::from(self.ranks));
-        // With more ranks than the type can count, they take turns to contribute.
-        let terms = if self.reduces() { ranks.min(exact / 2) } else { 1 };
-        if self.reduces() && (rank + index) % ranks >= terms {
-            return 0;
-        }
+        let terms = match &self.stated {
+            Some(stated) => stated.terms,
+            None if !self.reduces() => 1,
+            // With more ranks than the type can count, they take turns to contribute.
+            None if (rank + index) % ranks >= exact / 2 => return 0,
+            None => ranks.min(exact / 2),
+        };
         let seed = (rank << 16 | index).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         1 + ((seed ^ seed >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) % (exact / terms)
     }
@@ -176,6 +217,9 @@ impl Workload {
 
 #[cfg(test)]
 mod tests {
+    use oxccl_plan::compile::{Builder, Hints, Options, Span};
+    use oxccl_plan::{Placement, xml};
+
     use super::*;
 
     #[test]
@@ -196,5 +240,31 @@ mod tests {
         assert_eq!(workload.count_wrong(1, &output), 2);
         assert_eq!(workload.count_wrong(1, &sum_of(&[0, 2])), 5000);
         assert!(workload.count_wrong(1, &sum_of(&[0, 2, 2])) > 4500);
+    }
+
+    #[test]
+    fn a_custom_call_is_held_to_its_stated_result() {
+        let shape =
+            Shape { collective: Collective::Custom, ranks: 2, chunks_per_segment: 2, root: 0 };
+        let mut builder = Builder::new(shape, Placement::OutOfPlace).unwrap();
+        builder.copy(Span::input(0, 0), Span::output(1, 1), Hints::default()).unwrap();
+        builder.reduce(Span::input(1, 1), Span::output(1, 1), Hints::default()).unwrap();
+        let verified = builder.compile(&Options::default()).unwrap();
+        let text = xml::write(&verified, &xml::Heading::new("sum")).unwrap();
+        let plan = xml::Document::read(text.as_bytes()).unwrap().verify(String::new()).unwrap();
+
+        let mut workload = Workload::new("custom".parse().unwrap(), DataType::U8, 2, 0, 5001);
+        workload.expect(&Stated::of(&plan, DataType::U8).unwrap());
+        assert_eq!(workload.count, 5000);
+        let [first, mut output] = [0, 1].map(|rank| {
+            let mut input = vec![0; 5000];
+            workload.fill_input(rank, &mut input);
+            input
+        });
+        assert_eq!([0, 1].map(|rank| workload.count_wrong(rank, &output)), [0, 2500]);
+        (0..2500).for_each(|at| output[2500 + at] += first[at]);
+        assert_eq!(workload.count_wrong(1, &output), 0);
+        output[4999] += 1;
+        assert_eq!(workload.count_wrong(1, &output), 1);
     }
 }

@@ -168,6 +168,8 @@ fn synthesise(args: &Args, report: &mut String) -> Result<u8, Box<dyn Error>> {
         return Ok(0);
     }
 
+    // Fail now, rather than after a long search.
+    args.file.dialect.spelling(problem.pattern().collective())?;
     let output = Output::prepare(args)?;
     let goal = args.goal.goal(chunks);
     let progress = Progress::start(args.timeout, args.quiet)?;
@@ -220,9 +222,9 @@ fn synthesise(args: &Args, report: &mut String) -> Result<u8, Box<dyn Error>> {
 fn describe_bounds(bounds: &Bounds) -> String {
     let Cost { chunks, steps, rounds } = bounds.least;
     format!(
-        "needs at least {} and {} rounds per chunk ({}); with {}, {}",
+        "needs at least {} and {} per chunk ({}); with {}, {}",
         count(steps, "step"),
-        bounds.rounds_per_chunk,
+        count(bounds.rounds_per_chunk, "round"),
         bounds.bottleneck(),
         count(chunks, "chunk"),
         count(rounds, "round")
@@ -242,8 +244,9 @@ fn describe_plan(cost: Cost, bounds: &Bounds, is_front: bool) -> String {
     )
 }
 
-fn count(number: u32, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+fn count(number: impl ToString, noun: &str) -> String {
+    let number = number.to_string();
+    format!("{number} {noun}{}", if number == "1" { "" } else { "s" })
 }
 
 impl GoalArgs {

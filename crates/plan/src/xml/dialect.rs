@@ -42,13 +42,15 @@ impl Dialect {
         }
     }
 
-    /// None if it has no plans for `collective`.
-    pub(super) fn spelling(self, collective: Collective) -> Option<&'static str> {
+    /// Its name for `collective`, or else that it has no such plans.
+    pub fn spelling(self, collective: Collective) -> Result<&'static str, String> {
         match (self, collective) {
-            (Self::Msccl, Collective::ReduceScatter) => Some("reduce_scatter"),
-            (Self::Msccl, Collective::Gather | Collective::Scatter) => None,
-            (Self::Rccl, Collective::Custom) => None,
-            _ => Some(collective.name()),
+            (Self::Msccl, Collective::ReduceScatter) => Ok("reduce_scatter"),
+            (Self::Msccl, Collective::Gather | Collective::Scatter)
+            | (Self::Rccl, Collective::Custom) => {
+                Err(format!("the {} dialect has no {collective} plans", self.name()))
+            }
+            _ => Ok(collective.name()),
         }
     }
 

@@ -94,9 +94,7 @@ fn write_algo(
     channels: u32,
 ) -> Result<(), Unwritable> {
     let (shape, dialect) = (verified.plan.shape, heading.dialect);
-    let coll = dialect.spelling(shape.collective).ok_or_else(|| {
-        Unwritable(format!("the {} dialect has no {} plans", dialect.name(), shape.collective))
-    })?;
+    let coll = dialect.spelling(shape.collective).map_err(Unwritable)?;
     // RCCL, which alone has plans for these two, counts one rank's part.
     let (segments, divisor) = match shape.collective {
         Collective::Gather | Collective::Scatter => (1, shape.ranks.into()),
