@@ -1,4 +1,9 @@
-/* What oxccl offers beyond NCCL and MSCCL. */
+/* What oxccl offers beyond NCCL and MSCCL. docs/operations.md has examples.
+ *
+ * Unless a call says otherwise, it behaves like NCCL's: on a host communicator it returns with the
+ * result, on a CUDA communicator it is put on `stream` and can be captured, and it may be part of a
+ * group. Tensors are contiguous and row-major. Lists and shapes are in host memory, and are read
+ * before the call returns. */
 #ifndef OXCCL_H_
 #define OXCCL_H_
 
@@ -8,9 +13,123 @@
 extern "C" {
 #endif
 
+/* ---- Communicators ---- */
+
+/* A `device` is the ordinal of a GPU or one of these. All ranks must choose the same kind. */
+#define OXCCL_DEVICE_HOST (-1)    /* Host memory, whatever GPUs there are. */
+#define OXCCL_DEVICE_DEFAULT (-2) /* As ncclCommInitRank chooses; only this heeds OXCCL_DEVICE. */
+
+/* ncclCommInitRankConfig on a chosen device. `config` may be null. */
+ncclResult_t oxcclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank,
+                               int device, const ncclConfig_t* config);
+
+/* Joins the processes that mpirun, torchrun or srun started. With no launcher, the process is the
+ * only rank. A job may make several communicators so, in the same order on all ranks. `config` may
+ * be null. */
+ncclResult_t oxcclCommInitFromEnv(ncclComm_t* comm, int device, const ncclConfig_t* config);
+
+/* This process's place in that job, without waiting for anyone. `localRank` counts within the host,
+ * and is the usual choice of GPU. Any pointer may be null. */
+ncclResult_t oxcclGetLaunchInfo(int* rank, int* nranks, int* localRank);
+
+/* Waits until the calls made on `comm` have run, and returns its failure if it has one. Not for use
+ * in a group. */
+ncclResult_t oxcclCommSynchronize(ncclComm_t comm);
+
+/* Lets a program with signal handlers of its own, such as an interpreter, end a call that waits.
+ *
+ * While a call of this thread waits for other ranks or for the GPU, it runs check(user) about 20
+ * times a second. If that returns non-zero, the call returns ncclInvalidUsage and its communicator
+ * has failed for good. `check` must not call the library. Null removes it. Init does not run it: a
+ * non-blocking init can be aborted instead. */
+typedef int (*oxcclInterruptCheck_t)(void* user);
+ncclResult_t oxcclSetInterruptCheck(oxcclInterruptCheck_t check, void* user);
+
 /* What ran the last call on `comm`: the base name of a plan file (even if a built-in algorithm did
  * a tail that the plan's chunks do not divide), or "builtin:NAME". The library owns the string. */
 const char* oxcclLastAlgorithm(ncclComm_t comm);
+
+/* ---- Operators ---- */
+
+/* For integer types, wherever an ncclRedOp_t is taken. Floats give ncclInvalidArgument. */
+#define oxcclBitAnd ((ncclRedOp_t)0x40000000)
+#define oxcclBitOr ((ncclRedOp_t)0x40000001)
+#define oxcclBitXor ((ncclRedOp_t)0x40000002)
+
+/* ---- Exchanges ---- */
+
+/* Neighbour exchange: all the sends and receives at once, so that no order of the lists can
+ * deadlock. Each list has `nsends` or `nrecvs` entries. A rank may be listed twice, and may list
+ * itself: the k-th send to a rank meets that rank's k-th receive from the sender, and their sizes
+ * must be equal. Ranks that nobody lists need not call. */
+ncclResult_t oxcclNeighborExchange(int nsends, const int* sendRanks, const void* const* sendbuffs,
+                                   const size_t* sendcounts, int nrecvs, const int* recvRanks,
+                                   void* const* recvbuffs, const size_t* recvcounts,
+                                   ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream);
+
+/* 2-D halo exchange. `sendbuff` has the shape {N, C, H, W}. `recvbuff` lies apart from it, and gets
+ * the same with the received borders and corners attached: its shape is
+ * {N, C, top + H + bottom, left + W + right}, by `recvWidths`.
+ *
+ * Ranks go clockwise: top, top-right, right, bottom-right, bottom, bottom-left, left, top-left. -1
+ * is none. Widths are {top, bottom, left, right}, and a corner has those of its two sides. What a
+ * rank sends in one direction, its neighbour receives from the opposite one. A border or corner that
+ * has a size but no rank to receive from is filled with zeros. */
+ncclResult_t oxcclHaloExchange(const void* sendbuff, void* recvbuff, const size_t shape[4],
+                               ncclDataType_t datatype, const int sendRanks[8],
+                               const int recvRanks[8], const size_t sendWidths[4],
+                               const size_t recvWidths[4], ncclComm_t comm, cudaStream_t stream);
+
+/* Cuts `sendbuff` along `splitDim` into an equal part for each rank, and joins the parts received,
+ * in rank order, along `concatDim`. Negative dimensions count from the end. `shape` is that of
+ * `sendbuff`, and the same on all ranks. `recvbuff` has as many elements, and lies apart from it. */
+ncclResult_t oxcclAlltoAllByDim(const void* sendbuff, void* recvbuff, int ndims,
+                                const size_t* shape, int splitDim, int concatDim,
+                                ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream);
+
+/* No rank gets past this until all have reached it. On GPUs it is the streams that wait. */
+ncclResult_t oxcclBarrier(ncclComm_t comm, cudaStream_t stream);
+
+/* ---- Trees ---- */
+
+#define OXCCL_MAX_ARITY 15
+
+/* ncclBroadcast and ncclReduce over a tree, whatever plans are loaded. The ranks of a host form a
+ * subtree, so the data enters or leaves each host once. A rank has at most `arity` children on its
+ * own host, and as many on others. `arity` is from 1 to OXCCL_MAX_ARITY, and the same on all ranks. */
+ncclResult_t oxcclTreeBroadcast(const void* sendbuff, void* recvbuff, size_t count,
+                                ncclDataType_t datatype, int root, int arity, ncclComm_t comm,
+                                cudaStream_t stream);
+ncclResult_t oxcclTreeReduce(const void* sendbuff, void* recvbuff, size_t count,
+                             ncclDataType_t datatype, ncclRedOp_t op, int root, int arity,
+                             ncclComm_t comm, cudaStream_t stream);
+
+/* ---- Chunked collectives ---- */
+
+#define OXCCL_MAX_DIMS 32
+
+/* Runs on the calling thread, once at the start and once after each chunk. It may abort the
+ * communicator, which ends the call. */
+typedef void (*oxcclProgressCallback_t)(size_t doneElements, size_t totalElements,
+                                        size_t doneChunks, size_t totalChunks, void* user);
+
+/* ncclAllReduce and ncclBroadcast of a tensor, in chunks of at most budgetBytes / nranks bytes. A
+ * budget too small for one element per rank is an error. The tensor may be empty, and has up to
+ * OXCCL_MAX_DIMS dimensions. `progress` may be null.
+ *
+ * The ranks first agree on shape, type, operator, root and budget. If they differ, or one has a bad
+ * argument, all get ncclInvalidArgument naming the rank and the field; no data has then moved, and
+ * the communicator stays usable.
+ *
+ * These return once the result is there, also on GPUs, and cannot be grouped or captured. */
+ncclResult_t oxcclChunkedAllReduce(const void* sendbuff, void* recvbuff, int ndims,
+                                   const size_t* shape, ncclDataType_t datatype, ncclRedOp_t op,
+                                   size_t budgetBytes, oxcclProgressCallback_t progress, void* user,
+                                   ncclComm_t comm, cudaStream_t stream);
+ncclResult_t oxcclChunkedBroadcast(const void* sendbuff, void* recvbuff, int ndims,
+                                   const size_t* shape, ncclDataType_t datatype, int root,
+                                   size_t budgetBytes, oxcclProgressCallback_t progress, void* user,
+                                   ncclComm_t comm, cudaStream_t stream);
 
 #ifdef __cplusplus
 }

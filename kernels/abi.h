@@ -22,12 +22,14 @@ constexpr u32 kSlots = 2;
 constexpr u32 kHeadBytes = 128;
 // In a proxy's count: the link uses its staging slots.
 constexpr u64 kStaged = u64(1) << 63;
+// In a transfer's bytes: its address is the offset of a View, in words of the work.
+constexpr u64 kStrided = u64(1) << 63;
 constexpr u32 kInlineWords = 254;
 constexpr u32 kParcelWords = 508;
 
 enum class Protocol : u8 { Simple, LL, LL128 };
 enum class DataType : u8 { I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2 };
-enum class Operator : u8 { Sum, Prod, Max, Min };
+enum class Operator : u8 { Sum, Prod, Max, Min, And, Or, Xor };
 enum class Scale : u8 { None, Multiply, MultiplyAt, Divide };
 
 // One end of a link, in its owner's device memory.
@@ -118,6 +120,27 @@ struct Transfer {
   u64 bytes;
 };
 
+// A stream of bytes that goes through planes of evenly spaced rows.
+struct View {
+  Address first;
+  u64 row_bytes;  // All ones if the bytes lie together.
+  u64 row_stride;
+  u64 rows;       // In each plane. A source with none gives zeros.
+  u64 plane_stride;
+};
+
+// The words of oxccl_copy's argument are this, and then that many LocalCopy.
+struct CopyList {
+  Address signals;
+  u64 copies;
+};
+
+struct LocalCopy {
+  View from;
+  View to;
+  u64 bytes;
+};
+
 // The transfers that go through one port, in order.
 struct Queue {
   Address port;
@@ -144,7 +167,7 @@ struct Track {
 };
 static_assert(sizeof(Track) == 40);
 
-// The argument of oxccl_run. The words begin with tracks that cover the grid.
+// The argument of oxccl_run and oxccl_copy. The former's words begin with tracks that cover the grid.
 struct Work {
   Address spilled;  // Where the words are if they do not fit here, else zero.
   u64 words[kInlineWords];

@@ -68,6 +68,13 @@ OXCCL_INLINE void reduce(const Job& job, Packs& into, const Packs& other) {
       return apply_as<Operator::Max>(job.type, into, other);
     case Operator::Min:
       return apply_as<Operator::Min>(job.type, into, other);
+    // For these, an integer of any type is only its bits.
+    case Operator::And:
+      return apply_to_packs<Integer<u32, u32>, Operator::And>(into, other);
+    case Operator::Or:
+      return apply_to_packs<Integer<u32, u32>, Operator::Or>(into, other);
+    case Operator::Xor:
+      return apply_to_packs<Integer<u32, u32>, Operator::Xor>(into, other);
   }
 }
 

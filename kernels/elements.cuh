@@ -1,4 +1,4 @@
-// The four operators on the elements in one word. src/arithmetic.rs defines the results.
+// The operators on the elements in one word. src/arithmetic.rs defines the results.
 //
 // Each type names its Word and has apply<op>(a, b). The _rn intrinsics keep the compiler from
 // fusing a scale with the sum that follows it.
@@ -28,6 +28,9 @@ struct Integer {
     if constexpr (op == Operator::Prod) return a * b;
     if constexpr (op == Operator::Max) return T(a) > T(b) ? a : b;
     if constexpr (op == Operator::Min) return T(a) < T(b) ? a : b;
+    if constexpr (op == Operator::And) return a & b;
+    if constexpr (op == Operator::Or) return a | b;
+    if constexpr (op == Operator::Xor) return a ^ b;
   }
 };
 

@@ -43,6 +43,11 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_run(const Wor
   if (threadIdx.x == 0 && track.tally != Tally::None) depart(track);
 }
 
+// Copies within a rank's own memory. It waits for nobody.
+extern "C" __global__ void __launch_bounds__(kMaxThreads) oxccl_copy(const Work work) {
+  run_copies(work);
+}
+
 // Stores its argument. Unlike a copy from host memory, this never makes the host wait and leaves
 // nothing that the host must keep alive.
 extern "C" __global__ void oxccl_write(const Parcel parcel) {

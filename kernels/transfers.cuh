@@ -6,6 +6,7 @@
 
 #include "port.cuh"
 #include "tile.cuh"
+#include "views.cuh"
 #include "work.cuh"
 
 namespace oxccl {
@@ -17,6 +18,8 @@ class Cursor {
 
   OXCCL_INLINE bool is_done() const { return rest_.bytes == 0; }
   OXCCL_INLINE Port& port() const { return deref<Port>(queue_.port); }
+  // Where the transfer's View is in the work, or zero. With one, the address is a position in it.
+  OXCCL_INLINE u32 view() const { return view_; }
   OXCCL_INLINE Address address() const { return rest_.address; }
   OXCCL_INLINE u32 bytes() const { return u32(min(rest_.bytes, u64(port().message_bytes))); }
 
@@ -40,6 +43,8 @@ class Cursor {
   OXCCL_INLINE void next_transfer(const Work& work) {
     while (rest_.bytes == 0 && started_ < queue_.transfers) {
       rest_ = read<Transfer>(work, queue_.offset, started_++);
+      view_ = rest_.bytes & kStrided ? u32(rest_.address) : 0;
+      if (view_ != 0) rest_ = {0, rest_.bytes & ~kStrided};
       fingerprint_ = u32(rest_.bytes) ^ u32(rest_.bytes >> 32) * kOddScramble;
       starts_transfer_ = true;
       skip(port().stripe);
@@ -53,6 +58,7 @@ class Cursor {
   u32 fingerprint_ = 0;
   bool starts_transfer_ = false;
   u32 started_ = 0;
+  u32 view_ = 0;
   Transfer rest_ = {};
 };
 
@@ -60,9 +66,15 @@ struct Copy {
   Address from;
   Address to;
   u32 bytes;
+  u32 view;  // As a Cursor's, for the rank's own side.
+  bool sends;
 };
 
-OXCCL_INLINE void copy_in_block(const Copy copy) {
+OXCCL_INLINE void copy_in_block(const Work& work, const Copy copy) {
+  if (copy.view != 0) {
+    const Address position = copy.sends ? copy.from : copy.to, slot = copy.sends ? copy.to : copy.from;
+    return copy_message(read<View>(work, copy.view, 0), position, slot, copy.bytes, copy.sends);
+  }
   const Extent extent = {1, copy.bytes};
   for_each_tile<Simple>(extent.packs(), [&](u32 index) {
     const Tile<Simple> tile(extent, index);
@@ -101,12 +113,13 @@ OXCCL_INLINE void run_queues(const Work& work, const Track& track, u32 block) {
       if (mine) {
         if (port.sends) stamp(port, slot, cursor.fingerprint());
         const Address own = cursor.address();
-        copy = {port.sends ? own : slot, port.sends ? slot : own, cursor.bytes()};
+        copy = {port.sends ? own : slot, port.sends ? slot : own, cursor.bytes(), cursor.view(),
+                port.sends};
       }
     }
     // With no claim, every queue is done or has been abandoned.
     if (all_threads(!mine)) return;
-    copy_in_block(copy);
+    copy_in_block(work, copy);
     __syncthreads();
     if (mine) {
       finish_message(cursor.port(), Extent{1, cursor.bytes()}.packs());

@@ -60,7 +60,43 @@ impl DataType {
     }
 }
 
-/// How a step combines two elements, with the values of `ncclRedOp_t`.
+impl std::fmt::Display for DataType {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// The values of `ncclRedOp_t` after those of the first four [`Operator`]s.
+pub const AVERAGE: u32 = 4;
+/// That of the first pre-multiplied sum.
+pub const FIRST_CREATED: u32 = 5;
+pub const BIT_AND: u32 = 0x4000_0000;
+pub const BIT_OR: u32 = BIT_AND + 1;
+pub const BIT_XOR: u32 = BIT_AND + 2;
+
+/// By [`operator_kind`].
+pub const OPERATOR_NAMES: [&str; 9] = [
+    "sum",
+    "prod",
+    "max",
+    "min",
+    "avg",
+    "a pre-multiplied sum",
+    "bitwise and",
+    "bitwise or",
+    "bitwise xor",
+];
+
+/// What ranks must agree on of an `ncclRedOp_t`: all pre-multiplied sums are one.
+#[inline]
+pub fn operator_kind(handle: u32) -> u32 {
+    match handle {
+        BIT_AND..=BIT_XOR => FIRST_CREATED + 1 + handle - BIT_AND,
+        _ => handle.min(FIRST_CREATED),
+    }
+}
+
+/// How a step combines two elements. The first four have the values of `ncclRedOp_t`.
 ///
 /// Integers wrap. Every float operation rounds to the element type, to nearest even; fp8 saturates
 /// at its largest finite value. `Min` and `Max` return the number when one operand is NaN, and
@@ -72,6 +108,10 @@ pub enum Operator {
     Prod,
     Max,
     Min,
+    /// These three are for integers.
+    And,
+    Or,
+    Xor,
 }
 
 /// What happens to every element as it is read from the input buffer.

@@ -3,34 +3,47 @@
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-/// The values of `ncclResult_t` other than success.
+/// The kinds of failure, which are the values of `ncclResult_t` other than success.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[repr(u8)]
+#[non_exhaustive]
 pub enum Code {
+    /// The CUDA driver failed.
     Cuda = 1,
+    /// The operating system or the network failed.
     System = 2,
+    /// A bug in oxccl.
     Internal = 3,
+    /// The call was refused, and the communicator is still usable.
     InvalidArgument = 4,
+    /// A bad setting, a call that does not match the other ranks', or an aborted communicator.
     InvalidUsage = 5,
+    /// Another rank failed or died.
     Remote = 6,
-    /// No failure: a non-blocking communicator is still being set up.
+    /// No failure: a non-blocking communicator is still being set up. Only C can make one.
+    #[doc(hidden)]
     InProgress = 7,
+    /// A wait lasted longer than its limit.
     Timeout = 8,
 }
 
-/// Boxed, so that a `Result` travels in a register on the paths that succeed.
+/// A failure. It displays as a sentence that names the cause.
+// Boxed, so that a `Result` travels in a register on the paths that succeed.
 #[derive(Clone, Debug, thiserror::Error, serde::Serialize, serde::Deserialize)]
 #[error("{}", .0.1)]
 pub struct Error(Box<(Code, String)>);
 
+/// With [`Error`] as the usual failure.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     #[cold]
+    #[doc(hidden)]
     pub fn new(code: Code, message: impl Into<String>) -> Self {
         Self(Box::new((code, message.into())))
     }
 
+    /// The kind of failure.
     pub fn code(&self) -> Code {
         self.0.0
     }

@@ -9,6 +9,7 @@ use oxccl_plan::{Geometry, Link, Schedule};
 use crate::arithmetic::Arithmetic;
 use crate::control::Call;
 use crate::error::{Code, Error};
+use crate::view::{LocalCopy, Strides, View};
 
 /// A schedule with a number, by which an executor finds what it has compiled from it.
 #[derive(Debug)]
@@ -76,6 +77,18 @@ pub struct Transfer {
     pub address: usize,
     /// Never zero.
     pub bytes: usize,
+    /// `None` if the bytes lie together. The other end's may differ.
+    pub strides: Option<Strides>,
+}
+
+impl Transfer {
+    pub fn new(direction: Direction, peer: u32, View { address, bytes, strides }: View) -> Self {
+        Self { direction, peer, address, bytes, strides }
+    }
+
+    pub fn view(&self) -> View {
+        View { address: self.address, bytes: self.bytes, strides: self.strides }
+    }
 }
 
 /// One communicator's share of a group. A lone call is a group of one.
@@ -85,6 +98,8 @@ pub struct Batch {
     pub launches: Vec<Launch>,
     /// In order for each peer and direction. Otherwise none may have to wait for another.
     pub transfers: Vec<Transfer>,
+    /// Nothing else in the batch reads what they write, or writes what they read.
+    pub copies: Vec<LocalCopy>,
     /// The distinct streams that the calls named, the first call's first.
     pub streams: Vec<usize>,
     /// The collective calls that the launches came from.

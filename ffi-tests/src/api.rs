@@ -9,6 +9,8 @@ pub type Stream = *mut c_void;
 pub type Address = *mut u8;
 type Config = *const c_void;
 type Sizes = *const usize;
+type Ranks = *const c_int;
+pub type OnProgress = Option<extern "C" fn(usize, usize, usize, usize, *mut c_void)>;
 
 pub const SUCCESS: Code = 0;
 pub const CUDA_ERROR: Code = 1;
@@ -18,6 +20,13 @@ pub const INVALID_USAGE: Code = 5;
 pub const REMOTE_ERROR: Code = 6;
 pub const IN_PROGRESS: Code = 7;
 pub const TIMEOUT: Code = 8;
+
+pub const BIT_AND: c_int = 0x4000_0000;
+pub const BIT_OR: c_int = BIT_AND + 1;
+pub const BIT_XOR: c_int = BIT_AND + 2;
+
+pub const DEVICE_HOST: c_int = -1;
+pub const DEVICE_DEFAULT: c_int = -2;
 
 pub const SCALAR_ON_DEVICE: c_int = 0;
 pub const SCALAR_ON_HOST: c_int = 1;
@@ -86,6 +95,25 @@ crate::c_functions!(Nccl {
     ) -> Code;
     fn mscclUnloadAlgo(c_int) -> Code;
     fn oxcclLastAlgorithm(Comm) -> *const c_char;
+    fn oxcclCommInitRank(*mut Comm, c_int, UniqueId, c_int, c_int, Config) -> Code;
+    fn oxcclCommInitFromEnv(*mut Comm, c_int, Config) -> Code;
+    fn oxcclGetLaunchInfo(*mut c_int, *mut c_int, *mut c_int) -> Code;
+    fn oxcclCommSynchronize(Comm) -> Code;
+    fn oxcclSetInterruptCheck(Option<extern "C" fn(usize) -> c_int>, usize) -> Code;
+    fn oxcclNeighborExchange(
+        c_int, Ranks, *const Address, Sizes, c_int, Ranks, *const Address, Sizes, c_int, Comm, Stream
+    ) -> Code;
+    fn oxcclHaloExchange(Address, Address, Sizes, c_int, Ranks, Ranks, Sizes, Sizes, Comm, Stream) -> Code;
+    fn oxcclAlltoAllByDim(Address, Address, c_int, Sizes, c_int, c_int, c_int, Comm, Stream) -> Code;
+    fn oxcclBarrier(Comm, Stream) -> Code;
+    fn oxcclTreeBroadcast(Address, Address, usize, c_int, c_int, c_int, Comm, Stream) -> Code;
+    fn oxcclTreeReduce(Address, Address, usize, c_int, c_int, c_int, c_int, Comm, Stream) -> Code;
+    fn oxcclChunkedAllReduce(
+        Address, Address, c_int, Sizes, c_int, c_int, usize, OnProgress, *mut c_void, Comm, Stream
+    ) -> Code;
+    fn oxcclChunkedBroadcast(
+        Address, Address, c_int, Sizes, c_int, c_int, usize, OnProgress, *mut c_void, Comm, Stream
+    ) -> Code;
 });
 
 pub fn nccl() -> &'static Nccl {

@@ -41,6 +41,8 @@ pub(super) struct State {
     pub planner: Planner,
     pub operators: Operators,
     pub phase: Phase,
+    /// A host engine's. A GPU's is pinned.
+    pub notepad: Box<[AtomicU64; super::composite::NOTEPAD_WORDS]>,
     /// Last, as the engine may post mail while it is dropped.
     pub membership: Arc<Membership>,
 }
@@ -249,7 +251,7 @@ impl Communicator {
     }
 
     #[inline]
-    fn set_last_algorithm(&self, name: &'static CStr) {
+    pub(super) fn set_last_algorithm(&self, name: &'static CStr) {
         // Release: the string's bytes precede the pointer to them.
         self.last_algorithm.store(name.as_ptr().cast_mut(), Ordering::Release);
     }

@@ -119,7 +119,8 @@ impl Engine {
                 unsafe { executor.run(launches) }.map_err(on_failure)
             }
             Self::Cuda(executor, _) => {
-                let share = Share { executor, launches, transfers: &[], streams: &[stream] };
+                let share =
+                    Share { executor, launches, transfers: &[], copies: &[], streams: &[stream] };
                 // SAFETY: as above.
                 unsafe { cuda::accept(&mut [share])?.enqueue() }.map_err(on_failure)
             }
@@ -144,12 +145,12 @@ impl Engine {
         }
         // The GPUs go first, as that does not wait.
         let shares = on_gpus.iter_mut().filter_map(|(_, engine, batch)| {
-            let (Self::Cuda(executor, _), Batch { launches, transfers, streams, .. }) =
+            let (Self::Cuda(executor, _), Batch { launches, transfers, copies, streams, .. }) =
                 (&mut **engine, *batch)
             else {
                 return None;
             };
-            Some(Share { executor, launches, transfers, streams })
+            Some(Share { executor, launches, transfers, copies, streams })
         });
         // SAFETY: the caller vouches for the addresses.
         let enqueued = unsafe { cuda::accept(&mut shares.collect::<Vec<_>>())?.enqueue() };

@@ -15,6 +15,7 @@ use super::init::in_progress;
 use super::{Communicator, Init};
 use crate::error::{Code, Error, OrSystem, Result, catch, fail};
 use crate::launch::{Batch, Direction};
+use crate::view::LocalCopy;
 
 const START_THREAD: &str = "start a thread for init";
 
@@ -316,7 +317,9 @@ fn pair_own_transfers(rank: u32, state: &mut State, batch: &mut Batch) -> Result
         if sent != expected {
             fail!(InvalidUsage, "rank {rank} sends itself {sent} bytes, but receives {expected}");
         }
-        if send.address != receive.address {
+        if send.strides.or(receive.strides).is_some() {
+            batch.copies.push(LocalCopy { from: Some(send.view()), to: receive.view() });
+        } else if send.address != receive.address {
             batch.launches.extend(state.planner.copy(send.address, receive.address, sent));
         }
     }

@@ -11,12 +11,39 @@ use super::family::{Lineage, Relatives};
 use super::operators::Operators;
 use super::planner::Planner;
 use super::site::Site;
-use crate::config::Settings;
-use crate::control::{Application, Peers, UniqueId};
+use crate::config::{DeviceKind, Settings};
+use crate::control::{Application, Peers, Seat, UniqueId};
 use crate::cuda::Device;
 use crate::error::{Code, Error, Result, fail};
 use crate::host::reduce::instruction_set;
 use crate::{log, plans};
+
+/// Where the caller wants a communicator.
+#[derive(Clone, Copy, Debug)]
+pub enum DeviceChoice {
+    /// As `OXCCL_DEVICE`, the machine and the thread's current context decide.
+    Default,
+    Host,
+    /// By ordinal.
+    Gpu(i32),
+}
+
+impl DeviceChoice {
+    /// `None` is host memory. `setting` is `OXCCL_DEVICE`.
+    pub fn find(self, setting: Option<DeviceKind>) -> Result<Option<Device>> {
+        match self {
+            Self::Default => Device::find(setting, None),
+            Self::Host => Ok(None),
+            Self::Gpu(ordinal) => match Device::find(None, Some(ordinal))? {
+                None => fail!(
+                    InvalidUsage,
+                    "GPU {ordinal} is chosen, but there is no CUDA driver or no GPU"
+                ),
+                found => Ok(found),
+            },
+        }
+    }
+}
 
 /// The setting up of one rank, which blocks until all ranks take part.
 pub struct Init {
@@ -38,6 +65,20 @@ impl Init {
             |settings| Device::find(settings.device, ordinal),
             Application::new(id, rank, ranks),
         )
+    }
+
+    pub fn on_device(id: UniqueId, rank: u32, ranks: u32, choice: DeviceChoice) -> Self {
+        Self::on(|settings| choice.find(settings.device), Application::new(id, rank, ranks))
+    }
+
+    /// In the launcher's job. With no launcher, as the only rank.
+    pub fn from_launcher(choice: DeviceChoice) -> Result<Self> {
+        let settings = Settings::for_joining()?;
+        let Some(seat) = Seat::from_launcher()? else {
+            return Ok(Self::on_device(UniqueId::rooted_here(&settings)?, 0, 1, choice));
+        };
+        let ranks = super::rank_count(seat.ranks)?;
+        Ok(Self::on_device(seat.unique_id(&settings)?, seat.rank, ranks, choice))
     }
 
     /// On the device of `parent`, and with its config.
@@ -144,6 +185,7 @@ fn set_up(
         planner: Planner::new(rank, selector),
         operators: Operators::new(ranks),
         phase: Phase::Active,
+        notepad: Box::new([const { std::sync::atomic::AtomicU64::new(0) }; _]),
         membership: peers.membership(),
     })
 }

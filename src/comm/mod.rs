@@ -1,6 +1,7 @@
 //! Communicators: from a checked call to the launches that an executor runs.
 
 mod communicator;
+mod composite;
 mod engine;
 mod estimate;
 mod family;
@@ -19,7 +20,8 @@ mod site;
 mod suspension;
 
 pub use communicator::Communicator;
-pub use init::Init;
+pub use composite::Exchange;
+pub use init::{DeviceChoice, Init};
 pub use registrations::Registration;
-pub use request::{PlanChoice, Request, buffer_bytes};
+pub use request::{PlanChoice, Request, buffer_bytes, rank, rank_count};
 pub use site::Site;

@@ -1,13 +1,12 @@
 //! What an `ncclRedOp_t` means on one communicator.
 
+use crate::arithmetic::{AVERAGE, BIT_AND, BIT_XOR, FIRST_CREATED, OPERATOR_NAMES, operator_kind};
 use crate::arithmetic::{Arithmetic, DataType, Operator, Scale};
 use crate::error::{Result, fail};
 use crate::host::reduce::encode;
 
 const PLAIN: [Operator; 4] = [Operator::Sum, Operator::Prod, Operator::Max, Operator::Min];
-pub const AVERAGE: u32 = PLAIN.len() as u32;
-/// The handle of the first pre-multiplied sum.
-pub const FIRST_CREATED: u32 = AVERAGE + 1;
+const BITWISE: [Operator; 3] = [Operator::And, Operator::Or, Operator::Xor];
 
 pub struct Operators {
     ranks: u32,
@@ -30,7 +29,7 @@ impl Operators {
     }
 
     pub fn destroy(&mut self, handle: u32) -> Result<()> {
-        if handle < FIRST_CREATED {
+        if matches!(handle, ..FIRST_CREATED | BIT_AND..=BIT_XOR) {
             fail!(InvalidArgument, "operator {handle} is built in and cannot be destroyed");
         }
         self.find(handle)?;
@@ -48,6 +47,14 @@ impl Operators {
             AVERAGE => {
                 (Operator::Sum, Scale::Multiply(encode(data_type, 1.0 / f64::from(self.ranks))))
             }
+            BIT_AND..=BIT_XOR if data_type.is_integer() => {
+                (BITWISE[(handle - BIT_AND) as usize], Scale::None)
+            }
+            BIT_AND..=BIT_XOR => fail!(
+                InvalidArgument,
+                "{} is for integer types, but the call has {data_type}",
+                OPERATOR_NAMES[operator_kind(handle) as usize]
+            ),
             _ => match self.find(handle)? {
                 (made_for, scale) if made_for == data_type => (Operator::Sum, scale),
                 (made_for, _) => fail!(

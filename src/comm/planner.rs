@@ -2,15 +2,15 @@
 
 use std::ffi::CStr;
 
+use oxccl_plan::builtin::Algorithm;
 use oxccl_plan::lower::Usage;
 use oxccl_plan::select::{Call, Choice, Origin, Selector};
 use oxccl_plan::{Buffer, Collective, Placement, Protocol};
 use rustc_hash::FxHashMap;
 
-use super::operators::{AVERAGE, FIRST_CREATED};
 use super::routines::Routines;
 use super::{PlanChoice, Request, estimate, loaded, names};
-use crate::arithmetic::{Arithmetic, DataType, Scale};
+use crate::arithmetic::{AVERAGE, Arithmetic, DataType, Scale, operator_kind};
 use crate::error::{Code, Error, Result, fail};
 use crate::launch::{Batch, Launch, fingerprint};
 use crate::log;
@@ -24,7 +24,7 @@ struct Key {
     count: usize,
     collective: Collective,
     data_type: DataType,
-    /// With all pre-multiplied sums as one.
+    /// Its kind.
     operator: u32,
     root: u32,
     plan: PlanChoice,
@@ -91,7 +91,7 @@ impl Planner {
         let Request { count, collective, data_type, root, plan, .. } = *request;
         let placement = request.placement(self.maker.rank, self.maker.selector.ranks())?;
         let usage = Usage { placement, scaled: arithmetic.scale != Scale::None };
-        let operator = request.operator.min(FIRST_CREATED);
+        let operator = operator_kind(request.operator);
         let key = Key { count, collective, data_type, operator, root, plan, usage };
         let number = match self.last {
             Some((last, number)) if last == key => number,
@@ -191,7 +191,10 @@ impl Maker {
             Origin::Plan(entry) => Some(entry.verified.digest),
             Origin::Builtin(_) => None,
         };
-        let fingerprint = fingerprint((collective, call.bytes(ranks), root, operation, plan));
+        let forced =
+            matches!(key.plan, PlanChoice::Builtin | PlanChoice::Tree(_)).then_some(key.plan);
+        let fingerprint =
+            fingerprint((collective, call.bytes(ranks), root, operation, plan, forced));
         let (mut launches, mut bindings) = (Vec::new(), Vec::new());
         for part in &choice {
             let (routine, geometry) =
@@ -220,6 +223,10 @@ impl Maker {
     fn choose(&self, call: &Call, plan: PlanChoice) -> Result<Choice> {
         let named = match plan {
             PlanChoice::Automatic => None,
+            PlanChoice::Builtin => return Ok(self.selector.choose_builtin(call, None)),
+            PlanChoice::Tree(arity) => {
+                return Ok(self.selector.choose_builtin(call, Some(Algorithm::Tree { arity })));
+            }
             PlanChoice::Loaded(handle) => Some(loaded::get(handle)?),
             // MSCCL ignores the index, so one that names no custom plan is no error.
             PlanChoice::Custom(index) => usize::try_from(index)

@@ -1,9 +1,14 @@
 //! A collective call as the caller made it.
 
+use std::fmt::Display;
+
 use oxccl_plan::{Collective, Placement, Shape};
 
 use crate::arithmetic::DataType;
 use crate::error::{Result, fail};
+
+/// Far more than one host can run, and small enough that no size derived from it overflows.
+const MAX_RANKS: u32 = 1 << 14;
 
 /// How a call names its plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -13,6 +18,10 @@ pub enum PlanChoice {
     Custom(i32),
     /// A handle from `mscclLoadAlgo`.
     Loaded(i32),
+    /// Any built-in, whatever plans there are.
+    Builtin,
+    /// The built-in tree of this arity.
+    Tree(u32),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -70,5 +79,21 @@ pub fn buffer_bytes(count: usize, data_type: DataType, segments: u32) -> Result<
             InvalidArgument,
             "a count of {count} makes a buffer larger than the address space"
         ),
+    }
+}
+
+/// `role` is the argument's name: rank, root or peer.
+#[inline]
+pub fn rank(role: &str, value: impl TryInto<u32> + Display + Copy, ranks: u32) -> Result<u32> {
+    match value.try_into() {
+        Ok(rank) if rank < ranks => Ok(rank),
+        _ => fail!(InvalidArgument, "{role} {value} is not in the range 0 to {}", ranks - 1),
+    }
+}
+
+pub fn rank_count(value: impl TryInto<u32> + Display + Copy) -> Result<u32> {
+    match value.try_into() {
+        Ok(ranks @ 1..=MAX_RANKS) => Ok(ranks),
+        _ => fail!(InvalidArgument, "the number of ranks is {value}; it must be 1 to {MAX_RANKS}"),
     }
 }

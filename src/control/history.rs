@@ -12,11 +12,10 @@ use oxccl_plan::Collective;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::arithmetic::DataType;
+use crate::arithmetic::{DataType, OPERATOR_NAMES, operator_kind};
 
 /// How many of the latest collectives can be compared and named.
 pub const WINDOW: u64 = 1024;
-const OPERATORS: [&str; 6] = ["sum", "prod", "max", "min", "avg", "a pre-multiplied sum"];
 
 /// The arguments of a collective on which ranks must agree.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -41,11 +40,11 @@ impl Signature {
     }
 
     fn type_name(self) -> String {
-        format!("{:?}", self.data_type()).to_lowercase()
+        self.data_type().to_string()
     }
 
     fn operator(self) -> &'static str {
-        OPERATORS[self.byte(2).min(OPERATORS.len() - 1)]
+        OPERATOR_NAMES[self.byte(2).min(OPERATOR_NAMES.len() - 1)]
     }
 
     /// The first field in which the two must agree and do not, with both its values.
@@ -93,7 +92,7 @@ impl Call {
     ) -> Self {
         let packed = collective as u64
             | (data_type as u64) << 8
-            | u64::from(operator.min(0xff)) << 16
+            | u64::from(operator_kind(operator)) << 16
             | u64::from(root) << 32;
         Self { signature: Signature { count: count as u64, packed }, fingerprint }
     }

@@ -11,6 +11,7 @@ pub const MAX_BLOCKS: u32 = 1024;
 pub const SLOTS: usize = 2;
 pub const HEAD_BYTES: usize = 128;
 pub const STAGED: u64 = 1 << 63;
+pub const STRIDED: u64 = 1 << 63;
 pub const SOME_PEER: u32 = u32::MAX;
 /// `LL::kMessageOfFirstWrap`.
 pub const LL_FIRST_WRAP: u32 = 16;
@@ -81,6 +82,9 @@ records! {
         stripes: u8,
         padding: [u8; 7],
     }
+    View[40] { first: Address, row_bytes: u64, row_stride: u64, rows: u64, plane_stride: u64 }
+    CopyList[16] { signals: Address, copies: u64 }
+    LocalCopy[88] { from: View, to: View, bytes: u64 }
     Signals[16] { halt: u64, launches: u64 }
     BlockCode[8] { offset: u32, steps: u32 }
     StepCode[16] {

@@ -198,6 +198,11 @@ impl Device {
             .or_cannot("record the caller's event")
     }
 
+    pub fn is_capturing(&self, stream: usize) -> Result<bool> {
+        let _entered = self.enter_to_launch()?;
+        Ok(Stream(stream).capture()?.is_some())
+    }
+
     /// Waits for the default stream.
     pub fn synchronize(&self) -> Result<()> {
         let _entered = self.enter()?;

@@ -12,10 +12,12 @@ use super::layout::SPILL_BYTES;
 use super::neighbours::Launching;
 use super::retire;
 use super::stream::{Capture, Stream};
+use super::views::enqueue_copies;
 use super::work::{self, Demand};
 use crate::error::{Result, fail};
 use crate::launch::{Launch, Transfer};
 use crate::log;
+use crate::view::LocalCopy;
 
 type Streams = SmallVec<[Stream; 2]>;
 
@@ -24,6 +26,7 @@ pub struct Share<'a> {
     pub executor: &'a mut Executor,
     pub launches: &'a [Launch],
     pub transfers: &'a [Transfer],
+    pub copies: &'a [LocalCopy],
     pub streams: &'a [usize],
 }
 
@@ -152,6 +155,8 @@ unsafe fn launch_in_waves(shares: &mut [Share<'_>], stream: Stream) -> Result<()
     let resident = shares[0].executor.kernels.resident_blocks;
     let mut demands = SmallVec::<[Demand; 1]>::new();
     for share in shares.iter_mut() {
+        // SAFETY: the caller vouches for the addresses.
+        unsafe { enqueue_copies(share.executor, share.copies, stream) }?;
         demands.push(Demand::of(share, stream)?);
     }
     let (mut start, mut blocks) = (0, 0);

@@ -27,8 +27,8 @@ use crate::config::Settings;
 use crate::control::Peers;
 use crate::error::{Result, fail};
 use crate::launch::{Direction, Routine};
-use crate::log;
 use crate::transport::Network;
+use crate::{interrupt, log};
 
 /// Each takes memory in all the others.
 const MAX_LOCAL_RANKS: u32 = 256;
@@ -211,6 +211,11 @@ impl Executor {
         self.topology.token
     }
 
+    /// Zeros at first, that the host and the kernels can both reach; with their address on the GPU.
+    pub fn notepad(&self, words: usize) -> (&[std::sync::atomic::AtomicU64], usize) {
+        self.signals.notepad(words)
+    }
+
     pub fn abort_handle(&self) -> AbortHandle {
         AbortHandle(Arc::downgrade(&self.signals))
     }
@@ -282,7 +287,11 @@ impl Executor {
     /// Waits for the last launch, and then for as long as the rank `is_busy`.
     fn finish(&self, is_busy: impl Fn() -> bool) -> Result<()> {
         let is_done = || Ok(self.sequence.last_launch.is_done()? && !is_busy());
-        poll_until(|| if self.signals.is_halted() { Ok(true) } else { is_done() })?;
+        let started = Instant::now();
+        poll_until(|| {
+            interrupt::poll(started.elapsed()).inspect_err(|_| self.signals.abort())?;
+            if self.signals.is_halted() { Ok(true) } else { is_done() }
+        })?;
         if self.signals.is_halted() {
             self.signals.check()?;
             fail!(InvalidUsage, "the communicator was aborted");

@@ -29,9 +29,14 @@ impl Pages {
     }
 
     pub fn word(&self, offset: usize) -> &AtomicU64 {
-        assert!(offset < self.bytes && offset.is_multiple_of(size_of::<AtomicU64>()));
-        // SAFETY: the word is aligned and within the mapping, and any bits are a valid one.
-        unsafe { &*((self.start + offset) as *const AtomicU64) }
+        &self.words(offset, 1)[0]
+    }
+
+    pub fn words(&self, offset: usize, count: usize) -> &[AtomicU64] {
+        let word = size_of::<AtomicU64>();
+        assert!(offset + count * word <= self.bytes && offset.is_multiple_of(word));
+        // SAFETY: the words are aligned and within the mapping, and any bits are a valid one.
+        unsafe { std::slice::from_raw_parts((self.start + offset) as *const AtomicU64, count) }
     }
 }
 

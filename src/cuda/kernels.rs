@@ -36,6 +36,7 @@ pub struct Kernels {
     device: Device,
     module: usize,
     run: usize,
+    copy: usize,
     write: usize,
     /// Blocks of the largest size that the GPU holds at once.
     pub resident_blocks: u32,
@@ -62,9 +63,10 @@ impl Kernels {
             format_args!("load the kernels on {name}; check OXCCL_CUDA_ARCHS and the driver"),
         )?;
         let mut kernels =
-            Self { device, module: module as usize, run: 0, write: 0, resident_blocks: 0 };
+            Self { device, module: module as usize, run: 0, copy: 0, write: 0, resident_blocks: 0 };
         // Asking for a function is what loads it when loading is lazy.
         kernels.run = kernels.function(c"oxccl_run")?;
+        kernels.copy = kernels.function(c"oxccl_copy")?;
         kernels.write = kernels.function(c"oxccl_write")?;
 
         let (mut each, run) = (0, kernels.run as CUfunction);
@@ -104,6 +106,15 @@ impl Kernels {
             unsafe { launch(self.write, grid, stream, &mut parcel) }?;
         }
         Ok(())
+    }
+
+    /// # Safety
+    /// The words are a list of copies, whose views are the kernel's to use when it runs.
+    pub unsafe fn copy(&self, stream: Stream, grid: Grid, words: &[u64]) -> Result<()> {
+        let mut work = abi::Work { spilled: 0, words: [0; INLINE_WORDS] };
+        work.words[..words.len()].copy_from_slice(words);
+        // SAFETY: this is the kernel's argument, and the caller vouches for what it holds.
+        unsafe { launch(self.copy, grid, stream, &mut work) }
     }
 
     /// Enqueues the work that `words` describe. With `spill` they are stored there first, and

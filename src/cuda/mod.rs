@@ -24,6 +24,7 @@ mod signals;
 mod stream;
 mod survey;
 mod topology;
+mod views;
 mod work;
 
 pub(crate) use arena::MemoryUse;
@@ -33,5 +34,6 @@ pub(crate) use executor::Executor;
 pub use executor::preview;
 pub(crate) use machine::gpus;
 pub use signals::AbortHandle;
+pub(crate) use stream::PrivateStream;
 pub use survey::{Survey, SurveyedGpu, survey};
 pub use topology::Route;

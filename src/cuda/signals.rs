@@ -39,6 +39,12 @@ impl Signals {
         self.timeout.map_or(0, ticks) as u32
     }
 
+    /// The rest of the pages is free for other uses. Gives some of it, with its address on the GPU.
+    pub fn notepad(&self, words: usize) -> (&[AtomicU64], usize) {
+        let offset = size_of::<abi::Signals>().next_multiple_of(4096);
+        (self.pages.words(offset, words), self.address as usize + offset)
+    }
+
     fn halt_word(&self) -> &AtomicU64 {
         self.pages.word(offset_of!(abi::Signals, halt))
     }

@@ -5,7 +5,7 @@
 use bytemuck::Zeroable;
 use oxccl_plan::{Link, Protocol};
 
-use super::abi::{self, Address, Job, MAX_THREADS, Queue, ScaleKind, Track, TrackKind, Words};
+use super::abi::{Address, Job, MAX_THREADS, Queue, ScaleKind, Track, TrackKind, Words};
 use super::abi::{WARP, WORD_BYTES};
 use super::code::{Code, Residence, threads_for};
 use super::enqueue::Share;
@@ -14,6 +14,7 @@ use super::kernels::Grid;
 use super::layout::Lane;
 use super::stream::Stream;
 use super::topology::Route;
+use super::views::push_transfers;
 use crate::arithmetic::Scale;
 use crate::error::{Result, fail};
 use crate::launch::{Launch, Transfer};
@@ -193,10 +194,7 @@ impl Writer<'_> {
         let table = self.words.reserve::<Queue>(demand.queues as usize);
         let mut index = 0;
         for run in runs(&demand.transfers) {
-            let (offset, transfers) = (self.words.end(), run.len() as u32);
-            for &Transfer { address, bytes, .. } in run {
-                self.words.push(abi::Transfer { address: address as u64, bytes: bytes as u64 });
-            }
+            let (offset, transfers) = (push_transfers(self.words, run), run.len() as u32);
             for stripe in 0..stripes_used(executor, run) {
                 let port =
                     executor.ports.find(run[0].direction, run[0].peer, Lane::Stripe(stripe))?;

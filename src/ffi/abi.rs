@@ -25,6 +25,10 @@ pub const NCCL_WIN_GIN_ONLY: u32 = 4;
 pub const NCCL_WIN_CFT_COUNTED: u32 = 8;
 pub const NCCL_WIN_REQUIRED_ALIGNMENT: u32 = 4096;
 pub const NCCL_SUSPEND_MEM: u32 = 1;
+pub const OXCCL_DEVICE_HOST: i32 = -1;
+pub const OXCCL_DEVICE_DEFAULT: i32 = -2;
+pub const OXCCL_MAX_ARITY: u32 = 15;
+pub const OXCCL_MAX_DIMS: u32 = 32;
 #[repr(C)]
 #[derive(Debug)]
 pub struct CUstream_st {
@@ -244,3 +248,15 @@ pub struct ncclParamHandle {
     _unused: [u8; 0],
 }
 pub type ncclParamHandle_t = *mut ncclParamHandle;
+pub type oxcclInterruptCheck_t = ::std::option::Option<
+    unsafe extern "C" fn(user: *mut ::std::os::raw::c_void) -> ::std::os::raw::c_int,
+>;
+pub type oxcclProgressCallback_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        doneElements: usize,
+        totalElements: usize,
+        doneChunks: usize,
+        totalChunks: usize,
+        user: *mut ::std::os::raw::c_void,
+    ),
+>;

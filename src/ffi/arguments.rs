@@ -8,10 +8,8 @@ use oxccl_plan::select::BlockLimits;
 use super::abi::{NCCL_API_MAGIC, NCCL_CONFIG_UNDEF_INT, ncclComm_t, ncclConfig_t, ncclDataType_t};
 use crate::arithmetic::DataType;
 use crate::comm::Communicator;
+pub use crate::comm::{rank, rank_count};
 use crate::error::{Result, fail};
-
-/// Far more than one host can run, and small enough that no size derived from it overflows.
-const MAX_RANKS: u32 = 1 << 14;
 
 #[inline]
 pub unsafe fn communicator(handle: ncclComm_t) -> Result<&'static Communicator> {
@@ -38,19 +36,14 @@ pub fn data_type(value: ncclDataType_t) -> Result<DataType> {
     }
 }
 
-/// `role` is the argument's name: rank, root or peer.
-#[inline]
-pub fn rank(role: &str, value: c_int, ranks: u32) -> Result<u32> {
-    match u32::try_from(value) {
-        Ok(rank) if rank < ranks => Ok(rank),
-        _ => fail!(InvalidArgument, "{role} {value} is not in the range 0 to {}", ranks - 1),
-    }
-}
-
-pub fn rank_count(value: c_int) -> Result<u32> {
-    match u32::try_from(value) {
-        Ok(ranks @ 1..=MAX_RANKS) => Ok(ranks),
-        _ => fail!(InvalidArgument, "the number of ranks is {value}; it must be 1 to {MAX_RANKS}"),
+/// The list called `name`. It is null or has that many entries, and outlives the result.
+pub unsafe fn list<'a, T>(name: &str, pointer: *const T, entries: c_int) -> Result<&'a [T]> {
+    match usize::try_from(entries) {
+        Ok(0) => Ok(&[]),
+        // SAFETY: the caller vouches for the entries.
+        Ok(entries) => non_null(name, pointer)
+            .map(|()| unsafe { std::slice::from_raw_parts(pointer, entries) }),
+        Err(_) => fail!(InvalidArgument, "{name} cannot have {entries} entries"),
     }
 }
 

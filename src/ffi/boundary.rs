@@ -70,6 +70,16 @@ macro_rules! exports {
     )+};
 }
 
+/// The same for oxccl's own names, which have no twins.
+macro_rules! extensions {
+    ($(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $body:block)+) => {$(
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name($($argument: $type),*) -> $crate::ffi::abi::ncclResult_t {
+            $crate::ffi::boundary::guard(stringify!($name), || $body)
+        }
+    )+};
+}
+
 macro_rules! with_twin {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)+) => {$(
         // A module of the same name, so that neither export calls the other's symbol, which a
@@ -95,7 +105,7 @@ macro_rules! with_twin {
     )+};
 }
 
-pub(super) use {exports, with_twin};
+pub(super) use {exports, extensions, with_twin};
 
 #[cfg(test)]
 mod tests {

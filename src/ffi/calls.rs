@@ -157,7 +157,7 @@ unsafe fn transfer(
     if bytes > 0 {
         non_null("the buffer", buffer)?;
     }
-    let transfer = Transfer { direction, peer, address: buffer as usize, bytes };
+    let transfer = Transfer { direction, peer, address: buffer as usize, bytes, strides: None };
     // SAFETY: the buffer is valid until the transfer has run.
     unsafe { comm.transfer(transfer, stream as usize) }
 }

@@ -3,12 +3,13 @@
 use std::ffi::{c_char, c_int};
 
 use super::abi::{
-    NCCL_SHRINK_ABORT, NCCL_SHRINK_DEFAULT, NCCL_SPLIT_NOCOLOR, ncclComm_t, ncclConfig_t,
-    ncclUniqueId,
+    NCCL_SHRINK_ABORT, NCCL_SHRINK_DEFAULT, NCCL_SPLIT_NOCOLOR, OXCCL_DEVICE_DEFAULT,
+    OXCCL_DEVICE_HOST, ncclComm_t, ncclConfig_t, ncclUniqueId,
 };
 use super::arguments::{self, communicator, handle, is_blocking, non_null, rank_count, store};
-use super::boundary::exports;
-use crate::comm::{Init, group};
+use super::boundary::{exports, extensions};
+use crate::LaunchInfo;
+use crate::comm::{DeviceChoice, Init, group};
 use crate::config::Settings;
 use crate::control::{Ballot, UniqueId};
 use crate::error::{Code, Error, Result, fail};
@@ -44,10 +45,26 @@ unsafe fn create(
     checked().inspect_err(group::spoil)
 }
 
+fn device_choice(device: c_int) -> Result<DeviceChoice> {
+    match device {
+        0.. => Ok(DeviceChoice::Gpu(device)),
+        OXCCL_DEVICE_HOST => Ok(DeviceChoice::Host),
+        OXCCL_DEVICE_DEFAULT => Ok(DeviceChoice::Default),
+        _ => fail!(
+            InvalidArgument,
+            "device {device} is neither a GPU's ordinal nor an OXCCL_DEVICE_ constant"
+        ),
+    }
+}
+
 fn newcomer(id: ncclUniqueId, rank: c_int, ranks: c_int) -> Result<Init> {
+    newcomer_on(DeviceChoice::Default, id, rank, ranks)
+}
+
+fn newcomer_on(device: DeviceChoice, id: ncclUniqueId, rank: c_int, ranks: c_int) -> Result<Init> {
     let ranks = rank_count(ranks)?;
     let rank = arguments::rank("rank", rank, ranks)?;
-    Ok(Init::new(read_id(&id)?, rank, ranks, None))
+    Ok(Init::on_device(read_id(&id)?, rank, ranks, device))
 }
 
 fn read_id(id: &ncclUniqueId) -> Result<UniqueId> {
@@ -180,5 +197,32 @@ exports! {
         };
         // SAFETY: the pointers are null or valid.
         unsafe { create(child, config, init) }
+    }
+}
+
+extensions! {
+    fn oxcclCommInitRank(
+        comm: *mut ncclComm_t, ranks: c_int, id: ncclUniqueId, rank: c_int, device: c_int,
+        config: *const ncclConfig_t,
+    ) {
+        // SAFETY: the pointers are null or valid.
+        unsafe { create(comm, config, || newcomer_on(device_choice(device)?, id, rank, ranks)) }
+    }
+
+    fn oxcclCommInitFromEnv(comm: *mut ncclComm_t, device: c_int, config: *const ncclConfig_t) {
+        // SAFETY: the pointers are null or valid.
+        unsafe { create(comm, config, || Init::from_launcher(device_choice(device)?)) }
+    }
+
+    fn oxcclGetLaunchInfo(rank: *mut c_int, ranks: *mut c_int, local_rank: *mut c_int) {
+        let info = LaunchInfo::from_env()?;
+        rank_count(info.size)?;
+        for (place, value) in [(rank, info.rank), (ranks, info.size), (local_rank, info.local_rank)] {
+            // SAFETY: the pointer is null or valid.
+            if let Some(place) = unsafe { place.as_mut() } {
+                *place = value as c_int;
+            }
+        }
+        Ok(())
     }
 }

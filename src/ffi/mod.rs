@@ -13,6 +13,7 @@ mod communicators;
 mod creation;
 mod library;
 mod msccl;
+mod operations;
 mod unsupported;
 
 pub use buffers::*;

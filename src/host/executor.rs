@@ -17,6 +17,7 @@ use super::region::Region;
 use super::remote::Remote;
 use super::run::{Cursor, Run};
 use super::transfer::Transfers;
+use super::views::copy_locally;
 use super::wait::Backoff;
 use crate::config::Settings;
 use crate::control::{Mailbox, Peers};
@@ -68,6 +69,7 @@ impl Watch {
     #[cold]
     fn check(&self, region: &Region, stalled: Duration) -> Result<()> {
         self.check_abort()?;
+        crate::interrupt::poll(stalled)?;
         if let Some(rank) = region.failed_rank() {
             fail!(Remote, "a call failed on rank {rank}, so this one cannot finish");
         }
@@ -221,6 +223,8 @@ impl<'a> Task<'a> {
     /// # Safety
     /// While the task lives, the addresses in the batch are valid and the executor runs nothing else.
     unsafe fn new(executor: &mut Executor, batch: &'a Batch) -> Result<Self> {
+        // SAFETY: the caller vouches for the views.
+        batch.copies.iter().for_each(|copy| unsafe { copy_locally(copy) });
         let message_bytes = executor.layout.message_bytes;
         // SAFETY: the caller vouches for the addresses.
         let transfers =

@@ -14,6 +14,7 @@ mod region;
 mod remote;
 mod run;
 mod transfer;
+mod views;
 mod wait;
 
 pub use executor::{Executor, capacity_for, run_group};

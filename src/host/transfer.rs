@@ -10,6 +10,7 @@ use super::code::Place;
 use super::copy::{Store, copy, finish};
 use super::links::Links;
 use super::region::TRANSFER_CHANNEL;
+use super::views::{Walk, copy_along};
 use crate::error::Result;
 use crate::launch::{Direction, Transfer, fingerprint};
 
@@ -62,6 +63,8 @@ impl Queue {
         let bytes = message_bytes.min(transfer.bytes - self.moved);
         let (local, fingerprint) =
             ((transfer.address + self.moved) as *mut u8, fingerprint(transfer.bytes));
+        // A view that does not lie together is packed straight into a slot, and unpacked from one.
+        let walk = transfer.strides.map(|_| Walk::new(transfer.view(), self.moved));
         match (transfer.direction, self.end) {
             (Direction::Send, Place::Link(sender)) => {
                 let sender = &mut links.senders[sender];
@@ -69,7 +72,12 @@ impl Queue {
                     return Ok(false);
                 }
                 // SAFETY: the slot is free, and the local range is within the transfer.
-                unsafe { copy(sender.store(), sender.slot(bytes), local, bytes) };
+                unsafe {
+                    match walk {
+                        Some(walk) => copy_along(Walk::flat(sender.slot(bytes)), walk, bytes),
+                        None => copy(sender.store(), sender.slot(bytes), local, bytes),
+                    }
+                }
                 finish(bytes);
                 sender.publish(fingerprint);
             }
@@ -79,7 +87,12 @@ impl Queue {
                 }
                 let receiver = &mut links.receivers[receiver];
                 // SAFETY: the message has arrived, and the local range is within the transfer.
-                unsafe { copy(Store::Cached, local, receiver.message(bytes), bytes) };
+                unsafe {
+                    match walk {
+                        Some(walk) => copy_along(walk, Walk::flat(receiver.message(bytes)), bytes),
+                        None => copy(Store::Cached, local, receiver.message(bytes), bytes),
+                    }
+                }
                 receiver.release();
             }
             (Direction::Send, Place::Remote(sender)) => {
@@ -88,13 +101,24 @@ impl Queue {
                     return Ok(false);
                 }
                 // SAFETY: there is room, and the local range is within the transfer.
-                unsafe { remote.send(sender, fingerprint, slice_from_raw_parts(local, bytes))? };
+                unsafe {
+                    let body = walk.map_or(local, |walk| {
+                        copy_along(Walk::flat(remote.slot(sender)), walk, bytes);
+                        remote.slot(sender)
+                    });
+                    remote.send(sender, fingerprint, slice_from_raw_parts(body, bytes))?;
+                }
             }
             (Direction::Receive, Place::Remote(receiver)) => {
                 let remote = links.remote_mut();
+                let landing = walk.is_none().then_some(local);
                 // SAFETY: the local range is within the transfer, and moves on only once it is filled.
-                if !unsafe { remote.has_message(receiver, fingerprint, bytes, Some(local))? } {
+                if !unsafe { remote.has_message(receiver, fingerprint, bytes, landing)? } {
                     return Ok(false);
+                }
+                if let Some(walk) = walk {
+                    // SAFETY: the message has arrived, and the walk is within the transfer.
+                    unsafe { copy_along(walk, Walk::flat(remote.message(receiver)), bytes) };
                 }
                 remote.release(receiver)?;
             }

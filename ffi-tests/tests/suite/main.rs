@@ -17,6 +17,7 @@ mod lifecycle;
 mod logging;
 mod memory;
 mod network;
+mod operations;
 mod plans;
 mod programs;
 mod properties;

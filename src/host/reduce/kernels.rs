@@ -11,7 +11,7 @@ use super::{Combine, Rescale};
 
 /// One type's loops.
 pub struct Kernels {
-    /// Indexed by [`crate::arithmetic::Operator`].
+    /// Indexed by the first four of [`crate::arithmetic::Operator`].
     pub combine: [Combine; 4],
     pub multiply: Rescale,
     pub divide: Option<Rescale>,

@@ -3,6 +3,7 @@
 //! The loops are written once and compiled for each instruction set; the best set that the CPU has
 //! is chosen on first use. All give the same bits, apart from the sign and payload of a NaN.
 
+mod bitwise;
 mod element;
 mod kernels;
 mod minifloat;
@@ -62,7 +63,12 @@ pub fn instruction_set() -> &'static str {
 
 #[inline]
 pub fn combine(data_type: DataType, operator: Operator) -> Combine {
-    BEST.kernels[data_type as usize].combine[operator as usize]
+    match operator {
+        Operator::And => bitwise::AND,
+        Operator::Or => bitwise::OR,
+        Operator::Xor => bitwise::XOR,
+        _ => BEST.kernels[data_type as usize].combine[operator as usize],
+    }
 }
 
 /// Multiplies, as [`Operator::Prod`] does, by the element in the low bytes of the operand.

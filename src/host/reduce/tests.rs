@@ -73,6 +73,7 @@ fn reference(data_type: DataType, operator: Operator, a: u64, b: u64) -> u64 {
             Operator::Prod => a.wrapping_mul(b),
             Operator::Max => a.max(b),
             Operator::Min => a.min(b),
+            _ => unreachable!("bitwise operators have no loops of a type"),
         };
         return result as u64 & mask(data_type);
     }
@@ -83,6 +84,7 @@ fn reference(data_type: DataType, operator: Operator, a: u64, b: u64) -> u64 {
         Operator::Prod => a * b,
         Operator::Max => numbers.max_by(f64::total_cmp).unwrap_or(f64::NAN),
         Operator::Min => numbers.min_by(f64::total_cmp).unwrap_or(f64::NAN),
+        _ => unreachable!("floats have no bitwise operators"),
     };
     nearest(data_type, result)
 }

@@ -51,7 +51,8 @@ impl Selector {
             .then(|| self.cheapest(call, whole))
             .flatten()
             .or_else(|| whole(self.fewest_hops(call.collective), self.protocol(call)));
-        self.within_restrictions(call, usual, whole)
+        (self.algorithm.and_then(|forced| whole(forced, self.protocol(call))))
+            .or_else(|| self.within_restrictions(call, usual, whole))
             .expect("every executor runs one block with one-chunk messages")
     }
 

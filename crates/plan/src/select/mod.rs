@@ -271,6 +271,13 @@ impl Selector {
         self.entries.iter().map(|entry| (&*entry.name, self.consider(entry, call))).chain(in_tables)
     }
 
+    /// Whatever plans there are. An `algorithm` replaces the one of the settings.
+    pub fn choose_builtin(&self, call: &Call, algorithm: Option<Algorithm>) -> Choice {
+        let own = Self { algorithm: algorithm.or(self.algorithm), ..self.clone() };
+        let call = &call.as_all_ranks_see_it();
+        own.complete(own.builtin(call), call)
+    }
+
     pub fn misses(&self, call: &Call) -> Misses {
         let misses = self.files(call).filter_map(|(name, outcome)| match outcome {
             Ok(_) | Err(PassedOver::Collective(_)) => None,

@@ -6,7 +6,7 @@ mod contexts;
 mod direct;
 mod drivers;
 mod faults;
-mod graphs;
+pub mod graphs;
 mod launches;
 mod links;
 mod network;

@@ -1,0 +1,233 @@
+//! Exports of the operations beyond NCCL.
+
+use std::ffi::{c_int, c_void};
+
+use oxccl_plan::Collective;
+
+use super::abi::{
+    cudaStream_t, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclSum, oxcclInterruptCheck_t,
+    oxcclProgressCallback_t,
+};
+use super::arguments::{self, communicator, list, ready_communicator};
+use super::boundary::extensions;
+use super::calls::Unchecked;
+use crate::comm::group;
+use crate::error::Result;
+use crate::interrupt;
+use crate::launch::Direction;
+use crate::operations::by_dimension::AllToAll;
+use crate::operations::chunked::{self, Chunked, Progress};
+use crate::operations::halo::{Borders, Halo};
+use crate::operations::neighbours::{self, Message};
+use crate::operations::{Tensor, tree};
+
+/// Runs a call that may be part of a group, which then fails with it.
+fn groupable(call: impl FnOnce() -> Result<()>) -> Result<()> {
+    call().inspect_err(group::spoil)
+}
+
+/// The pointer is null or has `N` entries.
+unsafe fn array<T: Copy, const N: usize>(name: &str, pointer: *const T) -> Result<[T; N]> {
+    arguments::non_null(name, pointer)?;
+    // SAFETY: the caller vouches for the entries.
+    Ok(unsafe { pointer.cast::<[T; N]>().read() })
+}
+
+/// `shape` is null or has that many `dimensions`, and outlives the result.
+unsafe fn tensor<'a>(
+    dimensions: c_int,
+    shape: *const usize,
+    data_type: ncclDataType_t,
+) -> Result<Tensor<'a>> {
+    // SAFETY: the caller vouches for the list.
+    let shape = unsafe { list("the shape", shape, dimensions) }?;
+    Ok(Tensor { shape, data_type: arguments::data_type(data_type)? })
+}
+
+/// Each list is null or has `length` entries.
+unsafe fn messages(
+    direction: Direction,
+    length: c_int,
+    peers: *const c_int,
+    buffers: *const *const c_void,
+    counts: *const usize,
+    ranks: u32,
+) -> Result<Vec<Message>> {
+    let [role, peers_name, buffers_name, counts_name] = match direction {
+        Direction::Send => ["send rank", "sendRanks", "sendbuffs", "sendcounts"],
+        Direction::Receive => ["receive rank", "recvRanks", "recvbuffs", "recvcounts"],
+    };
+    // SAFETY: the caller vouches for the lists.
+    let (peers, buffers, counts) = unsafe {
+        let peers = list(peers_name, peers, length)?;
+        (peers, list(buffers_name, buffers, length)?, list(counts_name, counts, length)?)
+    };
+    let message = |((&peer, &buffer), &count): ((&c_int, &*const c_void), &usize)| {
+        let peer = arguments::rank(role, peer, ranks)?;
+        Ok(Message { direction, peer, address: buffer as usize, count })
+    };
+    peers.iter().zip(buffers).zip(counts).map(message).collect()
+}
+
+fn borders(role: &str, peers: [c_int; 8], widths: [usize; 4], ranks: u32) -> Result<Borders> {
+    let mut borders = Borders { ranks: [None; 8], widths };
+    for (place, peer) in borders.ranks.iter_mut().zip(peers).filter(|(_, peer)| *peer != -1) {
+        *place = Some(arguments::rank(role, peer, ranks)?);
+    }
+    Ok(borders)
+}
+
+/// The arguments of either chunked collective, unchecked.
+struct UncheckedChunks {
+    collective: Collective,
+    send: *const c_void,
+    receive: *mut c_void,
+    dimensions: c_int,
+    shape: *const usize,
+    data_type: ncclDataType_t,
+    operator: ncclRedOp_t,
+    root: c_int,
+    budget: usize,
+    progress: oxcclProgressCallback_t,
+    user: *mut c_void,
+}
+
+impl UncheckedChunks {
+    /// The contract is that of the exports.
+    unsafe fn call(self, comm: ncclComm_t, stream: cudaStream_t) -> Result<()> {
+        let Self { collective, operator, budget, user, .. } = self;
+        // SAFETY: the handle is null or a communicator's.
+        let comm = unsafe { ready_communicator(comm) }?;
+        // SAFETY: the shape is null or has its dimensions.
+        let call =
+            unsafe { tensor(self.dimensions, self.shape, self.data_type) }.and_then(|tensor| {
+                let root = arguments::rank("root", self.root, comm.ranks())?;
+                let (input, output) = (self.send as usize, self.receive as usize);
+                Ok(Chunked { collective, input, output, tensor, operator, root, budget })
+            });
+        let mut report = self.progress.map(|callback| {
+            move |Progress { done_elements, total_elements, done_chunks, total_chunks }| {
+                // SAFETY: the caller vouches for its callback.
+                unsafe { callback(done_elements, total_elements, done_chunks, total_chunks, user) }
+            }
+        });
+        let report = report.as_mut().map(|report| report as &mut dyn FnMut(Progress));
+        // SAFETY: the caller vouches for the buffers.
+        unsafe { chunked::run(comm, call, report, stream as usize) }
+    }
+}
+
+extensions! {
+    fn oxcclCommSynchronize(comm: ncclComm_t) {
+        // SAFETY: the handle is null or a communicator's.
+        unsafe { communicator(comm) }?.synchronize()
+    }
+
+    fn oxcclSetInterruptCheck(check: oxcclInterruptCheck_t, user: *mut c_void) {
+        // SAFETY: the caller vouches for its check.
+        unsafe { interrupt::set(check.map(|function| interrupt::Check { function, user })) };
+        Ok(())
+    }
+
+    fn oxcclBarrier(comm: ncclComm_t, stream: cudaStream_t) {
+        // SAFETY: the handle is null or a communicator's.
+        groupable(|| unsafe { communicator(comm) }?.barrier(stream as usize))
+    }
+
+    fn oxcclNeighborExchange(
+        sends: c_int, send_ranks: *const c_int, send_buffers: *const *const c_void,
+        send_counts: *const usize, receives: c_int, receive_ranks: *const c_int,
+        receive_buffers: *const *const c_void, receive_counts: *const usize,
+        data_type: ncclDataType_t, comm: ncclComm_t, stream: cudaStream_t,
+    ) {
+        // SAFETY: the contract is the export's.
+        groupable(|| unsafe {
+            let comm = communicator(comm)?;
+            let (ranks, send, receive) = (comm.ranks(), Direction::Send, Direction::Receive);
+            let all = [
+                messages(send, sends, send_ranks, send_buffers, send_counts, ranks)?,
+                messages(receive, receives, receive_ranks, receive_buffers, receive_counts, ranks)?,
+            ];
+            neighbours::exchange(comm, &all.concat(), arguments::data_type(data_type)?, stream as usize)
+        })
+    }
+
+    fn oxcclHaloExchange(
+        send: *const c_void, receive: *mut c_void, shape: *const usize, data_type: ncclDataType_t,
+        send_ranks: *const c_int, receive_ranks: *const c_int, send_widths: *const usize,
+        receive_widths: *const usize, comm: ncclComm_t, stream: cudaStream_t,
+    ) {
+        // SAFETY: the contract is the export's.
+        groupable(|| unsafe {
+            let comm = communicator(comm)?;
+            let (peers, widths) = (array("sendRanks", send_ranks)?, array("sendWidths", send_widths)?);
+            let sent = borders("send rank", peers, widths, comm.ranks())?;
+            let (peers, widths) =
+                (array("recvRanks", receive_ranks)?, array("recvWidths", receive_widths)?);
+            let received = borders("receive rank", peers, widths, comm.ranks())?;
+            let (shape, data_type) = (array("the shape", shape)?, arguments::data_type(data_type)?);
+            let (input, output) = (send as usize, receive as usize);
+            Halo { input, output, shape, data_type, sent, received }.run(comm, stream as usize)
+        })
+    }
+
+    fn oxcclAlltoAllByDim(
+        send: *const c_void, receive: *mut c_void, dimensions: c_int, shape: *const usize,
+        split: c_int, concatenate: c_int, data_type: ncclDataType_t, comm: ncclComm_t,
+        stream: cudaStream_t,
+    ) {
+        // SAFETY: the contract is the export's.
+        groupable(|| unsafe {
+            let (comm, tensor) = (communicator(comm)?, tensor(dimensions, shape, data_type)?);
+            let (input, output) = (send as usize, receive as usize);
+            let (split, concatenate) = (split as isize, concatenate as isize);
+            AllToAll { input, output, tensor, split, concatenate }.run(comm, stream as usize).map(drop)
+        })
+    }
+
+    fn oxcclTreeBroadcast(
+        send: *const c_void, receive: *mut c_void, count: usize, data_type: ncclDataType_t,
+        root: c_int, arity: c_int, comm: ncclComm_t, stream: cudaStream_t,
+    ) {
+        let plan = tree(arity).inspect_err(group::spoil)?;
+        let arguments = Unchecked { root, plan, ..Unchecked::new(send, receive, count, data_type) };
+        // SAFETY: the contract is the export's.
+        unsafe { arguments.call(Collective::Broadcast, comm, stream) }
+    }
+
+    fn oxcclTreeReduce(
+        send: *const c_void, receive: *mut c_void, count: usize, data_type: ncclDataType_t,
+        operator: ncclRedOp_t, root: c_int, arity: c_int, comm: ncclComm_t, stream: cudaStream_t,
+    ) {
+        let plan = tree(arity).inspect_err(group::spoil)?;
+        let arguments = Unchecked { send, receive, count, data_type, operator, root, plan };
+        // SAFETY: the contract is the export's.
+        unsafe { arguments.call(Collective::Reduce, comm, stream) }
+    }
+
+    fn oxcclChunkedAllReduce(
+        send: *const c_void, receive: *mut c_void, dimensions: c_int, shape: *const usize,
+        data_type: ncclDataType_t, operator: ncclRedOp_t, budget: usize,
+        progress: oxcclProgressCallback_t, user: *mut c_void, comm: ncclComm_t, stream: cudaStream_t,
+    ) {
+        let (collective, root) = (Collective::AllReduce, 0);
+        let arguments = UncheckedChunks {
+            collective, send, receive, dimensions, shape, data_type, operator, root, budget, progress, user,
+        };
+        // SAFETY: the contract is the export's.
+        groupable(|| unsafe { arguments.call(comm, stream) })
+    }
+
+    fn oxcclChunkedBroadcast(
+        send: *const c_void, receive: *mut c_void, dimensions: c_int, shape: *const usize,
+        data_type: ncclDataType_t, root: c_int, budget: usize,
+        progress: oxcclProgressCallback_t, user: *mut c_void, comm: ncclComm_t, stream: cudaStream_t,
+    ) {
+        let (collective, operator) = (Collective::Broadcast, ncclSum);
+        let arguments = UncheckedChunks {
+            collective, send, receive, dimensions, shape, data_type, operator, root, budget, progress, user,
+        };
+        // SAFETY: the contract is the export's.
+        groupable(|| unsafe { arguments.call(comm, stream) })
+    }
+}

@@ -1,0 +1,93 @@
+//! All-to-all that splits a tensor along one dimension, and concatenates along another.
+
+use oxccl_plan::Collective;
+
+use super::tensor::{Tensor, require_apart};
+use crate::arithmetic::Operator;
+use crate::comm::{Communicator, Exchange, PlanChoice, Request};
+use crate::error::{Result, fail};
+use crate::launch::{Direction, Transfer};
+use crate::view::{Strides, View};
+
+#[derive(Clone, Copy, Debug)]
+pub struct AllToAll<'a> {
+    pub input: usize,
+    pub output: usize,
+    /// The input.
+    pub tensor: Tensor<'a>,
+    /// Negative dimensions count from the end.
+    pub split: isize,
+    pub concatenate: isize,
+}
+
+impl AllToAll<'_> {
+    /// Gives the output's shape.
+    ///
+    /// # Safety
+    /// Both buffers are valid for the tensor's elements until the call has run.
+    pub unsafe fn run(
+        &self,
+        communicator: &'static Communicator,
+        stream: usize,
+    ) -> Result<Vec<usize>> {
+        let Self { input, output, tensor: tensor @ Tensor { shape, data_type }, .. } = *self;
+        let split = dimension("split", self.split, shape)?;
+        let concatenate = dimension("concatenate", self.concatenate, shape)?;
+        let ranks = communicator.ranks() as usize;
+        if !shape[split].is_multiple_of(ranks) {
+            fail!(
+                InvalidArgument,
+                "dimension {split} of the shape {shape:?} cannot be split evenly among {ranks} ranks"
+            );
+        }
+        let bytes = tensor.bytes()?;
+        require_apart((input, bytes), (output, bytes))?;
+
+        let mut part = shape.to_vec();
+        part[split] /= ranks;
+        // Parts are interleaved, with a row of each for every index of the outer dimensions.
+        let rows = |dimension| part[..dimension].iter().product::<usize>();
+        if bytes == 0 || (rows(split), rows(concatenate)) == (1, 1) {
+            let request = Request {
+                collective: Collective::AllToAll,
+                input,
+                output,
+                count: tensor.elements()? / ranks,
+                data_type,
+                operator: Operator::Sum as u32,
+                root: 0,
+                plan: PlanChoice::Automatic,
+            };
+            // SAFETY: the caller vouches for the buffers.
+            unsafe { communicator.call(&request, stream) }?;
+        } else {
+            let sides = [
+                (Direction::Send, input, rows(split)),
+                (Direction::Receive, output, rows(concatenate)),
+            ];
+            let transfers = sides.into_iter().flat_map(|(direction, start, rows)| {
+                let row_bytes = bytes / ranks / rows;
+                let strides =
+                    Strides { row_bytes, row_stride: row_bytes * ranks, rows, plane_stride: 0 };
+                let view = move |peer| View::strided(start + peer * row_bytes, 1, strides);
+                (0..ranks).map(move |peer| Transfer::new(direction, peer as u32, view(peer)))
+            });
+            let exchange = Exchange { transfers: transfers.collect(), copies: Vec::new() };
+            // SAFETY: the views tile the buffers, for which the caller vouches.
+            unsafe { communicator.exchange(c"builtin:bydim", exchange, stream) }?;
+        }
+        part[concatenate] = part[concatenate].saturating_mul(ranks);
+        Ok(part)
+    }
+}
+
+fn dimension(purpose: &str, index: isize, shape: &[usize]) -> Result<usize> {
+    let from = if index < 0 { shape.len() } else { 0 };
+    match from.checked_add_signed(index) {
+        Some(dimension) if dimension < shape.len() => Ok(dimension),
+        _ => fail!(
+            InvalidArgument,
+            "the shape {shape:?} has no dimension {index} to {purpose} along"
+        ),
+    }
+}

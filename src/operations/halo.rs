@@ -1,0 +1,159 @@
+//! 2-D halo exchange: the borders and corners of NCHW tensors, to and from eight neighbours.
+
+use std::ops::Range;
+
+use super::tensor::{Tensor, require_apart};
+use crate::arithmetic::DataType;
+use crate::comm::{Communicator, Exchange};
+use crate::error::{Result, fail};
+use crate::launch::{Direction, Transfer};
+use crate::view::{LocalCopy, Strides, View};
+
+/// Along one axis.
+#[derive(Clone, Copy)]
+enum Band {
+    Before,
+    Middle,
+    After,
+}
+
+use Band::{After, Before, Middle};
+
+/// The rows and the columns of each direction, clockwise from the top.
+const DIRECTIONS: [(Band, Band); 8] = [
+    (Before, Middle),
+    (Before, After),
+    (Middle, After),
+    (After, After),
+    (After, Middle),
+    (After, Before),
+    (Middle, Before),
+    (Before, Before),
+];
+const SIDES: [&str; 4] = ["top", "bottom", "left", "right"];
+
+/// What a rank sends, or what it receives.
+#[derive(Clone, Copy, Debug)]
+pub struct Borders {
+    /// By direction: ranks of the communicator.
+    pub ranks: [Option<u32>; 8],
+    /// By side.
+    pub widths: [usize; 4],
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Halo {
+    pub input: usize,
+    pub output: usize,
+    pub shape: [usize; 4],
+    pub data_type: DataType,
+    pub sent: Borders,
+    pub received: Borders,
+}
+
+/// A size that would overflow is the largest there is, which no buffer holds.
+pub fn output_shape(shape: [usize; 4], received_widths: [usize; 4]) -> [usize; 4] {
+    let ([batch, channels, height, width], [top, bottom, left, right]) = (shape, received_widths);
+    let grown = |size: usize, before, after| size.saturating_add(before).saturating_add(after);
+    [batch, channels, grown(height, top, bottom), grown(width, left, right)]
+}
+
+impl Halo {
+    /// # Safety
+    /// Both buffers are valid for their shapes until the exchange has run.
+    pub unsafe fn run(&self, communicator: &'static Communicator, stream: usize) -> Result<()> {
+        // SAFETY: all views are within the buffers, for which the caller vouches.
+        unsafe { communicator.exchange(c"builtin:halo", self.exchange()?, stream) }
+    }
+
+    fn exchange(&self) -> Result<Exchange> {
+        let Self { input, output, shape, data_type, sent, received } = *self;
+        for (side, width) in sent.widths.into_iter().enumerate() {
+            let (name, size) = (SIDES[side], shape[2 + side / 2]);
+            if width > size {
+                let unit = ["rows", "columns"][side / 2];
+                fail!(
+                    InvalidArgument,
+                    "the {name} send width is {width}, but the tensor has only {size} {unit}"
+                );
+            }
+        }
+        let bytes = |shape: [usize; 4]| Tensor { shape: &shape, data_type }.bytes();
+        let output_bytes = bytes(output_shape(shape, received.widths))?;
+        require_apart((input, bytes(shape)?), (output, output_bytes))?;
+
+        let mut exchange = Exchange::default();
+        if output_bytes == 0 {
+            return Ok(exchange);
+        }
+        if let Some(to) = self.target((Middle, Middle)) {
+            exchange.copies.push(LocalCopy { from: self.source((Middle, Middle)), to });
+        }
+        for direction in 0..DIRECTIONS.len() {
+            if let Some((peer, view)) =
+                sent.ranks[direction].zip(self.source(DIRECTIONS[direction]))
+            {
+                exchange.transfers.push(Transfer::new(Direction::Send, peer, view));
+            }
+            // A rank may be the neighbour in several directions, so receives go in its sends' order.
+            let opposite = (direction + 4) % DIRECTIONS.len();
+            match (received.ranks[opposite], self.target(DIRECTIONS[opposite])) {
+                (Some(peer), Some(view)) => {
+                    exchange.transfers.push(Transfer::new(Direction::Receive, peer, view));
+                }
+                (None, Some(to)) => exchange.copies.push(LocalCopy { from: None, to }),
+                (_, None) => {}
+            }
+        }
+        Ok(exchange)
+    }
+
+    /// The part of the input that goes in a direction.
+    fn source(&self, (rows, columns): (Band, Band)) -> Option<View> {
+        let ([_, _, height, width], [top, bottom, left, right]) = (self.shape, self.sent.widths);
+        let range = |band, size, before, after| match band {
+            Before => 0..before,
+            Middle => 0..size,
+            After => size - after..size,
+        };
+        let (rows, columns) =
+            (range(rows, height, top, bottom), range(columns, width, left, right));
+        self.window(self.input, self.shape, rows, columns)
+    }
+
+    /// The part of the output that comes from a direction.
+    fn target(&self, (rows, columns): (Band, Band)) -> Option<View> {
+        let ([_, _, height, width], [top, bottom, left, right]) =
+            (self.shape, self.received.widths);
+        let range = |band, size, before, after| match band {
+            Before => 0..before,
+            Middle => before..before + size,
+            After => before + size..before + size + after,
+        };
+        let (rows, columns) =
+            (range(rows, height, top, bottom), range(columns, width, left, right));
+        self.window(self.output, output_shape(self.shape, self.received.widths), rows, columns)
+    }
+
+    /// The same rectangle of every plane, unless it is empty.
+    fn window(
+        &self,
+        tensor: usize,
+        [batch, channels, height, width]: [usize; 4],
+        rows: Range<usize>,
+        columns: Range<usize>,
+    ) -> Option<View> {
+        (!rows.is_empty() && !columns.is_empty()).then(|| {
+            let element = self.data_type.bytes();
+            let row_stride = width * element;
+            let strides = Strides {
+                row_bytes: columns.len() * element,
+                row_stride,
+                rows: rows.len(),
+                plane_stride: height * row_stride,
+            };
+            let corner = tensor + rows.start * row_stride + columns.start * element;
+            View::strided(corner, batch * channels, strides)
+        })
+    }
+}

@@ -1,0 +1,69 @@
+//! Parts of tensors, as streams of bytes that need not lie together.
+
+/// Planes of evenly spaced rows. The stream goes through them in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Strides {
+    pub row_bytes: usize,
+    pub row_stride: usize,
+    /// In each plane.
+    pub rows: usize,
+    pub plane_stride: usize,
+}
+
+impl Strides {
+    /// One row that is longer than any buffer.
+    pub const FLAT: Self = Self { row_bytes: usize::MAX, row_stride: 0, rows: 1, plane_stride: 0 };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct View {
+    pub address: usize,
+    pub bytes: usize,
+    /// `None` if the bytes lie together.
+    pub strides: Option<Strides>,
+}
+
+impl View {
+    pub fn flat(address: usize, bytes: usize) -> Self {
+        Self { address, bytes, strides: None }
+    }
+
+    /// Rows that touch become one.
+    pub fn strided(address: usize, planes: usize, strides: Strides) -> Self {
+        let Strides { row_bytes, row_stride, rows, plane_stride } = strides;
+        let plane_bytes = row_bytes * rows;
+        let strides = match (rows == 1 || row_stride == row_bytes, planes) {
+            (false, _) => Some(strides),
+            (true, 1) => None,
+            (true, _) if plane_stride == plane_bytes => None,
+            (true, _) => Some(Strides { row_bytes: plane_bytes, rows: 1, ..strides }),
+        };
+        Self { address, bytes: planes * plane_bytes, strides }
+    }
+}
+
+/// A rank's copy within its own memory, between views of equal length that lie apart.
+#[derive(Clone, Copy, Debug)]
+pub struct LocalCopy {
+    /// `None` is zeros.
+    pub from: Option<View>,
+    /// Never empty.
+    pub to: View,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rows_that_touch_become_one() {
+        let view = |planes, row_bytes, rows, plane_stride| {
+            View::strided(64, planes, Strides { row_bytes, row_stride: 8, rows, plane_stride })
+        };
+        assert_eq!(view(3, 8, 2, 16), View::flat(64, 48));
+        assert_eq!(view(1, 4, 1, 16), View::flat(64, 4));
+        let shape = |view: View| view.strides.map(|strides| (strides.row_bytes, strides.rows));
+        assert_eq!(shape(view(3, 8, 2, 32)), Some((16, 1)));
+        assert_eq!(shape(view(1, 4, 2, 16)), Some((4, 2)));
+    }
+}
