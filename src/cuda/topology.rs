@@ -19,6 +19,8 @@ use crate::error::Result;
 
 /// Streams beyond this many share a queue, where a kernel that waits can hold up another.
 const DEFAULT_HARDWARE_QUEUES: usize = 8;
+/// The caller's and two of ours.
+const STREAMS_PER_RANK: usize = 3;
 
 /// How the links between two ranks run. Ordered from worst to best.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -123,10 +125,12 @@ impl Topology {
         let near = (0..).zip(&seats).filter(|&(peer, seat)| peer != rank && is_near(seat));
         let neighbours: Vec<u32> = near.map(|(peer, _)| peer).collect();
         let queues = settings.hardware_queues.unwrap_or(DEFAULT_HARDWARE_QUEUES);
-        if neighbours.len() >= queues && neighbours.iter().all(|&peer| peer > rank) {
+        let streams = STREAMS_PER_RANK * (neighbours.len() + 1);
+        if !neighbours.is_empty() && streams > queues && neighbours.iter().all(|&peer| peer > rank)
+        {
             tracing::warn!(
                 "{} ranks of this process share GPU {}, but CUDA_DEVICE_MAX_CONNECTIONS is \
-                 {queues}: they may hang unless one thread drives them in one group",
+                 {queues} and not {streams}: they may hang unless one thread drives them in one group",
                 neighbours.len() + 1,
                 device.ordinal()
             );

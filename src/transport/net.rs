@@ -93,6 +93,11 @@ pub trait Outlet: Endpoint {
     /// Advances the queue, and says whether its oldest message has now left it.
     fn poll(&mut self) -> Result<bool>;
 
+    /// Whether messages that have left the queue are still in this host, and would end with it.
+    fn lingers(&self) -> bool {
+        false
+    }
+
     /// As [`Endpoint::post`], for a message of which only the first `head` bytes are in the span so
     /// far. The rest are at `body`. Whatever the result, they are not read there again, and after
     /// `false` the span is complete.

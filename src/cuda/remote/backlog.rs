@@ -20,6 +20,8 @@ pub struct Backlog {
     signals: Arc<Signals>,
     /// Launches whose messages have all left, or never will. Relaxed: it is the whole message.
     cleared: AtomicU64,
+    /// The same count, as far as someone waits for it. Relaxed: the proxy is woken afterwards.
+    awaited: AtomicU64,
 }
 
 impl Backlog {
@@ -27,10 +29,15 @@ impl Backlog {
         static HOOK: Once = Once::new();
         // SAFETY: registers a plain function.
         HOOK.call_once(|| _ = unsafe { libc::atexit(wait_at_exit) });
-        let (backlog, mut all) = (Arc::new(Self { signals, cleared: 0.into() }), ALL.lock());
+        let (backlog, mut all) =
+            (Arc::new(Self { signals, cleared: 0.into(), awaited: 0.into() }), ALL.lock());
         all.retain(|(_, known)| known.strong_count() > 0);
         all.push((std::process::id(), Arc::downgrade(&backlog)));
         backlog
+    }
+
+    pub fn is_awaited(&self) -> bool {
+        self.cleared.load(Ordering::Relaxed) < self.awaited.load(Ordering::Relaxed)
     }
 
     pub fn clear(&self, launches: u64) {
@@ -39,7 +46,8 @@ impl Backlog {
 
     /// If not, it has the proxy look again.
     pub fn is_empty(&self) -> bool {
-        let is_empty = self.cleared.load(Ordering::Relaxed) >= self.signals.finished();
+        self.awaited.fetch_max(self.signals.finished(), Ordering::Relaxed);
+        let is_empty = !self.is_awaited();
         if !is_empty {
             self.signals.wake_proxy();
         }

@@ -102,11 +102,12 @@ impl Sender {
         Ok(())
     }
 
-    /// Its name, if a message that a kernel has handed over has yet to leave.
-    pub fn backlog(&self) -> Option<&str> {
+    /// Its name, if a message that a kernel has handed over has yet to leave. If it
+    /// `is_thorough`, system calls find those that the host's own buffers still hold.
+    pub fn backlog(&self, is_thorough: bool) -> Option<&str> {
         let is_behind =
             self.left < self.posted || self.ring.station.packs_of(self.posted + 1).is_some();
-        is_behind.then_some(&self.ring.name)
+        (is_behind || (is_thorough && self.outlet.lingers())).then_some(&self.ring.name)
     }
 }
 

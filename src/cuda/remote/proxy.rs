@@ -147,8 +147,9 @@ impl Links {
                 moved |= receiver.advance(round % ROUNDS_PER_THOROUGH_ONE == 0)?;
             }
 
-            let behind = self.senders.iter().find_map(Sender::backlog);
-            if behind.is_none() {
+            let is_awaited = backlog.is_awaited();
+            let behind = self.senders.iter().find_map(|sender| sender.backlog(is_awaited));
+            if is_awaited && behind.is_none() {
                 backlog.clear(finished);
             }
             let is_last = finished >= signals.announced();

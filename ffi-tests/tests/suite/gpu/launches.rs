@@ -124,11 +124,14 @@ fn a_group_too_long_to_describe_is_refused() {
     on_gpus(2).launch(|seat| {
         let (rank, buffer) = (Rank::join(seat), Buffer::new(&seat.device, &[0]));
         let (peer, stream) = (1 - seat.index as i32, seat.device.stream);
-        ok!(ncclGroupStart());
-        for _ in 0..140_000 {
-            ok!(ncclSend(buffer.at(0), 1, Type::U8 as i32, peer, rank.comm, stream));
+        if seat.index == 0 {
+            ok!(ncclGroupStart());
+            for _ in 0..140_000 {
+                ok!(ncclSend(buffer.at(0), 1, Type::U8 as i32, peer, rank.comm, stream));
+            }
+            assert_failure(call!(ncclGroupEnd()), INVALID_USAGE, &["140000 operations"]);
         }
-        assert_failure(call!(ncclGroupEnd()), INVALID_USAGE, &["140000 operations"]);
+        seat.barrier();
         ok!(ncclCommAbort(rank.comm));
     });
 }
