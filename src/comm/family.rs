@@ -61,11 +61,13 @@ pub(super) struct Relatives {
 }
 
 impl Relatives {
-    /// Fails if one of them has died or been lost.
+    /// Fails if one of them has died, exited or been lost.
     pub fn can_all_come(&self) -> Result<()> {
-        let dead = self.parent.upgrade().map(|parent| parent.dead_besides(&self.excluded));
-        match dead.filter(|dead| !dead.is_empty()) {
-            Some(dead) => fail!(Remote, "{dead} of the parent communicator died, and cannot join"),
+        let ended = self.parent.upgrade().map(|parent| parent.ended_besides(&self.excluded));
+        match ended.filter(|ended| !ended.is_empty()) {
+            Some(ended) => {
+                fail!(Remote, "{ended} of the parent communicator died or exited without joining")
+            }
             None => Ok(()),
         }
     }

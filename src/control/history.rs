@@ -153,6 +153,7 @@ pub struct History {
     slots: OnceLock<Box<[[AtomicU64; 3]; WINDOW as usize]>>,
     traffic: OnceLock<Box<[Traffic]>>,
     is_incomparable: AtomicBool,
+    is_interrupted: AtomicBool,
     is_idle: Mutex<Option<Probe>>,
 }
 
@@ -206,6 +207,12 @@ impl History {
     pub fn interrupt(&self) {
         self.refresh();
         self.is_idle.lock().take();
+        self.is_interrupted.store(true, Relaxed);
+    }
+
+    /// If so, what is unfinished is no longer waited for.
+    pub(super) fn is_interrupted(&self) -> bool {
+        self.is_interrupted.load(Relaxed)
     }
 
     /// A graph replays calls unseen, so from now on counts say nothing about other ranks' counts.

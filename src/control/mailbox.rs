@@ -1,7 +1,7 @@
 //! Small messages from any rank to any rank.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -17,7 +17,8 @@ struct Inbox {
     held: Vec<(u32, Vec<u8>)>,
     on_failure: Option<Box<dyn FnOnce(Error) + Send>>,
     failure: Option<Error>,
-    dead: BTreeSet<u32>,
+    /// Each with when that became known.
+    ended: Vec<(u32, Instant)>,
 }
 
 /// Works for as long as the rank's [`super::Membership`] lasts, and does nothing afterwards.
@@ -64,9 +65,15 @@ impl Mailbox {
         thread::ask(self.tag, request);
     }
 
-    /// Those that are known to have died or been lost.
-    pub(super) fn dead(&self) -> BTreeSet<u32> {
-        self.inbox.lock().dead.clone()
+    /// The ranks whose processes have been known for this long to be over or out of reach.
+    pub(super) fn ended_for(&self, time: Duration) -> Vec<u32> {
+        let inbox = self.inbox.lock();
+        inbox
+            .ended
+            .iter()
+            .filter(|(_, since)| since.elapsed() >= time)
+            .map(|(rank, _)| *rank)
+            .collect()
     }
 
     pub(super) fn deliver(&self, from: u32, bytes: Vec<u8>) {
@@ -84,8 +91,8 @@ impl Mailbox {
         stop.into_iter().for_each(|stop| stop(error.clone()));
     }
 
-    pub(super) fn note_death(&self, rank: u32) {
-        self.inbox.lock().dead.insert(rank);
+    pub(super) fn note_end(&self, rank: u32) {
+        self.inbox.lock().ended.push((rank, Instant::now()));
     }
 
     /// Returns once the other ranks have been told, or have had their time to listen.

@@ -1,9 +1,13 @@
 //! A rank's place in the control plane, from the end of its join until it leaves.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::address::Roster;
 use super::{History, Key, Mailbox, RankList, UniqueId};
+
+/// In a split, a rank may be done and gone this long before one of another colour is seated.
+const SEATING: Duration = Duration::from_secs(2);
 
 /// Leaves in good order when it is dropped.
 pub(super) struct Presence(pub Mailbox);
@@ -44,9 +48,9 @@ impl Membership {
         UniqueId::hosted_by(self.roster.contact(first).address, secret)
     }
 
-    /// The ranks known to have died or been lost, other than the ascending `excused`.
-    pub fn dead_besides(&self, excused: &[u32]) -> RankList {
-        let dead = self.mailbox().dead().into_iter();
-        dead.filter(|rank| excused.binary_search(rank).is_err()).collect()
+    /// The ranks that a child waits for in vain, other than the ascending `excused`.
+    pub fn ended_besides(&self, excused: &[u32]) -> RankList {
+        let ended = self.mailbox().ended_for(SEATING).into_iter();
+        ended.filter(|rank| excused.binary_search(rank).is_err()).collect()
     }
 }

@@ -178,7 +178,7 @@ fn apply(
     let presence = Presence(mailbox.clone());
     let sink = Box::new(move |notice| match notice {
         Notice::Letter(from, bytes) => mailbox.deliver(from, bytes),
-        Notice::Dead(rank) => mailbox.note_death(rank),
+        Notice::Ended(rank) => mailbox.note_end(rank),
         Notice::Failed(error) => mailbox.deliver_failure(error),
         reply => drop(replies.send(reply)),
     });

@@ -196,6 +196,11 @@ fn has_prefix(name: &str) -> bool {
 fn variables(is_wanted: impl Fn(&str) -> bool) -> Vec<String> {
     let set = std::env::vars_os().filter(|(_, value)| !value.is_empty());
     let wanted = set.filter(|(name, _)| is_wanted(&name.to_string_lossy()));
+    // This page ends up in bug reports.
+    let wanted = wanted.map(|(name, value)| {
+        let value = if name == "OXCCL_SECRET" { "(hidden)".into() } else { value };
+        (name, value)
+    });
     let lines = wanted.map(|(name, value)| format!("{}={}", name.display(), value.display()));
     lines.collect::<BTreeSet<_>>().into_iter().collect()
 }

@@ -45,7 +45,9 @@ pub fn interfaces(settings: &SocketSettings) -> Result<Vec<Interface>> {
         },
         interface: Interface { address: found.ip(), name: found.name },
     });
-    let root = fixed_root(settings)?.map(|root| root.ip());
+    // Looking up a name can fail, so it is done only where it can matter.
+    let root = if settings.interface_names.is_none() { fixed_root(settings)? } else { None };
+    let root = root.map(|root| root.ip());
     choose(&candidates.collect::<Vec<_>>(), settings, root)
 }
 

@@ -72,6 +72,21 @@ fn the_maker_of_an_id_need_not_be_a_rank_and_its_thread_ends() {
 }
 
 #[test]
+fn a_process_makes_an_id_and_then_forks_a_rank() {
+    job(&[1]).launch(|seat| {
+        let (id, mut status) = (unique_id(), -1);
+        // SAFETY: the test's other thread only waits for this one.
+        let child = unsafe { libc::fork() };
+        let mut comm = null_mut();
+        ok!(ncclCommInitRank(&mut comm, 2, id, i32::from(child != 0)));
+        use_and_destroy(seat, comm);
+        // SAFETY: the child ends, and the parent waits for that child.
+        unsafe { if child == 0 { libc::_exit(0) } else { libc::waitpid(child, &mut status, 0) } };
+        assert_eq!(status, 0);
+    });
+}
+
+#[test]
 fn ranks_meet_at_a_fixed_address_again_and_again() {
     for (root, secret) in [("127.0.0.1", "sesame"), ("localhost", "")] {
         let outcome = job(&[2, 1]).env("OXCCL_SECRET", secret).launch(|seat| {
@@ -216,6 +231,17 @@ fn a_rank_that_exits_while_it_waits_fails_the_rest() {
             assert_failure(try_init(seat, id), REMOTE_ERROR, &[words]);
         });
     }
+}
+
+#[test]
+fn a_split_fails_if_a_rank_has_exited_instead() {
+    job(&[2, 1]).launch(|seat| {
+        let rank = Rank::join(seat);
+        if seat.index != 1 {
+            let code = call!(ncclCommSplit(rank.comm, 0, 0, &mut null_mut(), null()));
+            assert_failure(code, REMOTE_ERROR, &["rank 1 of the parent"]);
+        }
+    });
 }
 
 #[test]

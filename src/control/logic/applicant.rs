@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::member::Member;
 use super::{
-    Actor, CheckIn, Closure, ClosureKind, Event, Line, Message, Notice, Request, World, earliest,
+    Actor, CheckIn, Closure, ClosureKind, Event, Line, Message, Notice, Request, STALL, World,
+    earliest,
 };
 use crate::control::address::Contact;
 use crate::error::{Code, Error};
@@ -50,6 +51,7 @@ impl Node {
             deadline: now + terms.check_in.timeout,
             terms,
             since: now,
+            has_warned: false,
             line: None,
             dial_at: Some(now),
             is_checked_in: false,
@@ -96,6 +98,7 @@ impl Actor for Node {
 struct Applicant {
     terms: Terms,
     since: Instant,
+    has_warned: bool,
     deadline: Instant,
     /// To the root.
     line: Option<Line>,
@@ -169,6 +172,13 @@ impl Applicant {
             _ => false,
         };
         if may_yet_come {
+            // There is no root to say who is missing.
+            if world.now - self.since >= STALL && !std::mem::replace(&mut self.has_warned, true) {
+                let (root, cause) = (self.root_name(), &closure.cause);
+                world.notify(Notice::Warning(format!(
+                    "init has waited {STALL:?} for {root} {cause}"
+                )));
+            }
             let pause = ((world.now - self.since) / 8)
                 .clamp(Duration::from_millis(1), self.longest_pause());
             (self.dial_at, self.last_closure) = (Some(world.after(pause)), Some(closure));

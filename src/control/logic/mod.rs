@@ -28,6 +28,9 @@ use super::address::{Contact, Roster};
 use super::{History, Survey};
 use crate::error::{Error, Result};
 
+/// How long a wait lasts before it draws a warning.
+const STALL: Duration = Duration::from_secs(60);
+
 /// A connection between two actors. Messages arrive in order, and only after both ends are proved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Line(pub u64);
@@ -93,8 +96,8 @@ pub enum Notice {
     },
     Gathered(Result<Gathered>),
     Letter(u32, Vec<u8>),
-    /// A rank has died, or its host is lost.
-    Dead(u32),
+    /// A rank's process has died or exited, or its host is lost.
+    Ended(u32),
     Failed(Error),
     Warning(String),
     Surveyed(Survey),

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{
-    Actor, CheckIn, Closure, ClosureKind, Event, Line, Manner, Message, Notice, Request, World,
-    earliest,
+    Actor, CheckIn, Closure, ClosureKind, Event, Line, Manner, Message, Notice, Request, STALL,
+    World, earliest,
 };
 use crate::control::RankList;
 use crate::control::address::{Contact, Roster};
@@ -20,7 +20,6 @@ const STRAGGLER_GRACE: Duration = Duration::from_secs(3);
 const ERRAND_PATIENCE: Duration = Duration::from_secs(1);
 /// How long the root holds up its process's exit, to tell the ranks.
 const EXIT_PATIENCE: Duration = Duration::from_millis(300);
-const WARN_AFTER: Duration = Duration::from_secs(60);
 const MAX_ERRANDS_AT_ONCE: usize = 16;
 
 #[derive(Clone)]
@@ -79,7 +78,7 @@ impl Root {
             };
         }
         if self.first.is_none() {
-            self.warn_at = Some(world.after(WARN_AFTER));
+            self.warn_at = Some(world.after(STALL));
         }
         self.shorten_deadline(comer.timeout, world);
         let fit = if known { Ok(()) } else { self.fit(&comer) };
@@ -120,7 +119,7 @@ impl Root {
         if self.seats.len() + self.misfits.len() < ranks as usize {
             let missing = || RankList::missing(self.seats.keys().copied(), ranks);
             if self.warn_at.take_if(|at| *at <= world.now).is_some() {
-                let warning = format!("init has waited {WARN_AFTER:?} for {} to join", missing());
+                let warning = format!("init has waited {STALL:?} for {} to join", missing());
                 world.notify(Notice::Warning(warning));
             }
             let Some((_, timeout)) = self.deadline.filter(|(at, _)| *at <= world.now) else {

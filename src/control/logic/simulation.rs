@@ -274,7 +274,7 @@ impl Process {
             }
             Notice::Gathered(outcome) => self.gathered.push(outcome),
             Notice::Letter(from, letter) => self.letters.push((from, letter)),
-            Notice::Dead(_) => {}
+            Notice::Ended(_) => {}
             Notice::Failed(error) => assert!(self.failure.replace(error).is_none()),
             Notice::Warning(warning) => self.warnings.push(warning),
             Notice::Surveyed(survey) => self.surveys.push(survey),

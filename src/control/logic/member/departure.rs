@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Member;
 use crate::control::logic::message::{Fate, News, Record};
-use crate::control::logic::{Event, Manner, Message, World};
+use crate::control::logic::{Event, Manner, Message, Notice, World};
 use crate::error::{Code, Error};
 
 /// How long a leaver waits for its last words to be taken.
@@ -61,7 +61,10 @@ impl Member {
         }
     }
 
-    pub(super) fn note_departure(&mut self, rank: u32, record: &Record, world: &World) {
+    pub(super) fn note_departure(&mut self, rank: u32, record: &Record, world: &mut World) {
+        if matches!(record.manner, Manner::Exited) {
+            world.notify(Notice::Ended(rank));
+        }
         self.limit_exchanges(record.exchanges, || gone(rank, record.manner, "during set-up"));
         self.watch.look_soon(world);
         self.check_last_call(rank, record);

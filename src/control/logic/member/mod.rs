@@ -230,7 +230,7 @@ impl Member {
             Fate::Vanished => {}
             Fate::Left(record) => self.note_departure(rank, record, world),
             Fate::Dead(sentence) => {
-                world.notify(Notice::Dead(rank));
+                world.notify(Notice::Ended(rank));
                 self.foresee(Error::new(Code::Remote, &**sentence), world);
             }
         }

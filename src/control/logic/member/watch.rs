@@ -7,14 +7,13 @@ use super::Member;
 use crate::control::history::{Entry, Progress};
 use crate::control::logic::inquiry::{Poll, comparable, digests_up_to, first_difference};
 use crate::control::logic::message::{Answer, Fate, News, Question, Record};
-use crate::control::logic::{Line, Message, Notice, World, earliest};
+use crate::control::logic::{Line, Message, Notice, STALL, World, earliest};
 use crate::control::survey::{Position, Survey, disagreement};
 use crate::error::{Code, Error};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// Once a rank has left, any call may be one that waits for it in vain.
 const LOOK_OFTEN: Duration = Duration::from_millis(250);
-const STALL: Duration = Duration::from_secs(60);
 /// How long a failed call waits for a better account than its own.
 const INVESTIGATION: Duration = Duration::from_secs(2);
 const MAX_PARTNERS: usize = 8;
@@ -117,6 +116,9 @@ impl Member {
             world.after(if self.mesh.gone.is_empty() { LOOK_EVERY } else { LOOK_OFTEN });
         let (progress, still_for) = self.observe(world);
         self.offer_digest(world);
+        if self.history.is_interrupted() {
+            return;
+        }
         if let Some(error) = self.abandonment() {
             return self.announce(error, world);
         }
