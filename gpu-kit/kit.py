@@ -138,6 +138,8 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     os.environ["OXCCL_DEVICE"] = "cuda"
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    # The driver's most. Of its usual 8 queues, two ranks on one GPU may get the same and hang.
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
 
     now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
     report = Report(args.output or Path(f"oxccl-report-{now}.md"))

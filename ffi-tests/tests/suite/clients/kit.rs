@@ -51,6 +51,7 @@ fn all_but_the_training_passes_with_ranks_that_share_a_gpu() {
             "| training | skipped |",
             "| abort | ok: 3 of 3 runs |",
             "These GPUs are simulated",
+            "  CUDA_DEVICE_MAX_CONNECTIONS=32\n",
             "### reduce_scatter",
             "NCCL was not timed",
             "exit status 0",
