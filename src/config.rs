@@ -13,6 +13,7 @@ use crate::error::Result;
 use crate::plans::Sources;
 
 const TIMEOUT: &str = "OXCCL_TIMEOUT";
+const PEER_LEVEL: &str = "NCCL_P2P_LEVEL";
 const DEFAULT_INIT_TIMEOUT: Duration = Duration::from_secs(1800);
 const BUFFER_BYTES: std::ops::RangeInclusive<i64> = (8 << 10)..=(1 << 30);
 
@@ -42,12 +43,14 @@ pub struct Settings {
     pub protocols: Option<Lists>,
     /// `NCCL_MIN_NCHANNELS` and `NCCL_MAX_NCHANNELS`, or their older names.
     pub channels: BlockLimits,
-    /// `NCCL_MIN_CTAS` and `NCCL_MAX_CTAS`. Init fills in the rest from the communicator's config.
+    /// `NCCL_MIN_CTAS` and `NCCL_MAX_CTAS`.
     pub ctas: BlockLimits,
     /// `NCCL_BUFFSIZE`: the size of one link's buffer.
     pub buffer_bytes: Option<usize>,
-    /// `NCCL_P2P_DISABLE`
+    /// `NCCL_P2P_DISABLE`, or the lowest `NCCL_P2P_LEVEL`.
     pub peer_access_disabled: bool,
+    /// `NCCL_P2P_LEVEL`: the furthest apart that GPUs without an NVLink may be for peer access.
+    pub peer_access_level: Option<Distance>,
     /// `NCCL_SHM_DISABLE`
     pub shared_memory_disabled: bool,
     /// `NCCL_NET`: the only net to use.
@@ -82,6 +85,15 @@ pub struct Settings {
     pub host_timeout: Option<Duration>,
 }
 
+/// What an `ncclConfig_t` asks for. Variables override it.
+#[derive(Clone, Debug, Default)]
+pub struct Preferences {
+    /// `minCTAs` and `maxCTAs`
+    pub ctas: BlockLimits,
+    /// `netName`
+    pub net: Option<String>,
+}
+
 impl Settings {
     pub fn from_env() -> Result<Self> {
         Ok(Self {
@@ -98,13 +110,14 @@ impl Settings {
             },
             ctas: BlockLimits { least: blocks("NCCL_MIN_CTAS")?, most: blocks("NCCL_MAX_CTAS")? },
             buffer_bytes: parsed("NCCL_BUFFSIZE", parse_buffer_bytes)?.flatten(),
-            peer_access_disabled: parsed("NCCL_P2P_DISABLE", parse_switch)?.unwrap_or(false),
+            peer_access_disabled: peer_access_disabled()?,
+            peer_access_level: parsed(PEER_LEVEL, parse_level)?.flatten(),
             shared_memory_disabled: parsed("NCCL_SHM_DISABLE", parse_switch)?.unwrap_or(false),
             net: text("NCCL_NET"),
             net_plugins: text("NCCL_NET_PLUGIN"),
             infiniband_disabled: parsed("NCCL_IB_DISABLE", parse_switch)?.unwrap_or(false),
             socket_streams: socket_streams()?,
-            gpu_direct_level: parsed("NCCL_NET_GDR_LEVEL", str::parse)?,
+            gpu_direct_level: parsed("NCCL_NET_GDR_LEVEL", parse_level)?.flatten(),
             gpu_direct_reads: parsed("NCCL_NET_GDR_READ", parse_tuning_switch)?.flatten(),
             dma_buf_disabled: parsed("NCCL_DMABUF_ENABLE", parse_switch)? == Some(false),
             virtual_memory_disabled: parsed("NCCL_CUMEM_ENABLE", parse_switch)? == Some(false),
@@ -118,6 +131,12 @@ impl Settings {
             },
             ..Self::for_joining()?
         })
+    }
+
+    pub fn fill_in(&mut self, Preferences { ctas, net }: &Preferences) {
+        self.ctas.least = self.ctas.least.or(ctas.least);
+        self.ctas.most = self.ctas.most.or(ctas.most);
+        self.net = self.net.take().or_else(|| net.clone());
     }
 
     pub fn restrictions(&self) -> Restrictions {
@@ -178,6 +197,22 @@ fn socket_streams() -> Result<Option<usize>> {
     };
     let factors = [count("NCCL_SOCKET_NTHREADS")?, count("NCCL_NSOCKS_PERTHREAD")?];
     Ok(factors.into_iter().flatten().reduce(usize::saturating_mul))
+}
+
+fn peer_access_disabled() -> Result<bool> {
+    // As distances, `LOC` and `NVL` are the same, but only the first rules out NVLink too.
+    let is_lowest = |level: String| level.eq_ignore_ascii_case("LOC") || level == "0";
+    let is_disabled = parsed("NCCL_P2P_DISABLE", parse_switch)?.unwrap_or(false);
+    Ok(is_disabled || text(PEER_LEVEL).is_some_and(is_lowest))
+}
+
+/// A negative number is NCCL's way of saying "unset".
+fn parse_level(text: &str) -> Result<Option<Distance>, &'static str> {
+    if parse_integer(text).is_some_and(i64::is_negative) {
+        Ok(None)
+    } else {
+        text.parse().map(Some)
+    }
 }
 
 fn parse_device(text: &str) -> Result<DeviceKind, &'static str> {
@@ -246,6 +281,7 @@ mod tests {
         assert_eq!(parse_buffer_bytes("-2"), Ok(None));
         assert!(parse_buffer_bytes("4M").is_err());
         assert_eq!(parse_switch("0x1"), Ok(true));
+        assert_eq!(parse_level("-1"), Ok(None));
         assert_eq!(parse_seconds("0.5"), Ok(Duration::from_millis(500)));
         for bad in ["0", "-1", "nan", "inf", "soon"] {
             assert!(parse_seconds(bad).is_err(), "{bad}");

@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use oxccl_plan::select::BlockLimits;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::engine::Engine;
@@ -15,6 +14,7 @@ use super::planner::Planner;
 use super::registrations::Registrations;
 use super::{PlanChoice, Request, group, loaded};
 use crate::arithmetic::{DataType, Scale};
+use crate::config::Preferences;
 use crate::control::{Call, History, Membership};
 use crate::cuda::{AbortHandle, Device};
 use crate::error::{Code, Error, Result, fail};
@@ -66,7 +66,7 @@ pub struct Communicator {
     revoked: AtomicBool,
     is_blocking: AtomicBool,
     /// What its config asked for, which children without a config inherit.
-    pub(super) ctas: OnceLock<BlockLimits>,
+    pub(super) preferences: OnceLock<Preferences>,
     /// Those being made from this one, and some that were.
     children: Mutex<Vec<&'static Self>>,
     /// The process that made it. A fork's copy shares its links and kernels, and must leave them be.
@@ -93,7 +93,7 @@ impl Communicator {
             history: OnceLock::new(),
             revoked: false.into(),
             is_blocking: true.into(),
-            ctas: OnceLock::new(),
+            preferences: OnceLock::new(),
             children: Mutex::default(),
             owner: std::process::id(),
             aborted: Arc::default(),

@@ -2,7 +2,7 @@
 
 use oxccl_plan::catalog::Entry;
 use oxccl_plan::registry::{Offer, Rule};
-use oxccl_plan::select::{BlockLimits, Target};
+use oxccl_plan::select::Target;
 
 use super::Communicator;
 use super::communicator::{Phase, State};
@@ -11,7 +11,7 @@ use super::family::{Lineage, Relatives};
 use super::operators::Operators;
 use super::planner::Planner;
 use super::site::Site;
-use crate::config::{DeviceKind, Settings};
+use crate::config::{DeviceKind, Preferences, Settings};
 use crate::control::{Application, Peers, Seat, UniqueId};
 use crate::cuda::Device;
 use crate::error::{Code, Error, Result, fail};
@@ -54,8 +54,7 @@ pub struct Init {
     /// Found on the caller's thread, and likewise reported late. `None` is host memory.
     device: Result<Option<Device>>,
     relatives: Option<Relatives>,
-    /// The config's `minCTAs` and `maxCTAs`.
-    pub ctas: BlockLimits,
+    pub preferences: Preferences,
 }
 
 impl Init {
@@ -92,7 +91,7 @@ impl Init {
         parent.adopt(init.communicator);
         Self {
             relatives: Some(relatives),
-            ctas: parent.ctas.get().copied().unwrap_or_default(),
+            preferences: parent.preferences.get().cloned().unwrap_or_default(),
             ..init
         }
     }
@@ -107,7 +106,7 @@ impl Init {
             settings,
             device,
             relatives: None,
-            ctas: BlockLimits::default(),
+            preferences: Preferences::default(),
         }
     }
 
@@ -134,9 +133,7 @@ impl Init {
         }
         communicator.reseat(peers.rank(), peers.ranks());
         let ready = self.settings.and_then(|mut settings| {
-            let BlockLimits { least, most } = *communicator.ctas.get_or_init(|| self.ctas);
-            settings.ctas.least = settings.ctas.least.or(least);
-            settings.ctas.most = settings.ctas.most.or(most);
+            settings.fill_in(communicator.preferences.get_or_init(|| self.preferences));
             let state = set_up(communicator, self.device?, &mut peers, &settings)?;
             // So that no rank succeeds unless all do.
             peers.all_gather(&())?;

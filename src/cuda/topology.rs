@@ -8,7 +8,7 @@ use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED as FILE_HANDLES,
     CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED as VIRTUAL_MEMORY,
 };
-use oxccl_plan::topology::BusId;
+use oxccl_plan::topology::{BusId, Distance};
 use serde::{Deserialize, Serialize};
 
 use super::device::{Device, Gpu};
@@ -225,6 +225,13 @@ fn routes_seen(gpu: Gpu, own: &Seat, seats: &[&Seat], settings: &Settings) -> Re
     }
     let visible = Gpu::all()?.into_iter().map(|gpu| Ok((gpu.uuid()?, gpu)));
     let visible = visible.collect::<Result<Vec<_>>>()?;
+    let places =
+        settings.peer_access_level.map(|_| crate::topology::detect(settings)).transpose()?;
+    let is_near_enough = |ends: Option<(BusId, BusId)>| {
+        let gpus = places.as_ref().zip(ends).and_then(|(all, (a, b))| all.gpu(a).zip(all.gpu(b)));
+        let distance = gpus.map_or(Distance::System, |(from, to)| from.path_to(to).distance);
+        settings.peer_access_level.is_none_or(|level| distance <= level)
+    };
     let route = |seat: &&Seat| {
         if seat.gpu == own.gpu {
             return Ok(Route::SameGpu);
@@ -236,9 +243,9 @@ fn routes_seen(gpu: Gpu, own: &Seat, seats: &[&Seat], settings: &Settings) -> Re
             None => ends.is_some_and(|(a, b)| machine.can_store(a, b)),
         };
         Ok(match reachable {
-            false => Route::Host,
             true if ends.is_some_and(|(a, b)| machine.has_nvlink(a, b)) => Route::NvLink,
-            true => Route::Pcie,
+            true if is_near_enough(ends) => Route::Pcie,
+            _ => Route::Host,
         })
     };
     seats.iter().map(route).collect()

@@ -1,6 +1,6 @@
 //! Checks and converts C arguments.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::mem::offset_of;
 
 use oxccl_plan::select::BlockLimits;
@@ -9,6 +9,7 @@ use super::abi::{NCCL_API_MAGIC, NCCL_CONFIG_UNDEF_INT, ncclComm_t, ncclConfig_t
 use crate::arithmetic::DataType;
 use crate::comm::Communicator;
 pub use crate::comm::{rank, rank_count};
+use crate::config::Preferences;
 use crate::error::{Result, fail};
 
 #[inline]
@@ -77,25 +78,28 @@ pub unsafe fn struct_size<T>(pointer: *const T, initializer: &str) -> Result<usi
     Ok(size)
 }
 
-/// A config's `minCTAs` and `maxCTAs`, or nothing if there is no config.
-pub unsafe fn ctas(config: *const ncclConfig_t) -> Result<Option<BlockLimits>> {
+/// Nothing if there is no config.
+pub unsafe fn preferences(config: *const ncclConfig_t) -> Result<Option<Preferences>> {
     if config.is_null() {
         return Ok(None);
     }
     // SAFETY: the pointer is to a config, and the fields are read only if its size covers them.
-    let (least, most) = unsafe {
-        match struct_size(config, "NCCL_CONFIG_INITIALIZER")? > offset_of!(ncclConfig_t, maxCTAs) {
-            true => ((*config).minCTAs, (*config).maxCTAs),
-            false => (NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT),
+    let (least, most, net) = unsafe {
+        match struct_size(config, "NCCL_CONFIG_INITIALIZER")? > offset_of!(ncclConfig_t, netName) {
+            true => ((*config).minCTAs, (*config).maxCTAs, (*config).netName),
+            false => (NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, std::ptr::null()),
         }
     };
+    // SAFETY: a name that is not null is a C string.
+    let net = (!net.is_null()).then(|| unsafe { CStr::from_ptr(net) });
+    let net = net.filter(|name| !name.is_empty()).map(|name| name.to_string_lossy().into_owned());
     let [least, most] =
         [least, most].map(|value| (value != NCCL_CONFIG_UNDEF_INT).then_some(value));
     if least.into_iter().chain(most).any(|value| value < 1) || most.is_some() && least > most {
         fail!(InvalidArgument, "the config's minCTAs and maxCTAs must be at least 1, and in order");
     }
     let [least, most] = [least, most].map(|value| value.map(c_int::cast_unsigned));
-    Ok(Some(BlockLimits { least, most }))
+    Ok(Some(Preferences { ctas: BlockLimits { least, most }, net }))
 }
 
 /// Reads the one field that every layout has.

@@ -37,8 +37,11 @@ unsafe fn create(
     // SAFETY: the caller vouches for the pointers.
     let checked = || unsafe {
         store("the new communicator's place", comm, std::ptr::null_mut())?;
-        let (blocking, ctas, mut init) = (is_blocking(config)?, arguments::ctas(config)?, init()?);
-        init.ctas = ctas.unwrap_or(init.ctas);
+        let (blocking, preferences) = (is_blocking(config)?, arguments::preferences(config)?);
+        let mut init = init()?;
+        if let Some(preferences) = preferences {
+            init.preferences = preferences;
+        }
         blocking.inspect(|&blocking| init.communicator.set_blocking(blocking));
         start(comm, vec![init])
     };

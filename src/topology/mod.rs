@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use oxccl_plan::topology::{BusId, Description, Distance, Gpu, Machine, Place};
 
 use crate::config::Settings;
-use crate::error::{Code, Error, Result, fail};
+use crate::error::{Code, Error, Result};
 use crate::{cuda, log};
 use sysfs::Sysfs;
 
@@ -26,7 +26,8 @@ pub fn detect(settings: &Settings) -> Result<Machine> {
 
 /// The machine that a topology file describes.
 pub fn load(path: &Path) -> Result<Machine> {
-    Ok(read(path)?.machine)
+    let bytes = contents(path).map_err(|cause| refusal(path, cause))?;
+    Ok(parse(path, &bytes)?.machine)
 }
 
 /// Which of the NICs with these folders in sysfs are nearest to a GPU, and how near. GPUs that have
@@ -49,12 +50,16 @@ impl Sources {
     fn of(settings: &Settings) -> Result<Self> {
         let path = settings.topology_file.as_deref().unwrap_or(Path::new(USUAL_FILE));
         // As in NCCL, since containers inherit the variable from hosts whose file they lack.
-        let is_missing = path.metadata().is_err_and(|cause| cause.kind() == ErrorKind::NotFound);
-        if is_missing && settings.topology_file.is_some() {
-            let warning = format!("ignoring NCCL_TOPO_FILE: there is no {}", path.display());
-            log::scoped(|| log::warn_once(warning));
-        }
-        let file = if is_missing { Description::default() } else { read(path)? };
+        let bytes = contents(path).unwrap_or_else(|cause| {
+            if settings.topology_file.is_some() || cause.kind() != ErrorKind::NotFound {
+                let source = settings.topology_file.as_ref().map_or("", |_| "NCCL_TOPO_FILE: ");
+                let warning = format!("ignoring {source}{}: {cause}", path.display());
+                log::scoped(|| log::warn_once(warning));
+            }
+            Vec::new()
+        });
+        let is_blank = bytes.trim_ascii().is_empty();
+        let file = if is_blank { Description::default() } else { parse(path, &bytes)? };
         Ok(Self { sysfs: Sysfs::at("/sys"), file })
     }
 
@@ -88,17 +93,21 @@ impl Sources {
     }
 }
 
-fn read(path: &Path) -> Result<Description> {
-    let refusal = |cause: &dyn std::fmt::Display| {
-        Error::new(Code::InvalidUsage, format!("topology file {}: {cause}", path.display()))
-    };
+/// Up to a byte past the limit.
+fn contents(path: &Path) -> std::io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|cause| refusal(&cause))?;
+    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn parse(path: &Path, bytes: &[u8]) -> Result<Description> {
     if bytes.len() as u64 > MAX_FILE_BYTES {
-        let (path, limit) = (path.display(), MAX_FILE_BYTES >> 20);
-        fail!(InvalidUsage, "topology file {path}: it is larger than the limit of {limit} MiB");
+        let limit = MAX_FILE_BYTES >> 20;
+        return Err(refusal(path, format!("it is larger than the limit of {limit} MiB")));
     }
-    Description::read(&bytes).map_err(|fault| refusal(&fault))
+    Description::read(bytes).map_err(|fault| refusal(path, fault))
+}
+
+fn refusal(path: &Path, cause: impl std::fmt::Display) -> Error {
+    Error::new(Code::InvalidUsage, format!("topology file {}: {cause}", path.display()))
 }

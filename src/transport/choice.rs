@@ -102,7 +102,8 @@ pub fn agree(
     }
     let Some(first) = nets.first() else {
         let reasons: String = passed_over.iter().map(|(reason, _)| format!("; {reason}")).collect();
-        let forced = settings.net.as_ref().map(|name| format!(" named {name} (NCCL_NET)"));
+        let forced =
+            settings.net.as_ref().map(|name| format!(" named {name} (NCCL_NET or netName)"));
         fail!(InvalidUsage, "the ranks share no network{}{reasons}", forced.unwrap_or_default());
     };
     // One warning for each host is enough.

@@ -16,8 +16,6 @@ use oxccl_socket::{env, interfaces};
 
 use crate::{Outcome, printable, run};
 
-const PREFIXES: [&str; 3] = ["OXCCL_", "NCCL_", "MSCCL_"];
-
 type Lines = Result<Vec<String>, Box<dyn Error>>;
 
 /// Show the devices, links, plans and settings that the library would find
@@ -39,7 +37,7 @@ pub fn run(_: &Args) -> Outcome {
             page.section("Plans", describe_plans(&settings))?;
             let is_ours = |name: &str| read.iter().any(|ours| ours == name);
             page.section("Settings", Ok(variables(is_ours)))?;
-            let others = variables(|name| has_prefix(name) && !is_ours(name));
+            let others = variables(|name| env::is_setting(name) && !is_ours(name));
             if !others.is_empty() {
                 page.section(
                     "Ignored, unless a network plugin or the program reads them",
@@ -188,19 +186,14 @@ fn describe_plan(entry: &Entry) -> String {
     format!("{name}: {collective} on {ranks} ranks, {protocol}, {sizes}, {machine} machine")
 }
 
-fn has_prefix(name: &str) -> bool {
-    PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-}
-
 /// `NAME=VALUE` for each that is set and wanted, in order.
 fn variables(is_wanted: impl Fn(&str) -> bool) -> Vec<String> {
-    let set = std::env::vars_os().filter(|(_, value)| !value.is_empty());
-    let wanted = set.filter(|(name, _)| is_wanted(&name.to_string_lossy()));
-    // This page ends up in bug reports.
-    let wanted = wanted.map(|(name, value)| {
-        let value = if name == "OXCCL_SECRET" { "(hidden)".into() } else { value };
-        (name, value)
-    });
-    let lines = wanted.map(|(name, value)| format!("{}={}", name.display(), value.display()));
-    lines.collect::<BTreeSet<_>>().into_iter().collect()
+    let wanted = env::variables().into_iter().filter(|(name, _)| is_wanted(name));
+    let line = |(name, variable): (String, env::Variable)| {
+        // This page ends up in bug reports.
+        let is_secret = name == "OXCCL_SECRET";
+        let value = if is_secret { "(hidden)".into() } else { variable.value.to_string_lossy() };
+        format!("{name}={value}{}", variable.origin())
+    };
+    wanted.map(line).collect()
 }

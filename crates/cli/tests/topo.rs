@@ -75,6 +75,17 @@ fn bad_input_is_named() {
         let (code, _, errors) = topo(folder.path(), args, variables);
         assert!(code == 1 && errors.contains(expected), "{errors}");
     }
-    let (code, _, errors) = topo(folder.path(), &[], &[("NCCL_TOPO_FILE", "none.xml")]);
-    assert!(code == 0 && errors.contains("ignoring NCCL_TOPO_FILE"), "{errors}");
+}
+
+/// Docker makes a folder of a mounted file that the host lacks.
+#[test]
+fn a_file_that_is_missing_unreadable_or_blank_counts_as_none() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("blank.xml"), "\n").unwrap();
+    for (file, warns) in
+        [("none.xml", true), (".", true), ("/dev/null", false), ("blank.xml", false)]
+    {
+        let (code, _, errors) = topo(folder.path(), &[], &[("NCCL_TOPO_FILE", file)]);
+        assert_eq!((code, errors.contains("ignoring NCCL_TOPO_FILE")), (0, warns), "{errors}");
+    }
 }

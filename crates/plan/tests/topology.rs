@@ -197,6 +197,16 @@ fn a_file_overrides_what_it_names_and_leaves_the_rest() {
 }
 
 #[test]
+fn a_gpus_links_to_itself_do_not_replace_the_detected_ones() {
+    let file = r#"<system><cpu><pci busid="0000:00:00.0">
+        <gpu><nvlink target="0000:00:00.0" count="12" tclass="0x030200"/></gpu>
+    </pci></cpu></system>"#;
+    let mut machine = wired(2, [(0, 1, 12)]);
+    Description::read(file.as_bytes()).unwrap().apply(&mut machine);
+    assert_eq!(machine.nvlinks(), [[0, 12], [12, 0]]);
+}
+
+#[test]
 fn a_written_machine_reads_back_the_same() {
     let mut awkward = Description::read(DUMP.as_bytes()).unwrap().machine;
     awkward.gpus[0].name = r#"<a href="x"> & co"#.into();

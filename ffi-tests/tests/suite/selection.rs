@@ -1,6 +1,6 @@
 //! NCCL's settings for algorithms, protocols and channels, and the estimates of the cost model.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::ptr::{null, null_mut};
 
 use oxccl_ffi_tests::Collective::{AllGather, AllReduce, AllToAll, Broadcast};
@@ -33,14 +33,13 @@ struct Config {
 }
 
 fn init(seat: &Seat, ctas: [i32; 2]) -> (Code, Comm) {
+    init_on_net(seat, ctas, null())
+}
+
+fn init_on_net(seat: &Seat, ctas: [i32; 2], net_name: *const c_void) -> (Code, Comm) {
     let (size, magic_and_version) = (size_of::<Config>(), [0xcafe_beef, 21700]);
-    let config = Config {
-        size,
-        magic_and_version,
-        blocking_and_cluster: [UNSET; 2],
-        ctas,
-        net_name: null(),
-    };
+    let config =
+        Config { size, magic_and_version, blocking_and_cluster: [UNSET; 2], ctas, net_name };
     let (id, mut comm, config) = (seat.unique_id(), null_mut(), (&raw const config).cast());
     let (rank, ranks) = (seat.index as i32, seat.ranks as i32);
     (call!(ncclCommInitRankConfig(&mut comm, ranks, id, rank, config)), comm)
@@ -225,4 +224,24 @@ fn limits_must_make_sense_and_agree() {
             unsafe { std::env::remove_var(name) };
         }
     });
+}
+
+#[test]
+fn a_config_names_the_net_unless_a_variable_does() {
+    fn join(seat: &Seat, net: &CStr) -> (Code, Comm) {
+        init_on_net(seat, [UNSET; 2], net.as_ptr().cast())
+    }
+    fn works(seat: &Seat, net: &CStr) {
+        let (code, comm) = join(seat, net);
+        assert_success(code, "init");
+        let rank = Rank::at(seat, comm);
+        Case::new(Collective::AllReduce).run(&rank);
+        rank.destroy();
+    }
+    let job = Job::new(Executor::Host, 2).hosts(&[1, 1]);
+    job.launch(|seat| {
+        works(seat, c"socket");
+        assert_failure(join(seat, c"Pigeon").0, INVALID_USAGE, &["netName", "named Pigeon"]);
+    });
+    job.env("NCCL_NET", "Socket").launch(|seat| works(seat, c"Pigeon"));
 }

@@ -165,7 +165,10 @@ impl Reader<'_> {
                 }
                 _ => Remote::Device(target.required(bus_id)?),
             };
-            gpu.links.extend(vec![remote; links]);
+            // Files for virtual machines have such links, which say nothing of the real ones.
+            if remote != Remote::Device(address) {
+                gpu.links.extend(vec![remote; links]);
+            }
             self.scanner.skip_children(&link)?;
         }
         Ok(gpu)

@@ -1,6 +1,7 @@
 //! `oxccl info`.
 
 use std::fs;
+use std::io::Write;
 
 use super::*;
 
@@ -34,6 +35,29 @@ fn it_shows_the_gpus_and_how_each_reaches_the_others() {
 }
 
 #[test]
+fn peer_access_reaches_as_far_as_its_level() {
+    if !Executor::Cuda.is_available() {
+        return;
+    }
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    let topology = r#"<system><cpu numaid="0">
+        <pci busid="ffff:ff:01.0"><pci busid="0000:1a:00.0"/><pci busid="0000:1c:00.0"/></pci>
+    </cpu><cpu numaid="1"><pci busid="0000:1e:00.0"/></cpu></system>"#;
+    file.write_all(topology.as_bytes()).unwrap();
+    for (links, level, expected) in [
+        ("nvlink", "LOC", "GPU 0 to 1, 2: host memory"),
+        ("nvlink", "NVL", "GPU 0 to 1, 2: NVLink"),
+        ("pcie", "NVL", "GPU 0 to 1, 2: host memory"),
+        ("pcie", "PXB", "GPU 0 to 1: PCIe\n  GPU 0 to 2: host memory"),
+        ("pcie", "SYS", "GPU 0 to 1, 2: PCIe"),
+    ] {
+        let variables =
+            [("NCCL_P2P_LEVEL", level), ("NCCL_TOPO_FILE", file.path().to_str().unwrap())];
+        assert_has(&info(&format!("--gpus 3 --links {links}"), &variables), &[expected]);
+    }
+}
+
+#[test]
 fn it_shows_the_plans_and_tells_settings_from_misspellings() {
     let variables = [("MSCCL_ALGO_DIR", "."), ("NCCL_DEBUG", "NONE"), ("NCCL_PORTO", "LL")];
     assert_has(
@@ -61,4 +85,26 @@ fn what_would_fail_init_fails_it_too() {
     ] {
         assert_has(&info("--gpus 0", variables), &["  host: ", cause, "exit status 1"]);
     }
+}
+
+/// Cloud images name their topology file in such a file, and not in the environment.
+#[test]
+fn nccls_configuration_files_set_what_the_environment_does_not() {
+    let folder = TempDir::new().unwrap();
+    let (home, named) = (folder.path().to_str().unwrap(), folder.path().join("named.conf"));
+    let lines = "\u{feff}NCCL_BUFFSIZE=65536 # ours\r\nNCCL_BUFFSIZE=1\r\n\
+                 NCCL_ALGO=bad\r\nNCCL_PROTO=bad\r\nOXCCL_SECRET=sesame";
+    fs::write(folder.path().join(".nccl.conf"), lines).unwrap();
+    fs::write(&named, "OXCCL_MACHINE=ndv4\n").unwrap();
+
+    let output = info("--gpus 0", &[("HOME", home), ("NCCL_ALGO", "ring"), ("NCCL_PROTO", "")]);
+    let size = format!("  NCCL_ALGO=ring\n  NCCL_BUFFSIZE=65536 (from {home}/.nccl.conf)\n");
+    assert_has(&output, &[&size, "OXCCL_SECRET=(hidden)", "exit status 0"]);
+    assert!(!output.contains("NCCL_PROTO") && !output.contains("sesame"), "{output}");
+
+    let refusal = format!("bad setting NCCL_ALGO=\"bad\" (from {home}/.nccl.conf)");
+    assert_has(&info("--gpus 0", &[("HOME", home)]), &[&refusal, "exit status 1"]);
+
+    let output = info("--gpus 0", &[("HOME", home), ("NCCL_CONF_FILE", named.to_str().unwrap())]);
+    assert_has(&output, &["ndv4 machine", "exit status 0"]);
 }
