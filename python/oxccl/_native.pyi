@@ -1,5 +1,5 @@
 from collections.abc import Callable, Hashable
-from typing import TypedDict, final, overload
+from typing import ClassVar, TypedDict, final, overload
 
 from oxccl.lang import Buffer, Chunk, ProgramError
 
@@ -17,6 +17,16 @@ class _Builtin(TypedDict):
 
 def builtin_plans() -> list[_Builtin]: ...
 def verified_collective(file: bytes) -> str: ...
+
+@final
+class Export:
+    """A function of the library. It runs with the GIL released, and Ctrl-C ends it."""
+
+    PROGRESS: ClassVar[int]
+    def __new__(cls, function: int, set_check: int) -> Export: ...
+    def __call__(self, *arguments: int) -> int: ...
+    @staticmethod
+    def is_handling_signal() -> bool: ...
 
 @final
 class Ref:

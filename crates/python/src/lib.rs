@@ -3,6 +3,7 @@
 #![cfg(feature = "module")]
 
 mod error;
+mod export;
 mod reference;
 mod registry;
 mod trace;
@@ -11,7 +12,8 @@ mod trace;
 mod _native {
     #[pymodule_export]
     use crate::{
-        reference::Ref, registry::builtin_plans, registry::verified_collective, trace::Trace,
+        export::Export, reference::Ref, registry::builtin_plans, registry::verified_collective,
+        trace::Trace,
     };
 
     #[pymodule_export]

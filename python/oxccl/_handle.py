@@ -1,0 +1,135 @@
+"""The life of an `ncclComm_t`."""
+
+import ctypes
+import operator
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from oxccl._errors import ArgumentError
+from oxccl._library import IN_PROGRESS, call, check, library
+from oxccl._native import Export
+
+HOST = -1
+DEFAULT_DEVICE = -2
+ID_BYTES = 128
+
+
+class _UniqueId(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_ubyte * ID_BYTES),)
+
+
+class _Config(ctypes.Structure):
+    """`ncclConfig_t` as NCCL 2.14 had it, which is all that matters here."""
+
+    _fields_ = (
+        ("size", ctypes.c_size_t),
+        ("magic", ctypes.c_uint),
+        ("version", ctypes.c_uint),
+        ("blocking", ctypes.c_int),
+    )
+
+
+# Init goes on in the background, so that Ctrl-C and deadlines can end the wait for it.
+_NON_BLOCKING = _Config(ctypes.sizeof(_Config), 0xCAFEBEEF, 21400, 0)
+
+
+def unique_id() -> bytes:
+    """Names a new communicator. Pass it to every rank, and keep it from others.
+
+    This process must live until the ranks have joined.
+    """
+    made = _UniqueId()
+    call("ncclGetUniqueId", made)
+    return bytes(made)
+
+
+def c_int(name: str, value: int) -> int:
+    """The value, which C would otherwise cut short without a word."""
+    value = operator.index(value)
+    if not -(2**31) <= value < 2**31:
+        raise ArgumentError(f"{name} is {value}, which is out of range")
+    return value
+
+
+def c_size(name: str, value: int) -> int:
+    value = operator.index(value)
+    if not 0 <= value < 2**63:
+        raise ArgumentError(f"{name} is {value}, which is out of range")
+    return value
+
+
+def wait_until(is_ready: Callable[[], bool]) -> None:
+    nap = 0.0002
+    while not is_ready():
+        time.sleep(nap)
+        nap = min(nap * 1.3, 0.05)
+
+
+def is_exiting_on_error() -> bool:
+    """For exit handlers: whether an uncaught exception ended the program."""
+    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+
+
+class Handle:
+    """A communicator, which is ready once `wait` has returned."""
+
+    def __init__(self, begin: Callable[[ctypes.c_void_p], Any]) -> None:
+        made = ctypes.c_void_p()
+        begin(made)
+        self.address = made.value or 0
+
+    @classmethod
+    def join(cls, name: bytes, rank: int, size: int, device: int) -> "Handle":
+        if len(name) != ID_BYTES:
+            raise ArgumentError(f"a unique id has {ID_BYTES} bytes, not {len(name)}")
+        # The id goes by value, which takes ctypes' own call.
+        init, config = library().oxcclCommInitRank, ctypes.byref(_NON_BLOCKING)
+        place = c_int("size", size), _UniqueId.from_buffer_copy(name), c_int("rank", rank)
+        return cls(lambda made: check(init(ctypes.byref(made), *place, device, config)))
+
+    @classmethod
+    def from_env(cls, device: int) -> "Handle":
+        return cls(lambda made: call("oxcclCommInitFromEnv", made, device, _NON_BLOCKING))
+
+    def split(self, color: int, key: int) -> "Handle":
+        return Handle(lambda made: call("ncclCommSplit", self.address, color, key, made, 0))
+
+    def wait(self, watch: Callable[[], None] = lambda: None) -> "Handle":
+        """Waits for init to end. An exception, also one from `watch`, aborts it."""
+
+        def is_ready() -> bool:
+            watch()
+            state = self.query("ncclCommGetAsyncError")
+            check(state, self.address)
+            return state != IN_PROGRESS
+
+        try:
+            wait_until(is_ready)
+        except BaseException:
+            self.abort()
+            raise
+        return self
+
+    def query(self, name: str) -> int:
+        answer = ctypes.c_int()
+        call(name, self.address, answer)
+        return answer.value
+
+    def destroy(self) -> None:
+        """Waits for the calls made so far. Ending a communicator twice does nothing."""
+        if Export.is_handling_signal():
+            self.abort()
+        else:
+            library().ncclCommDestroy(ctypes.c_void_p(self.address))
+
+    def abort(self) -> None:
+        """Ends any call that waits. Any thread may do this."""
+        abort, address = library().ncclCommAbort, ctypes.c_void_p(self.address)
+        if Export.is_handling_signal():
+            # It waits for the call to end, and the handler runs inside that call.
+            threading.Thread(target=abort, args=(address,), daemon=True).start()
+        else:
+            abort(address)

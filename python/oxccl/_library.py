@@ -1,0 +1,64 @@
+"""Finds, loads and calls the shared library."""
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+from oxccl._errors import INVALID_ARGUMENT, ArgumentError, Error
+from oxccl._native import Export
+
+PREFIX = Path(__file__).parent
+"""The folder with `bin`, `include` and `lib`, laid out as `make install` does it."""
+
+SONAME = "libnccl.so.2"
+IN_PROGRESS = 7
+
+
+def preload() -> None:
+    """Makes oxccl this process's NCCL. Call it before importing PyTorch or another user of NCCL.
+
+    Raises `Error` if another NCCL is loaded already.
+    """
+    try:
+        loaded = ctypes.CDLL(SONAME, os.RTLD_NOLOAD)
+    except OSError:
+        # Some clients look for NCCL's symbols in the global scope before they ask for its name.
+        ctypes.CDLL(str(PREFIX / "lib" / SONAME), os.RTLD_GLOBAL)
+        return
+    if not hasattr(loaded, "oxcclLastAlgorithm"):
+        raise Error(
+            "oxccl.preload() came too late: another NCCL is loaded already. Call it before "
+            "`import torch` and any other import that uses NCCL, or start the program with "
+            "`oxccl run --`"
+        )
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Loaded on first use, since it takes NCCL's name and `import oxccl` must not."""
+    loaded = ctypes.CDLL(str(PREFIX / "lib" / SONAME))
+    for function in (loaded.ncclGetLastError, loaded.oxcclLastAlgorithm):
+        function.argtypes, function.restype = [ctypes.c_void_p], ctypes.c_char_p
+    return loaded
+
+
+@functools.cache
+def export(name: str) -> Export:
+    def address(name: str) -> int:
+        return ctypes.cast(library()[name], ctypes.c_void_p).value or 0
+
+    return Export(address(name), address("oxcclSetInterruptCheck"))
+
+
+def call(name: str, *arguments: Any) -> None:
+    """Each argument is an `int`, or a ctypes object, which is passed by reference."""
+    check(export(name)(*[a if type(a) is int else ctypes.addressof(a) for a in arguments]))
+
+
+def check(code: int, communicator: int = 0) -> None:
+    """Raises the communicator's failure or this thread's last, unless the code is a good one."""
+    if code not in (0, IN_PROGRESS):
+        message = library().ncclGetLastError(communicator).decode(errors="replace")
+        raise (ArgumentError if code == INVALID_ARGUMENT else Error)(message, code)

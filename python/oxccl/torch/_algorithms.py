@@ -1,0 +1,196 @@
+"""PyTorch's collectives in terms of the library's. Each function runs to its end.
+
+Data that is only moved goes as bytes, so its type does not matter.
+"""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from oxccl._arrays import sizes
+from oxccl._elements import BYTE
+from oxccl._errors import ArgumentError
+from oxccl._library import call
+from oxccl.torch._group import Group
+from oxccl.torch._tensors import Reduction, dense, written
+
+Tensors = Sequence[Tensor]
+
+
+def _call(group: Group, name: str, *arguments: object) -> None:
+    call(name, *arguments, group.lane.handle.address, 0)
+
+
+@contextlib.contextmanager
+def _together() -> Iterator[None]:
+    call("ncclGroupStart")
+    try:
+        yield
+    finally:
+        call("ncclGroupEnd")
+
+
+def _expect_size(name: str, tensor: Tensor, part: Tensor, parts: int = 1) -> None:
+    if (tensor.dtype, tensor.numel()) != (part.dtype, part.numel() * parts):
+        raise ArgumentError(
+            f"{name} has {tensor.numel()} elements of {tensor.dtype}, but needs "
+            f"{part.numel() * parts} of {part.dtype}"
+        )
+
+
+def _expect_one_each(group: Group, name: str, values: Sequence[object]) -> None:
+    if len(values) != group.size:
+        raise ArgumentError(f"{name} has {len(values)} entries, but there are {group.size} ranks")
+
+
+def barrier(group: Group) -> None:
+    _call(group, "oxcclBarrier")
+
+
+def broadcast(group: Group, tensor: Tensor, root: int) -> None:
+    if root == group.rank:
+        data = dense(tensor)
+        _call(group, "ncclBcast", data.data_ptr(), data.nbytes, BYTE, root)
+        return
+    with written([tensor]) as (data,):
+        _call(group, "ncclBcast", data.data_ptr(), data.nbytes, BYTE, root)
+
+
+def all_reduce(group: Group, tensor: Tensor, reduction: Reduction) -> None:
+    if tensor.is_sparse:
+        _sparse_sum(group, tensor, reduction)
+        return
+    with written([tensor], reduction.dtype) as (target,):
+        source = reduction.operand(target)
+        counted = reduction.arguments(source.numel())
+        _call(group, "ncclAllReduce", source.data_ptr(), target.data_ptr(), *counted)
+
+
+def _sparse_sum(group: Group, tensor: Tensor, reduction: Reduction) -> None:
+    if not reduction.is_sum:
+        raise ArgumentError("sparse tensors can only be summed")
+    own = tensor.detach().coalesce()
+    indices, values = own.indices(), own.values()
+    counts = indices.new_empty(group.size)
+    all_gather_single(group, counts, indices.new_tensor([len(values)]))
+    all_indices = [indices.new_empty(len(indices), count) for count in counts.tolist()]
+    all_values = [values.new_empty(count, *values.shape[1:]) for count in counts.tolist()]
+    all_gather(group, all_indices, indices)
+    all_gather(group, all_values, values)
+    joined = torch.cat(all_indices, 1), torch.cat(all_values)
+    with torch.no_grad():
+        tensor.copy_(torch.sparse_coo_tensor(*joined, own.shape, check_invariants=True).coalesce())
+
+
+def reduce(group: Group, tensor: Tensor, reduction: Reduction, root: int) -> None:
+    source = reduction.operand(tensor)
+    with written([tensor] if root == group.rank else [], reduction.dtype) as targets:
+        target = targets[0].data_ptr() if targets else 0
+        counted = reduction.arguments(source.numel())
+        _call(group, "ncclReduce", source.data_ptr(), target, *counted, root)
+
+
+def all_gather_single(group: Group, output: Tensor, tensor: Tensor) -> None:
+    _expect_size("the output", output, tensor, group.size)
+    source = dense(tensor)
+    with written([output]) as (target,):
+        _call(group, "ncclAllGather", source.data_ptr(), target.data_ptr(), source.nbytes, BYTE)
+
+
+def all_gather(group: Group, outputs: Tensors, tensor: Tensor) -> None:
+    """The ranks' tensors may differ in size."""
+    _expect_one_each(group, "the output list", outputs)
+    _expect_size("this rank's output", outputs[group.rank], tensor)
+    source = dense(tensor)
+    with written(outputs) as targets, _together():
+        for root, target in enumerate(targets):
+            sent = source.data_ptr() if root == group.rank else 0
+            _call(group, "ncclBroadcast", sent, target.data_ptr(), target.nbytes, BYTE, root)
+
+
+def reduce_scatter_single(
+    group: Group, output: Tensor, tensor: Tensor, reduction: Reduction
+) -> None:
+    _expect_size("the input", tensor, output, group.size)
+    source = reduction.operand(tensor)
+    with written([output], reduction.dtype) as (target,):
+        counted = reduction.arguments(target.numel())
+        _call(group, "ncclReduceScatter", source.data_ptr(), target.data_ptr(), *counted)
+
+
+def reduce_scatter(group: Group, output: Tensor, tensors: Tensors, reduction: Reduction) -> None:
+    """The ranks' parts may differ in size."""
+    _expect_one_each(group, "the input list", tensors)
+    _expect_size("the output", output, tensors[group.rank])
+    sources = [reduction.operand(tensor) for tensor in tensors]
+    with written([output], reduction.dtype) as (target,), _together():
+        for root, source in enumerate(sources):
+            kept = target.data_ptr() if root == group.rank else 0
+            counted = reduction.arguments(source.numel())
+            _call(group, "ncclReduce", source.data_ptr(), kept, *counted, root)
+
+
+def _exchange(group: Group, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> None:
+    """Both are by peer."""
+    sources = [dense(tensor) for tensor in sends.values()]
+    with written(list(receives.values())) as targets, _together():
+        for peer, source in zip(sends, sources, strict=True):
+            _call(group, "ncclSend", source.data_ptr(), source.nbytes, BYTE, peer)
+        for peer, target in zip(receives, targets, strict=True):
+            _call(group, "ncclRecv", target.data_ptr(), target.nbytes, BYTE, peer)
+
+
+def gather(group: Group, outputs: Tensors, tensor: Tensor, root: int) -> None:
+    if root == group.rank:
+        _expect_one_each(group, "the output list", outputs)
+    _exchange(group, {root: tensor}, dict(enumerate(outputs)))
+
+
+def gather_single(group: Group, output: Tensor, tensor: Tensor, root: int) -> None:
+    if root == group.rank:
+        _expect_size("the output", output, tensor, group.size)
+    source = dense(tensor)
+    with written([output]) as (target,):
+        _call(group, "ncclGather", source.data_ptr(), target.data_ptr(), source.nbytes, BYTE, root)
+
+
+def scatter(group: Group, output: Tensor, tensors: Tensors, root: int) -> None:
+    if root == group.rank:
+        _expect_one_each(group, "the input list", tensors)
+    _exchange(group, dict(enumerate(tensors)), {root: output})
+
+
+def all_to_all(group: Group, outputs: Tensors, tensors: Tensors) -> None:
+    _expect_one_each(group, "the output list", outputs)
+    _expect_one_each(group, "the input list", tensors)
+    _exchange(group, dict(enumerate(tensors)), dict(enumerate(outputs)))
+
+
+def all_to_all_single(
+    group: Group,
+    output: Tensor,
+    tensor: Tensor,
+    output_splits: Sequence[int],
+    input_splits: Sequence[int],
+) -> None:
+    source = dense(tensor)
+    sent = _parts(group, "input", source, input_splits)
+    with written([output]) as (target,):
+        received = _parts(group, "output", target, output_splits)
+        # Even with equal parts here, as another rank may have given its splits.
+        _call(group, "ncclAllToAllv", source.data_ptr(), *sent, target.data_ptr(), *received, BYTE)
+
+
+def _parts(group: Group, name: str, tensor: Tensor, splits: Sequence[int]) -> tuple[object, object]:
+    """The lengths and offsets, in bytes, of parts with so many rows. No splits mean equal ones."""
+    rows = len(tensor) if tensor.dim() else 1
+    splits = splits or [rows // group.size] * group.size
+    _expect_one_each(group, f"{name}_split_sizes", splits)
+    if sum(splits) != rows or min(splits) < 0:
+        raise ArgumentError(f"the {name} has {rows} rows, which cannot be split as {splits}")
+    lengths = [split * math.prod(tensor.shape[1:]) * tensor.element_size() for split in splits]
+    return sizes(lengths), sizes([0, *itertools.accumulate(lengths[:-1])])

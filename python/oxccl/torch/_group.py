@@ -1,0 +1,46 @@
+"""A process group's ranks: joining them, and leaving."""
+
+import atexit
+import time
+
+import torch.distributed as dist
+
+from oxccl._handle import HOST, Handle, is_exiting_on_error, unique_id
+from oxccl.torch._lane import Lane
+from oxccl.torch._messages import Messages
+
+_open: list["Group"] = []
+
+
+class Group:
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+        self.rank, self.size = rank, size
+        deadline = time.monotonic() + timeout
+
+        def watch() -> None:
+            if time.monotonic() > deadline:
+                raise dist.DistBackendError(f"oxccl: not all ranks joined within {timeout:g} s")
+
+        # The store may outlive a group, and PyTorch then gives the next one the same prefix.
+        store = dist.PrefixStore(f"oxccl/{store.add(f'oxccl/groups/{rank}', 1)}", store)
+        if rank == 0:
+            store.set("id", unique_id())
+        self.lane = Lane(Handle.join(store.get("id"), rank, size, HOST).wait(watch), timeout)
+        self.messages = Messages(store, rank, size, timeout)
+        _open.append(self)
+
+    def set_timeout(self, timeout: float) -> None:
+        self.lane.timeout = self.messages.timeout = timeout
+
+    def close(self, *, abort: bool) -> None:
+        if self in _open:
+            _open.remove(self)
+            self.lane.close(abort=abort)
+            self.messages.close(abort=abort)
+
+
+@atexit.register
+def _close_all() -> None:
+    """A thread that is inside PyTorch when the interpreter ends would crash the process."""
+    for group in _open[::-1]:
+        group.close(abort=is_exiting_on_error())

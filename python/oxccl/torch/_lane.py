@@ -1,0 +1,98 @@
+"""Runs a group's collectives in the order of their calls."""
+
+import collections
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+
+from oxccl._errors import Error
+from oxccl._handle import Handle
+from oxccl.torch._work import Work
+
+Job = Callable[[], None]
+
+
+class Lane:
+    """A host communicator, with a thread for asynchronous calls and one that enforces the timeout.
+
+    A blocking call that has nothing ahead of it runs on the caller's thread.
+    """
+
+    def __init__(self, handle: Handle, timeout: float) -> None:
+        self.handle, self.timeout = handle, timeout
+        # An entry for each job that is queued, is running, or whose callbacks are.
+        self.backlog: collections.deque[None] = collections.deque()
+        # When the running job began.
+        self.since: float | None = None
+        self._has_timed_out = False
+        self._jobs: queue.SimpleQueue[tuple[Job, Work] | None] = queue.SimpleQueue()
+        self._closed = threading.Event()
+        self._worker = threading.Thread(target=self._serve, name="oxccl-collectives", daemon=True)
+        self._worker.start()
+        threading.Thread(target=self._watch, name="oxccl-timeout", daemon=True).start()
+
+    def submit(self, job: Job, results: Sequence[torch.Tensor], is_async: bool) -> Work | None:
+        # A future's callback that starts a collective and waits for it, as PowerSGD's does, runs on
+        # the worker, and would wait for itself.
+        on_worker = threading.current_thread() is self._worker
+        if not is_async and (on_worker or not self.backlog):
+            self._run(job)
+            return None
+        work = Work(results)
+        if on_worker or self._closed.is_set():
+            work.follow(lambda: self._run(job))
+            return work
+        self.backlog.append(None)
+        self._jobs.put((job, work))
+        if is_async:
+            return work
+        work.wait()
+        return None
+
+    def explain(self, error: Error) -> Exception:
+        """The library's failure as PyTorch's users expect it."""
+        if self._has_timed_out:
+            return dist.DistBackendError(f"oxccl: a collective timed out after {self.timeout:g} s")
+        return error if isinstance(error, ValueError) else dist.DistBackendError(f"oxccl: {error}")
+
+    def close(self, *, abort: bool) -> None:
+        if abort:
+            self.handle.abort()
+        self._jobs.put(None)
+        if threading.current_thread() is not self._worker:
+            self._worker.join()
+        self._closed.set()
+        self.handle.destroy()
+
+    def _run(self, job: Job) -> None:
+        self.since = time.monotonic()
+        try:
+            job()
+        except Error as error:
+            raise self.explain(error) from None
+        finally:
+            self.since = None
+
+    def _serve(self) -> None:
+        while self._serve_one():
+            self.backlog.pop()
+
+    def _serve_one(self) -> bool:
+        """A function of its own, so that a finished job's tensors are not kept."""
+        entry = self._jobs.get()
+        if entry is not None:
+            job, work = entry
+            work.follow(lambda: self._run(job))
+        return entry is not None
+
+    def _watch(self) -> None:
+        while not self._closed.wait(min(max(self.timeout / 8, 0.01), 1)):
+            since = self.since
+            if since is not None and time.monotonic() - since > self.timeout:
+                self._has_timed_out = True
+                self.handle.abort()
+                return

@@ -1,0 +1,193 @@
+"""The methods through which PyTorch calls a process group or a backend."""
+
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from oxccl._errors import Error
+from oxccl._library import check, export
+from oxccl._torch_entry import NAME
+from oxccl.torch import _algorithms as algorithms
+from oxccl.torch._group import Group
+from oxccl.torch._tensors import Reduction, check_cpu, direct_codes, is_plain
+from oxccl.torch._work import Work
+
+Tensors = Sequence[Tensor]
+Lists = Sequence[Sequence[Tensor]]
+
+_SUM, _SUM_NUMBER = ReduceOp.SUM, ReduceOp.SUM.value
+
+
+def _listed(tensors: Tensor | Tensors) -> Tensors:
+    """PyTorch's own groups also take a bare tensor, and an operator or a root for the options."""
+    return [tensors] if isinstance(tensors, Tensor) else tensors
+
+
+def _reduction(tensor: Tensor, opts: Any) -> Reduction:
+    op = getattr(opts, "reduceOp", opts)
+    return Reduction(tensor.dtype, _SUM if op is None else op)
+
+
+def _root(opts: Any) -> int:
+    return int(getattr(opts, "rootRank", opts or 0))
+
+
+class Methods:
+    """A collective returns `None` if its options ask for no asynchrony, as NCCL's backend does."""
+
+    def _attach(self, group: Group) -> None:
+        self._group, self._lane = group, group.lane
+        self._all_reduce = export("ncclAllReduce")
+
+    def _submit(
+        self,
+        opts: Any,
+        outputs: Tensors,
+        inputs: Tensors,
+        algorithm: Callable[..., None],
+        *calls: Sequence[Any],
+    ) -> Work | None:
+        """Runs the algorithm with the arguments of each call."""
+        check_cpu([*outputs, *inputs])
+
+        def job() -> None:
+            for arguments in calls:
+                algorithm(self._group, *arguments)
+
+        return self._lane.submit(job, outputs, getattr(opts, "asyncOp", True))
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._group.set_timeout(timeout.total_seconds())
+
+    def shutdown(self) -> None:
+        self._group.close(abort=False)
+
+    def abort(self) -> None:
+        self._group.close(abort=True)
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> Work | None:
+        # A small blocking call costs less in the library than in Python, so it is spelled out here.
+        lane = self._lane
+        if getattr(opts, "asyncOp", True) or lane.backlog or type(tensors) is not list:
+            return self.allreduce_coalesced(_listed(tensors), opts)
+        (tensor,), op = tensors, opts.reduceOp
+        codes = direct_codes(tensor.dtype, _SUM_NUMBER if op == _SUM else op.op.value)
+        if not (codes and tensor.is_cpu and is_plain(tensor)):
+            return self.allreduce_coalesced(tensors, opts)
+        data, (kind, op), comm = tensor.data_ptr(), codes, lane.handle.address
+        lane.since = time.monotonic()
+        try:
+            if code := self._all_reduce(data, data, tensor.numel(), kind, op, comm, 0):
+                check(code)
+        except Error as error:
+            raise lane.explain(error) from None
+        finally:
+            lane.since = None
+        return None
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work | None:
+        calls = [(tensor, _reduction(tensor, opts)) for tensor in tensors]
+        return self._submit(opts, tensors, (), algorithms.all_reduce, *calls)
+
+    def barrier(self, opts: Any = None) -> Work | None:
+        return self._submit(opts, (), (), algorithms.barrier, ())
+
+    def broadcast(self, tensors: Tensor | Tensors, opts: Any = None) -> Work | None:
+        (tensor,) = _listed(tensors)
+        return self._submit(opts, [tensor], (), algorithms.broadcast, (tensor, _root(opts)))
+
+    def reduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
+        (tensor,) = tensors
+        arguments = tensor, _reduction(tensor, opts), _root(opts)
+        return self._submit(opts, tensors, (), algorithms.reduce, arguments)
+
+    def allgather(self, outputs: Any, tensors: Tensor | Tensors, opts: Any = None) -> Work | None:
+        (parts,) = [outputs] if isinstance(tensors, Tensor) else outputs
+        (tensor,) = _listed(tensors)
+        return self._submit(opts, parts, [tensor], algorithms.all_gather, (parts, tensor))
+
+    def allgather_coalesced(
+        self, outputs: Lists, tensors: Tensors, opts: Any = None
+    ) -> Work | None:
+        """`outputs` has a list for each rank."""
+        calls = zip(zip(*outputs, strict=True), tensors, strict=True)
+        flat = [output for parts in outputs for output in parts]
+        return self._submit(opts, flat, tensors, algorithms.all_gather, *calls)
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work | None:
+        return self.all_gather_single_coalesced([output], [tensor], opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, tensors: Tensors, opts: Any = None
+    ) -> Work | None:
+        calls = zip(outputs, tensors, strict=True)
+        return self._submit(opts, outputs, tensors, algorithms.all_gather_single, *calls)
+
+    def reduce_scatter(self, outputs: Tensors, tensors: Lists, opts: Any = None) -> Work | None:
+        (output,), (parts,) = outputs, tensors
+        arguments = output, parts, _reduction(output, opts)
+        return self._submit(opts, outputs, parts, algorithms.reduce_scatter, arguments)
+
+    def reduce_scatter_single(
+        self, output: Tensor, tensor: Tensor, opts: Any = None
+    ) -> Work | None:
+        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, tensors: Tensors, opts: Any = None
+    ) -> Work | None:
+        calls = zip(outputs, tensors, [_reduction(output, opts) for output in outputs], strict=True)
+        return self._submit(opts, outputs, tensors, algorithms.reduce_scatter_single, *calls)
+
+    def gather(self, outputs: Lists, tensors: Tensors, opts: Any = None) -> Work | None:
+        parts, (tensor,) = outputs[0] if outputs else (), tensors
+        return self._submit(opts, parts, tensors, algorithms.gather, (parts, tensor, _root(opts)))
+
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work | None:
+        arguments = output, tensor, _root(opts)
+        return self._submit(opts, [output], [tensor], algorithms.gather_single, arguments)
+
+    def scatter(self, outputs: Tensors, tensors: Lists, opts: Any = None) -> Work | None:
+        parts, (output,) = tensors[0] if tensors else (), outputs
+        return self._submit(opts, outputs, parts, algorithms.scatter, (output, parts, _root(opts)))
+
+    def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work | None:
+        return self._submit(opts, outputs, tensors, algorithms.all_to_all, (outputs, tensors))
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        tensor: Tensor,
+        output_splits: Sequence[int],
+        input_splits: Sequence[int],
+        opts: Any = None,
+    ) -> Work | None:
+        arguments = output, tensor, list(output_splits), list(input_splits)
+        return self._submit(opts, [output], [tensor], algorithms.all_to_all_single, arguments)
+
+    def send(self, tensors: Tensors, rank: int, tag: int) -> Work:
+        (tensor,) = tensors
+        return self._group.messages.send(tensor, rank, tag)
+
+    def recv(self, tensors: Tensors, rank: int | None, tag: int) -> Work:
+        (tensor,) = tensors
+        return self._group.messages.receive(tensor, rank, tag)
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
+        return self.recv(tensors, None, tag)
+
+    allreduce_sparse = allreduce_coalesced
+
+    # The names before PyTorch 2.15.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single

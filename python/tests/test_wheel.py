@@ -1,0 +1,65 @@
+import re
+
+import pytest
+
+WHO_IS_NCCL = "import ctypes; print(hasattr(ctypes.CDLL('libnccl.so.2'), 'oxcclBarrier'))"
+
+
+@pytest.fixture
+def prefix(installed):
+    found = installed.run(installed.python, "-c", "import oxccl; print(oxccl.PREFIX)").strip()
+    assert found.startswith(str(installed.folder))
+    return installed.folder / found
+
+
+def test_the_package_is_typed(prefix):
+    assert (prefix / "py.typed").exists() and (prefix / "_native.pyi").exists()
+
+
+def test_the_command_verifies_and_runs_a_compiled_plan(installed, examples):
+    plan = installed.folder / "ring.xml"
+    program = examples / "ring_allreduce.py"
+    plan.write_text(installed.run(installed.python, "-m", "oxccl.lang", program, "4"))
+    assert "ring.xml: ok" in installed.run("bin/oxccl", "verify", "ring.xml")
+    bench = ["bin/oxccl", "bench", "allreduce", "-n", 4, "--plan", plan, "-b", "4K", "-e", "4K"]
+    assert "ring.xml" in installed.run(*bench, env={"OXCCL_DEVICE": "host"})
+
+
+def test_the_command_preloads_the_wheels_library(installed, prefix):
+    script = 'echo "$LD_PRELOAD"; grep SigIgn /proc/$$/status'
+    library, _, ignored = installed.run("bin/oxccl", "run", "--", "sh", "-c", script).split()
+    assert library == str(prefix / "lib/libnccl.so.2")
+    assert ignored == installed.run("sh", "-c", script).split()[-1]
+
+
+def test_the_command_finds_the_infiniband_plugin(installed, prefix):
+    output = installed.run("bin/oxccl", "info", env={"LD_DEBUG": "files"})
+    assert re.search(rf"calling init: {re.escape(str(prefix))}/\S*liboxccl_net_ib.so", output)
+
+
+def test_a_c_program_builds_against_the_wheel(installed, prefix):
+    source = "#include <oxccl.h>\nint main(void) { return oxcclGetLaunchInfo(0, 0, 0); }\n"
+    (installed.folder / "client.c").write_text(source)
+    env = {"PKG_CONFIG_PATH": prefix / "lib/pkgconfig", "LD_LIBRARY_PATH": prefix / "lib"}
+    flags = installed.run("pkg-config", "--cflags", "--libs", "nccl", env=env).split()
+    installed.run("cc", "client.c", *flags, "-o", "client")
+    installed.run("./client", env=env)
+
+
+def test_a_source_build_takes_the_makefiles_nvcc(root):
+    def pins(name):
+        return set(re.findall(r"nvidia-[\w-]+==[\d.]+", (root / name).read_text()))
+
+    assert pins("pyproject.toml") == pins("Makefile") != set()
+
+
+def test_preload_takes_nccls_name_and_an_import_does_not(installed):
+    twice = f"import oxccl; oxccl.preload(); oxccl.preload(); {WHO_IS_NCCL}"
+    assert installed.run(installed.python, "-c", twice) == "True\n"
+    imported = "from oxccl import *; print(open('/proc/self/maps').read())"
+    assert "libnccl" not in installed.run(installed.python, "-c", imported)
+
+
+def test_preload_after_torch_says_that_it_is_too_late(installed):
+    script = "import torch, oxccl; oxccl.preload()"
+    assert "came too late" in installed.run(installed.python, "-c", script, torch=True, status=1)

@@ -1,0 +1,68 @@
+"""Puts what Cargo builds into the wheel, laid out as `make install` does it."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).parent
+MODULE = "oxccl._native"
+PACKAGES = ("oxccl", "oxccl-cli", "oxccl-net-ib", "oxccl-python")
+BINARIES = {
+    "liboxccl.so": "lib/libnccl.so.2",
+    "liboxccl_net_ib.so": "lib/liboxccl_net_ib.so",
+    "liboxccl_python.so": "_native.abi3.so",
+    "oxccl": "bin/oxccl",
+}
+
+
+def build_with_cargo() -> Path:
+    """Returns the folder of the results."""
+    if not shutil.which("cargo"):
+        sys.exit("error: building oxccl needs Rust's `cargo`, which is not on PATH")
+    target = ROOT / (os.environ.get("CARGO_TARGET_DIR") or "target")
+    environment = {**os.environ, "CARGO_TARGET_DIR": str(target), "PYO3_PYTHON": sys.executable}
+    required = (Path(folder, "nvidia/cu13/bin/nvcc") for folder in sys.path)
+    if nvcc := os.environ.get("NVCC") or next(filter(Path.is_file, required), None):
+        environment["NVCC"] = str(nvcc)
+    command = ["cargo", "build", "--release", "--locked", "--features=oxccl-python/module"]
+    command += [f"--package={package}" for package in PACKAGES]
+    if subprocess.run(command, cwd=ROOT, env=environment, check=False).returncode:
+        sys.exit("error: Cargo could not build oxccl")
+    return target / "release"
+
+
+class BuildWithCargo(build_ext):
+    def run(self) -> None:
+        # `make wheel` has built everything already.
+        built = ROOT / (os.environ.get("OXCCL_BUILT") or build_with_cargo())
+        package = Path(self.get_ext_fullpath(MODULE)).parent
+
+        def vacant(name: str) -> Path:
+            # In a checkout it may be a link into the build.
+            (package / name).unlink(missing_ok=True)
+            (package / name).parent.mkdir(parents=True, exist_ok=True)
+            return package / name
+
+        for source, name in BINARIES.items():
+            copy = shutil.copy(built / source, vacant(name))
+            if shutil.which("strip"):
+                subprocess.run(["strip", "--strip-debug", copy], check=True)
+        for header in ROOT.glob("include/*.h"):
+            shutil.copy(header, vacant(f"include/{header.name}"))
+        for script in ROOT.glob("packaging/*.cmake"):
+            shutil.copy(script, vacant(f"lib/cmake/NCCL/{script.name}"))
+        # A wheel cannot hold the usual link, and does not know where it will be.
+        vacant("lib/libnccl.so").write_text("INPUT(libnccl.so.2)\n")
+        description = (ROOT / "packaging/nccl.pc.in").read_text()
+        vacant("lib/pkgconfig/nccl.pc").write_text("prefix=${pcfiledir}/../..\n" + description)
+
+
+setup(
+    ext_modules=[Extension(MODULE, sources=[], py_limited_api=True)],
+    cmdclass={"build_ext": BuildWithCargo},
+)
