@@ -10,7 +10,7 @@
 //! let mut gradient = vec![comm.rank() as f32; 1024];
 //! comm.all_reduce_in_place(&mut gradient, Op::Avg)?;
 //! assert!((gradient[0] - (comm.size() - 1) as f32 / 2.0).abs() < 1e-3);
-//! # oxccl::Result::Ok(())
+//! # Ok::<(), oxccl::Error>(())
 //! ```
 //!
 //! On a GPU, a `Communicator<`[`Cuda`]`>` has the same methods over [`DeviceBuffer`]s. The examples of

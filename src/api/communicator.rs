@@ -41,7 +41,7 @@ impl Communicator {
     /// let mut count = [1_u32];
     /// comm.all_reduce_in_place(&mut count, oxccl::Op::Sum)?;
     /// assert_eq!(count[0] as usize, comm.size());
-    /// # oxccl::Result::Ok(())
+    /// # Ok::<(), oxccl::Error>(())
     /// ```
     pub fn from_env() -> Result<Self> {
         Self::from_env_on(Host)
@@ -62,7 +62,8 @@ impl<M: Memory> Communicator<M> {
     /// let id = UniqueId::new()?;
     /// let other = std::thread::spawn(move || Communicator::join(Host, &id, 1, 2)?.barrier());
     /// Communicator::join(Host, &id, 0, 2)?.barrier()?;
-    /// other.join().unwrap()
+    /// other.join().unwrap()?;
+    /// # Ok::<(), oxccl::Error>(())
     /// ```
     pub fn join(memory: M, id: &UniqueId, rank: usize, size: usize) -> Result<Self> {
         Self::start(|| {
@@ -79,7 +80,7 @@ impl<M: Memory> Communicator<M> {
     ///
     /// let ranks = Communicator::in_threads([Host; 3], |comm| Ok(comm.rank()))?;
     /// assert_eq!(ranks, [0, 1, 2]);
-    /// # oxccl::Result::Ok(())
+    /// # Ok::<(), oxccl::Error>(())
     /// ```
     pub fn in_threads<R: Send>(
         memories: impl IntoIterator<Item = M>,
@@ -163,7 +164,7 @@ impl<M: Memory> Communicator<M> {
     ///     assert!(comm.recv(&mut [0_u8], other).is_err());
     ///     Ok(())
     /// })?;
-    /// # oxccl::Result::Ok(())
+    /// # Ok::<(), oxccl::Error>(())
     /// ```
     pub fn abort_handle(&self) -> AbortHandle {
         AbortHandle(self.inner)

@@ -21,7 +21,7 @@ use crate::error::{Result, fail};
 /// let mut ones = DeviceBuffer::from_slice(gpu, &[1.0_f32; 1024])?;
 /// comm.all_reduce_in_place(&mut ones, Op::Sum)?;
 /// assert_eq!(ones.to_vec()?, [comm.size() as f32; 1024]);
-/// # oxccl::Result::Ok(())
+/// # Ok::<(), oxccl::Error>(())
 /// ```
 pub struct DeviceBuffer<T: Element> {
     device: Device,

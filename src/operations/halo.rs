@@ -89,10 +89,8 @@ impl Halo {
         if let Some(to) = self.target((Middle, Middle)) {
             exchange.copies.push(LocalCopy { from: self.source((Middle, Middle)), to });
         }
-        for direction in 0..DIRECTIONS.len() {
-            if let Some((peer, view)) =
-                sent.ranks[direction].zip(self.source(DIRECTIONS[direction]))
-            {
+        for (direction, bands) in DIRECTIONS.into_iter().enumerate() {
+            if let Some((peer, view)) = sent.ranks[direction].zip(self.source(bands)) {
                 exchange.transfers.push(Transfer::new(Direction::Send, peer, view));
             }
             // A rank may be the neighbour in several directions, so receives go in its sends' order.
