@@ -15,6 +15,7 @@ use crate::plans::Sources;
 const TIMEOUT: &str = "OXCCL_TIMEOUT";
 const PEER_LEVEL: &str = "NCCL_P2P_LEVEL";
 const DEFAULT_INIT_TIMEOUT: Duration = Duration::from_secs(1800);
+const DEFAULT_HOST_TIMEOUT: Duration = Duration::from_secs(30);
 const BUFFER_BYTES: std::ops::RangeInclusive<i64> = (8 << 10)..=(1 << 30);
 
 /// Where a communicator's buffers live.
@@ -163,6 +164,10 @@ impl Settings {
             timeout: parsed(TIMEOUT, parse_seconds).unwrap_or_default(),
             ..Self::default()
         })
+    }
+
+    pub fn host_timeout(&self) -> Duration {
+        self.host_timeout.unwrap_or(DEFAULT_HOST_TIMEOUT)
     }
 
     /// Holds even where another setting is bad, since that is reported only after joining.

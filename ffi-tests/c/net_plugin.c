@@ -91,7 +91,8 @@ struct comm {
 };
 
 static logger *log_line;
-static int context;
+static int context, listeners;
+static void fill_table(void);
 
 static int faulty(const char *fault) {
   const char *chosen = getenv("MOCK_NET_FAULT");
@@ -108,6 +109,7 @@ static int init(SINCE_11(void **made, uint64_t id, const int *traffic_class, ) l
   assert(!log_line);
   SINCE_11(assert(*traffic_class == -1); *made = &context;)
   log_line = log;
+  fill_table();
   log(INFO, 0, __FILE__, __LINE__, "mock version %d", VERSION);
   return faulty("init") ? refuse("init") : 0;
 }
@@ -136,6 +138,8 @@ static int open_listener(SINCE_11(void *given, ) int device, struct handle *hand
                          struct comm **listener) {
   assert(device < DEVICES SINCE_11(&& given == &context));
   if (faulty("listen")) return refuse("listen");
+  listeners++;
+  assert(listeners <= 4);
   int socket = new_socket();
   *handle = (struct handle){.address = {AF_UNIX}, .address_bytes = sizeof handle->address};
   /* With no name, the kernel picks one. */
@@ -233,11 +237,21 @@ static int close_comm(struct comm *comm) {
   return 0;
 }
 
+static int close_listener(struct comm *listener) {
+  listeners--;
+  return close_comm(listener);
+}
+
 #define TABLE_OF(version) ncclNetPlugin_v##version
 #define TABLE(version) TABLE_OF(version)
 
-/* Long enough for every version. The entries that later ones append stay null. */
-const void *const TABLE(VERSION)[22] = {
-    "Mock", init,        devices,   describe,     open_listener, call, answer,     add_region,
-    NULL,   drop_region, post_send, post_receive, NULL,          test, close_comm, close_comm,
-    close_comm};
+/* As NVIDIA's RDMA plugin does, it has only `init` and a passing name until that has run. It is long
+ * enough for every version, and the entries that later ones append stay null. */
+const void *TABLE(VERSION)[22] = {"Unstarted", init};
+
+static void fill_table(void) {
+  const void *entries[] = {"Mock", init,       devices,    describe,    open_listener, call,
+                           answer, add_region, NULL,       drop_region, post_send,     post_receive,
+                           NULL,   test,       close_comm, close_comm,  close_listener};
+  memcpy(TABLE(VERSION), entries, sizeof entries);
+}

@@ -173,8 +173,7 @@ impl Engine {
     /// Returns once all submitted work has run.
     pub fn drain(&mut self) -> Result<()> {
         match self {
-            // A host call has run by the time it returns.
-            Self::Host(_) => Ok(()),
+            Self::Host(executor) => executor.drain(),
             Self::Cuda(executor, _) => executor.drain(),
         }
     }

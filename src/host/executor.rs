@@ -106,6 +106,17 @@ impl Executor {
         capacity(self.layout)
     }
 
+    /// Returns once nothing that this rank has sent depends on its host any more.
+    pub fn drain(&mut self) -> Result<()> {
+        let (mut backoff, region) = (self.watch.backoff(), self.links.region());
+        while self.network().is_some() && self.links.remote().lingers() {
+            if let Some(stalled) = backoff.pause(region.doorbell()) {
+                self.watch.check(region, stalled)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Runs a lone collective, which is spared the bookkeeping of a group.
     ///
     /// # Safety

@@ -28,6 +28,10 @@ impl<T> Default for Numbered<T> {
 }
 
 impl<T> Numbered<T> {
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.ends.iter()
+    }
+
     pub fn find_or_open(&mut self, link: Link, open: impl FnOnce() -> Result<T>) -> Result<u32> {
         match self.numbers.entry(link) {
             Entry::Occupied(known) => Ok(*known.get()),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use oxccl_plan::Link;
 
-use super::net::{Net, Nic};
+use super::net::{Net, Nic, turn};
 use super::plugin::Loaded;
 use super::tcp::{self, Tcp};
 use crate::config::Settings;
@@ -28,7 +28,7 @@ fn is_allowed(name: &str, settings: &Settings) -> bool {
     settings.net.as_ref().is_none_or(|forced| forced.eq_ignore_ascii_case(name))
 }
 
-/// Starts those that `NCCL_NET` allows.
+/// Those that `NCCL_NET` allows.
 fn plugins(settings: &Settings) -> Vec<Candidate> {
     if settings.net.is_some() && is_allowed(tcp::NAME, settings) {
         return Vec::new();
@@ -43,15 +43,13 @@ fn plugins(settings: &Settings) -> Vec<Candidate> {
         true => (INFINIBAND, Err(Error::new(Code::InvalidUsage, "NCCL_IB_DISABLE is set")), false),
         false => (INFINIBAND, Loaded::infiniband(), has_rdma_devices()),
     });
-    let allowed = vendors.chain(ours).filter(|(_, loaded, _)| {
-        loaded.as_ref().map_or(true, |loaded| is_allowed(loaded.name(), settings))
-    });
-    let start = |(entry, loaded, is_expected): (&str, Result<Loaded>, _)| Candidate {
-        name: loaded.as_ref().map_or(entry, Loaded::name).into(),
-        net: loaded.and_then(Loaded::start).map(|plugin| plugin as _),
-        is_expected,
+    // Only a plugin that has started knows its name.
+    let start = |(entry, loaded, is_expected): (&str, Result<Loaded>, _)| {
+        let net = loaded.and_then(Loaded::start).map(|plugin| plugin as Arc<dyn Net>);
+        Candidate { name: net.as_ref().map_or(entry, |net| net.name()).into(), net, is_expected }
     };
-    allowed.map(start).collect()
+    let started = vendors.chain(ours).map(start);
+    started.filter(|found| found.net.is_err() || is_allowed(&found.name, settings)).collect()
 }
 
 fn has_rdma_devices() -> bool {
@@ -133,13 +131,14 @@ fn obstacle(net: &str, all: &[Vec<Finding>]) -> Option<String> {
 pub struct Path {
     pub net: Arc<dyn Net>,
     picked: Vec<usize>,
+    rank: u32,
 }
 
 impl Path {
-    pub fn new(net: Arc<dyn Net>, pick: impl Fn(&[Nic]) -> Vec<usize>) -> Self {
+    pub fn new(net: Arc<dyn Net>, rank: u32, pick: impl Fn(&[Nic]) -> Vec<usize>) -> Self {
         let picked = pick(net.nics());
         assert!(!picked.is_empty(), "no NIC of {} was picked", net.name());
-        Self { net, picked }
+        Self { net, picked, rank }
     }
 
     pub fn nics(&self) -> impl Iterator<Item = &Nic> {
@@ -147,7 +146,7 @@ impl Path {
     }
 
     pub fn nic_number(&self, link: Link) -> usize {
-        self.picked[link.channel as usize % self.picked.len()]
+        self.picked[turn(self.rank, link) % self.picked.len()]
     }
 
     pub fn nic(&self, link: Link) -> &Nic {

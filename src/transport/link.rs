@@ -39,14 +39,26 @@ pub enum Letter {
 #[derive(Serialize, Deserialize)]
 pub struct Offer {
     path: usize,
+    /// Masked, as it may hold a secret of the net's.
     handle: Vec<u8>,
     nonce: Key,
 }
 
-/// Bytes that only a holder of the key can make, and that suit only this attempt.
-fn fill_with_proof(bytes: &mut [u8], key: Key, nonce: &Key) {
-    let key = key.derive(b"link proof");
+/// Bytes that only a holder of the key can make, and that suit only one attempt and `purpose`.
+fn fill(bytes: &mut [u8], key: Key, nonce: &Key, purpose: &[u8]) {
+    let key = key.derive(purpose);
     blake3::Hasher::new_keyed(key.as_bytes()).update(nonce.as_bytes()).finalize_xof().fill(bytes);
+}
+
+fn fill_with_proof(bytes: &mut [u8], key: Key, nonce: &Key) {
+    fill(bytes, key, nonce, b"link proof");
+}
+
+/// Its own inverse.
+fn mask(handle: Handle, key: Key, nonce: &Key) -> Handle {
+    let mut pad: Handle = [0; _];
+    fill(&mut pad, key, nonce, b"link handle");
+    std::array::from_fn(|at| handle[at] ^ pad[at])
 }
 
 /// One try at one end: connecting, and then posting the proof or room for it.
@@ -122,7 +134,8 @@ impl Listener {
             let (path, nonce) = (&terms.paths[self.path], Key::random().or_cannot("draw a nonce")?);
             let (handle, pending) = path.net.listen(path.nic_number(self.link), self.link)?;
             self.attempt = Some((Attempt::new(pending)?, nonce, Instant::now()));
-            post(Letter::Offer(Offer { path: self.path, handle: handle.into(), nonce }));
+            let handle = mask(handle, terms.key, &nonce).into();
+            post(Letter::Offer(Offer { path: self.path, handle, nonce }));
             return Ok(false);
         };
         let Some(bytes) = attempt.posted()?.map(Inlet::poll).transpose()?.flatten() else {
@@ -205,6 +218,7 @@ impl Caller {
                 let Ok(handle) = Handle::try_from(&self.offer.handle[..]) else {
                     fail!(Internal, "the handle has {} bytes", self.offer.handle.len());
                 };
+                let handle = mask(handle, key, &self.offer.nonce);
                 let pending = path.net.connect(path.nic_number(self.link), self.link, &handle)?;
                 let mut attempt = Attempt::new(pending)?;
                 fill_with_proof(attempt.proof.bytes(), key, &self.offer.nonce);

@@ -28,6 +28,12 @@ pub struct Nic {
     pub forces_flush: bool,
 }
 
+/// Which of several NICs a link of `rank` takes, modulo their number. It is the same at both ends,
+/// since the rails of some networks do not reach each other.
+pub fn turn(rank: u32, link: Link) -> usize {
+    rank.min(link.peer) as usize + link.channel as usize
+}
+
 #[derive(Clone, Copy)]
 pub enum Memory<'a> {
     Host,

@@ -3,7 +3,7 @@
 //! A thread makes them, so that a link does not wait for its receiver to make the matching call.
 //! It exists only while there are some to make.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -26,6 +26,8 @@ const PAUSES: std::ops::RangeInclusive<Duration> =
     Duration::from_micros(50)..=Duration::from_millis(10);
 /// How long the thread waits for more work before it ends.
 const LINGER: Duration = Duration::from_millis(100);
+/// A plugin may take a port for each link that it is accepting.
+const MAX_LISTENERS: usize = 4;
 
 pub enum End {
     Outlet(Box<dyn Outlet>),
@@ -64,7 +66,7 @@ struct Desk {
 impl Network {
     /// Collective: agrees on the nets to use.
     ///
-    /// `pick` gives the numbers of the NICs that this rank should use, which its channels take in
+    /// `pick` gives the numbers of the NICs that this rank should use, which its links take in
     /// turn. `deliver` gets the ends that this rank asks for and those that peers open towards it,
     /// on a thread of the network's; its error fails the communicator.
     pub fn open(
@@ -78,7 +80,7 @@ impl Network {
         let terms = Terms {
             rank: peers.rank(),
             key: peers.link_key(),
-            paths: nets.into_iter().map(|net| Path::new(net, &pick)).collect(),
+            paths: nets.into_iter().map(|net| Path::new(net, peers.rank(), &pick)).collect(),
             patience,
         };
         tracing::info!("rank {} reaches other hosts through {}", terms.rank, terms.paths[0]);
@@ -160,11 +162,11 @@ impl Shared {
 
     fn serve(&self) -> Result<()> {
         let mut work = Work::default();
-        let mut last_letter = Instant::now();
+        let mut last_news = Instant::now();
         loop {
             let mut desk = self.desk.lock();
             if desk.letters.is_empty() && !desk.is_closed {
-                let pause = (last_letter.elapsed() / 8).clamp(*PAUSES.start(), *PAUSES.end());
+                let pause = (last_news.elapsed() / 8).clamp(*PAUSES.start(), *PAUSES.end());
                 self.news.wait_for(&mut desk, if work.is_done() { LINGER } else { pause });
             }
             if desk.is_closed || (desk.letters.is_empty() && work.is_done()) {
@@ -178,9 +180,13 @@ impl Shared {
                     Error::new(Code::Internal, format!("bad letter from rank {peer}: {cause}"))
                 })?;
                 work.read(self, Link { peer, channel }, letter)?;
-                last_letter = Instant::now();
+                last_news = Instant::now();
             }
+            let wanted = work.wanted.len();
             work.advance(self)?;
+            if work.wanted.len() < wanted {
+                last_news = Instant::now();
+            }
         }
     }
 }
@@ -188,19 +194,21 @@ impl Shared {
 /// The links that are being connected.
 #[derive(Default)]
 struct Work {
+    /// Those that wait for a place among the listeners.
+    wanted: VecDeque<Link>,
     listeners: HashMap<Link, Listener>,
     callers: HashMap<Link, Caller>,
 }
 
 impl Work {
     fn is_done(&self) -> bool {
-        self.listeners.is_empty() && self.callers.is_empty()
+        self.wanted.is_empty() && self.listeners.is_empty() && self.callers.is_empty()
     }
 
     fn read(&mut self, shared: &Shared, link: Link, letter: Letter) -> Result<()> {
         let terms = &shared.terms;
         match letter {
-            Letter::Want => drop(self.listeners.insert(link, Listener::new(link))),
+            Letter::Want => self.wanted.push_back(link),
             Letter::Offer(offer) => drop(self.callers.insert(link, Caller::new(link, offer))),
             Letter::Trouble { path, cause } => {
                 if let Some(listener) = self.listeners.get_mut(&link) {
@@ -218,6 +226,8 @@ impl Work {
 
     fn advance(&mut self, shared: &Shared) -> Result<()> {
         let terms = &shared.terms;
+        let places = self.wanted.len().min(MAX_LISTENERS - self.listeners.len());
+        self.listeners.extend(self.wanted.drain(..places).map(|link| (link, Listener::new(link))));
         advance_each(&mut self.listeners, shared, |listener, post| listener.advance(terms, post))?;
         advance_each(&mut self.callers, shared, |caller, post| caller.advance(terms, post))
     }

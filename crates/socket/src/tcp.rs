@@ -2,7 +2,8 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
@@ -52,6 +53,16 @@ pub fn connect(address: SocketAddr) -> io::Result<TcpStream> {
         Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(socket.into()),
         Err(cause) => Err(cause.into()),
     }
+}
+
+/// Has the kernel end an idle connection once the other host has been silent for about `timeout`.
+/// That host's kernel answers even for a process that is stopped.
+pub fn keep_alive(socket: impl AsFd, timeout: Duration) -> io::Result<()> {
+    let step = Duration::from_secs((timeout.as_secs() / 6).clamp(1, 3600));
+    sockopt::set_tcp_keepidle(&socket, step)?;
+    sockopt::set_tcp_keepintvl(&socket, step)?;
+    sockopt::set_tcp_keepcnt(&socket, (timeout.as_secs() / step.as_secs()).clamp(1, 127) as u32)?;
+    Ok(sockopt::set_socket_keepalive(socket, true)?)
 }
 
 /// Small writes go out at once, and accepted connections inherit that.

@@ -31,7 +31,6 @@ use socket::Route;
 
 /// An actor leaves within 0.3 s. This is for a thread that gets no core, whose rank would seem dead.
 const LEAVE_PATIENCE: Duration = Duration::from_secs(3);
-const DEFAULT_HOST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// An actor, and what the thread needs to run it.
 pub struct Tenant {
@@ -145,7 +144,7 @@ impl Lease {
         let is_asked_for = sockets.interface_names.is_some()
             || sockets.socket_family.is_some()
             || sockets.port_range.is_some();
-        let host_timeout = settings.host_timeout.unwrap_or(DEFAULT_HOST_TIMEOUT);
+        let host_timeout = settings.host_timeout();
         Ok(Self {
             address: Address { host, process: running.process, tcp: tcp.clone().ok() },
             network_as_set: if is_asked_for { tcp.map(drop) } else { Ok(()) },

@@ -132,14 +132,7 @@ impl Stream {
     /// host's kernel answers even for a process that is stopped.
     pub fn watch_host(&self, timeout: Duration) -> io::Result<()> {
         if self.is_tcp {
-            let step = Duration::from_secs((timeout.as_secs() / 6).clamp(1, 3600));
-            sockopt::set_socket_keepalive(self, true)?;
-            sockopt::set_tcp_keepidle(self, step)?;
-            sockopt::set_tcp_keepintvl(self, step)?;
-            sockopt::set_tcp_keepcnt(
-                self,
-                (timeout.as_secs() / step.as_secs()).clamp(1, 127) as u32,
-            )?;
+            oxccl_socket::keep_alive(self, timeout)?;
             self.limit_unacknowledged(Some(timeout));
         }
         Ok(())

@@ -86,6 +86,10 @@ impl Sender {
         self.slots.used == 0
     }
 
+    pub fn lingers(&self) -> bool {
+        self.outlet.lingers()
+    }
+
     pub fn slot(&self) -> *mut u8 {
         body_of(self.slots.span(self.slots.used, 0))
     }

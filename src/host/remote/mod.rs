@@ -74,10 +74,7 @@ impl Remote {
             }
             Ok(())
         };
-        // Each rank of a host starts at another NIC.
-        let (rank, hosts) = (peers.rank(), peers.hosts());
-        let seat = hosts.ranks_of(hosts.of(rank)).partition_point(|&other| other < rank);
-        let pick = |nics: &[Nic]| (0..nics.len()).map(|turn| (seat + turn) % nics.len()).collect();
+        let pick = |nics: &[Nic]| (0..nics.len()).collect();
         let network = Network::open(peers, settings, pick, deliver)?;
         Ok(Self { network, senders, receivers, busy: Vec::new() })
     }
@@ -134,6 +131,11 @@ impl Remote {
 
     pub fn release(&mut self, receiver: u32) -> Result<()> {
         self.receivers.get(receiver).expect("it has a message").release()
+    }
+
+    /// See [`Outlet::lingers`](crate::transport::Outlet::lingers).
+    pub fn lingers(&self) -> bool {
+        self.senders.opened.iter().flat_map(|(_, end)| end).any(Sender::lingers)
     }
 
     /// Pushes on the messages that have not left. Nobody does so between calls, so a call is not

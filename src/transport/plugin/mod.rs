@@ -6,6 +6,7 @@ mod table;
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, OsStr};
+use std::mem::ManuallyDrop;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -20,14 +21,11 @@ use crate::error::{Code, Error, Result, fail};
 
 const INFINIBAND_FILE: &str = "liboxccl_net_ib.so";
 
-/// By the address of the library. A plugin starts once and is never unloaded, as it may have threads.
-static STARTED: Mutex<BTreeMap<usize, Result<Arc<Plugin>>>> = Mutex::new(BTreeMap::new());
+/// By the library's handle. One that failed is tried again, as a port may have come up.
+static STARTED: Mutex<BTreeMap<usize, Arc<Plugin>>> = Mutex::new(BTreeMap::new());
 
-/// A plugin that is loaded, and perhaps not started.
-pub struct Loaded {
-    library: usize,
-    table: Table,
-}
+/// The handle of a library that may be a plugin. It is never unloaded, as it may have threads.
+pub struct Loaded(usize);
 
 impl Loaded {
     /// An entry of `NCCL_NET_PLUGIN`.
@@ -48,7 +46,7 @@ impl Loaded {
         for file in files {
             // SAFETY: the user or the installation named this library as a plugin.
             match unsafe { Library::open(Some(&file), RTLD_NOW | RTLD_LOCAL) } {
-                Ok(library) => return Self::read(library, &file),
+                Ok(library) => return Ok(Self(library.into_raw() as usize)),
                 Err(cause) => {
                     causes.push(std::error::Error::source(&cause).unwrap_or(&cause).to_string());
                 }
@@ -57,35 +55,21 @@ impl Loaded {
         Err(Error::new(Code::System, causes.join("; ")))
     }
 
-    fn read(library: Library, file: &Path) -> Result<Self> {
-        let handle = library.into_raw();
-        // SAFETY: the handle was just taken from an open library.
-        let library = Box::leak(Box::new(unsafe { Library::from_raw(handle) }.into()));
-        let Some(table) = Table::find(library) else {
-            fail!(
-                System,
-                "{} has no complete ncclNetPlugin table of version 6 to 12",
-                file.display()
-            );
-        };
-        Ok(Self { library: handle as usize, table })
-    }
-
-    pub fn name(&self) -> &str {
-        &self.table.name
-    }
-
     pub fn start(self) -> Result<Arc<Plugin>> {
-        let Self { library, mut table } = self;
-        let start = || {
-            let nics = table.start()?;
-            if nics.is_empty() {
-                fail!(System, "it found no device");
-            }
-            tracing::info!("started the net plugin {}, version {}", table.name, table.version);
-            Ok(Arc::new(Plugin { table: Box::leak(table.into()), nics }))
-        };
-        STARTED.lock().entry(library).or_insert_with(start).clone()
+        let mut started = STARTED.lock();
+        if let Some(plugin) = started.get(&self.0) {
+            return Ok(plugin.clone());
+        }
+        // SAFETY: the handle is that of an open library, which this leaves open.
+        let library = ManuallyDrop::new(unsafe { Library::from_raw(self.0 as _) }.into());
+        let table = Table::start(&library)?;
+        let nics = table.nics()?;
+        if nics.is_empty() {
+            fail!(System, "it found no device");
+        }
+        tracing::info!("started the net plugin {}, version {}", table.name, table.version);
+        let plugin = Arc::new(Plugin { table: Box::leak(table.into()), nics });
+        Ok(started.entry(self.0).or_insert(plugin).clone())
     }
 }
 

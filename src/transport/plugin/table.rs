@@ -11,7 +11,7 @@ use libloading::Library;
 use oxccl_net_abi::*;
 
 use super::logger::{checked, logger};
-use crate::error::{Result, fail};
+use crate::error::{Code, Error, Result, fail};
 use crate::transport::net::{Handle, Memory, Nic, Span};
 
 enum Init {
@@ -52,7 +52,6 @@ pub struct Table {
     pub name: String,
     pub version: u32,
     context: Opaque,
-    init: Init,
     devices: Devices,
     describe: Box<dyn Fn(c_int) -> Result<Nic>>,
     listen: Listen,
@@ -81,15 +80,39 @@ unsafe fn text(pointer: *const c_char) -> Option<String> {
     (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned())
 }
 
-/// Returns from the caller if the library has this version: with `None` if a function is missing.
+impl Init {
+    /// Gives the plugin's context, which is null before version 11.
+    fn call(self) -> Result<Opaque> {
+        // A plugin may keep the pointer.
+        let config = || std::ptr::from_mut(Box::leak(Box::default()));
+        let log = Some(logger());
+        // SAFETY: the logger and the configuration last for ever.
+        let context = object("init", |context| unsafe {
+            match self {
+                Self::V6(init) => init(log),
+                Self::V10(init) => init(log, None),
+                Self::V11(init) => init(context, 0, config(), log, None),
+            }
+        });
+        Ok(context?.unwrap_or_default())
+    }
+}
+
+fn needed<T>(entry: Option<T>) -> Result<T> {
+    entry.ok_or_else(|| Error::new(Code::System, "its table of functions is incomplete"))
+}
+
+/// Returns from the caller if the library has this version.
 macro_rules! try_version {
     ($library:ident, $version:literal, $type:ty, $init:ident $listen:ident $connect:ident
         $accept:ident $register:ident $post:ident $(, $device_type:ident $(, $force_flush:ident)?)?) => {
         // SAFETY: the symbol of this name is a table of this type.
         if let Ok(symbol) = unsafe { $library.get::<*const $type>(concat!("ncclNetPlugin_v", $version)) } {
             // SAFETY: as above.
+            let context = Init::$init(needed(unsafe { **symbol }.init)?).call()?;
+            // SAFETY: as above. NVIDIA's RDMA plugin fills in the rest, and its name, only now.
             let table = unsafe { **symbol };
-            let (get_properties, has_dma_buf) = (table.get_properties?, table.reg_mr_dma_buf.is_some());
+            let (get_properties, has_dma_buf) = (needed(table.get_properties)?, table.reg_mr_dma_buf.is_some());
             let describe = move |device| {
                 let mut found = Default::default();
                 // SAFETY: the plugin fills in the struct of its version.
@@ -108,26 +131,25 @@ macro_rules! try_version {
                     forces_flush: false $($(|| found.$force_flush != 0)?)?,
                 })
             };
-            return Some(Self {
+            return Ok(Self {
                 // SAFETY: a table's name is a string.
-                name: unsafe { text(table.name) }?,
+                name: needed(unsafe { text(table.name) })?,
                 version: $version,
-                context: null_mut(),
-                init: Init::$init(table.init?),
-                devices: table.devices?,
+                context,
+                devices: needed(table.devices)?,
                 describe: Box::new(describe),
-                listen: Listen::$listen(table.listen?),
-                connect: Connect::$connect(table.connect?),
-                accept: Accept::$accept(table.accept?),
-                register: Register::$register(table.reg_mr?),
+                listen: Listen::$listen(needed(table.listen)?),
+                connect: Connect::$connect(needed(table.connect)?),
+                accept: Accept::$accept(needed(table.accept)?),
+                register: Register::$register(needed(table.reg_mr)?),
                 register_dma_buf: table.reg_mr_dma_buf,
-                post: Post::$post(table.isend?, table.irecv?),
-                deregister: table.dereg_mr?,
+                post: Post::$post(needed(table.isend)?, needed(table.irecv)?),
+                deregister: needed(table.dereg_mr)?,
                 flush: table.iflush,
-                test: table.test?,
-                close_send: table.close_send?,
-                close_recv: table.close_recv?,
-                close_listen: table.close_listen?,
+                test: needed(table.test)?,
+                close_send: needed(table.close_send)?,
+                close_recv: needed(table.close_recv)?,
+                close_listen: needed(table.close_listen)?,
             });
         }
     };
@@ -146,8 +168,8 @@ pub fn narrow(bytes: usize) -> c_int {
 }
 
 impl Table {
-    /// The newest that the library has.
-    pub fn find(library: &'static Library) -> Option<Self> {
+    /// Starts the plugin, in the newest version that it has. It is never unloaded.
+    pub fn start(library: &Library) -> Result<Self> {
         // The columns: init, listen, connect, accept, regMr, isend and irecv; then later properties.
         try_version!(library, 12, NetV12, V11 V11 V11 V7 V8 V10, device_type, force_flush);
         try_version!(library, 11, NetV11, V11 V11 V11 V7 V8 V10, device_type, force_flush);
@@ -156,22 +178,11 @@ impl Table {
         try_version!(library, 8, NetV8, V6 V6 V7 V7 V8 V6, device_type);
         try_version!(library, 7, NetV7, V6 V6 V7 V7 V6 V6, device_type);
         try_version!(library, 6, NetV6, V6 V6 V6 V6 V6 V6);
-        None
+        fail!(System, "it has no symbol ncclNetPlugin_v6 to ncclNetPlugin_v12")
     }
 
-    /// Starts the plugin, and lists its devices.
-    pub fn start(&mut self) -> Result<Vec<Nic>> {
-        // A plugin may keep the pointer.
-        let config = || std::ptr::from_mut(Box::leak(Box::default()));
-        let (log, mut count) = (Some(logger()), 0);
-        // SAFETY: the logger and the configuration last for ever.
-        checked("init", || unsafe {
-            match self.init {
-                Init::V6(init) => init(log),
-                Init::V10(init) => init(log, None),
-                Init::V11(init) => init(&raw mut self.context, 0, config(), log, None),
-            }
-        })?;
+    pub fn nics(&self) -> Result<Vec<Nic>> {
+        let mut count = 0;
         // SAFETY: the plugin has started.
         checked("devices", || unsafe { (self.devices)(&raw mut count) })?;
         (0..count).map(&self.describe).collect()

@@ -1,12 +1,13 @@
 //! The two ends of a link over TCP.
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind};
+use std::io;
+use std::os::fd::AsRawFd;
 use std::ptr::slice_from_raw_parts_mut;
 use std::sync::Arc;
 
 use super::frame::{Frame, Way};
-use super::switchboard::Streams;
+use super::switchboard::{Streams, is_hang_up};
 use crate::error::{Code, Error, Result, fail};
 use crate::transport::net::{Endpoint, Inlet, Memory, Outlet, Region, Span};
 
@@ -25,13 +26,11 @@ fn parts(span: Span, bytes: usize) -> [*mut [u8]; 2] {
 impl Streams {
     #[cold]
     fn broken(&self, cause: io::Error) -> Error {
-        match cause.kind() {
-            ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
-                let why = "that rank has died, aborted or destroyed its communicator";
-                Error::new(Code::Remote, format!("{} closed the connection: {why}", self.peer))
-            }
-            _ => Error::new(Code::System, format!("lost the connection to {}: {cause}", self.peer)),
+        if is_hang_up(&cause) {
+            let why = "that rank has died, aborted or destroyed its communicator";
+            return Error::new(Code::Remote, format!("{} closed the connection: {why}", self.peer));
         }
+        Error::new(Code::System, format!("lost the connection to {}: {cause}", self.peer))
     }
 
     /// # Safety
@@ -83,6 +82,16 @@ impl Outlet for Writer {
         let has_left = self.sent > 0;
         self.sent -= usize::from(has_left);
         Ok(has_left)
+    }
+
+    fn lingers(&self) -> bool {
+        self.streams.sockets.iter().any(|socket| {
+            let mut unsent: libc::c_int = 0;
+            // SAFETY: the request writes one `int`.
+            unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCOUTQNSD as _, &raw mut unsent) };
+            // A connection that has ended keeps its count.
+            unsent > 0 && socket.peer_addr().is_ok()
+        })
     }
 
     /// Copies into the span only what the kernel does not take at once.

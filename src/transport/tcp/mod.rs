@@ -68,7 +68,8 @@ impl Tcp {
         let streams = settings.socket_streams.unwrap_or(usual).clamp(1, MAX_STREAMS);
         let listen = |interface: &Interface| network::listen(interface.address, settings);
         let listeners = interfaces.iter().map(listen).collect::<Result<_>>()?;
-        let switchboard = Switchboard::open(peers, listeners, streams, patience)?;
+        let switchboard =
+            Switchboard::open(peers, listeners, streams, patience, settings.host_timeout())?;
         let nics = interfaces.iter().map(describe).collect();
         Ok(Self { nics, switchboard: Arc::new(switchboard.into()) })
     }
@@ -79,11 +80,18 @@ impl Tcp {
         end: fn(Arc<Streams>) -> Box<End>,
     ) -> Pending<End> {
         let switchboard = self.switchboard.clone();
-        Box::new(move || Ok(switchboard.lock().streams(link)?.map(end)))
+        Box::new(move || {
+            let streams = switchboard.lock().streams(link)?;
+            // Only the net itself and this link hold it.
+            if streams.is_some() && Arc::strong_count(&switchboard) == 2 {
+                switchboard.lock().dismiss_strangers();
+            }
+            Ok(streams.map(end))
+        })
     }
 }
 
-/// A link's channel picks the listener, and all know each other's, so NIC and handle go unused.
+/// All know each other's listeners, and routes choose the way there, so NIC and handle go unused.
 impl Net for Tcp {
     fn name(&self) -> &str {
         NAME
@@ -94,8 +102,8 @@ impl Net for Tcp {
     }
 
     fn advice(&self) -> &str {
-        "NCCL_SOCKET_IFNAME chooses the interface, and OXCCL_PORT_RANGE keeps to the ports that a \
-         firewall lets through"
+        "NCCL_SOCKET_IFNAME chooses the interface, OXCCL_PORT_RANGE keeps to the ports that a \
+         firewall lets through, and `ulimit -n` limits the sockets"
     }
 
     fn listen(&self, _nic: usize, link: Link) -> Result<(Handle, Pending<dyn Inlet>)> {

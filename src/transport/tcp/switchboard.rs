@@ -8,17 +8,16 @@ use std::time::{Duration, Instant};
 
 use oxccl_plan::Link;
 use rustix::io::Errno;
-use rustix::net::{SocketFlags, accept_with, sockopt};
+use rustix::net::{SocketFlags, accept_with};
 
 use super::MAX_STREAMS;
 use crate::control::{Handshake, Key, Peers, Side, network};
 use crate::descriptor::above_stdio;
 use crate::error::{OrSystem, Result};
+use crate::transport::net::turn;
 
 /// Callers that have yet to prove themselves. The oldest makes way, and dials again if it is a rank.
-const MAX_UNPROVED: usize = 128;
-/// An idle socket whose path has gone fails after this silence and these probes.
-const KEEP_ALIVE: (Duration, Duration, u32) = (Duration::from_secs(10), Duration::from_secs(5), 4);
+const MAX_CALLERS: usize = 128;
 
 /// The sockets of a pair of ranks on one channel.
 pub struct Streams {
@@ -27,13 +26,8 @@ pub struct Streams {
 }
 
 impl Streams {
-    fn new(sockets: Vec<TcpStream>) -> io::Result<Arc<Self>> {
-        for socket in &sockets {
-            sockopt::set_tcp_keepidle(socket, KEEP_ALIVE.0)?;
-            sockopt::set_tcp_keepintvl(socket, KEEP_ALIVE.1)?;
-            sockopt::set_tcp_keepcnt(socket, KEEP_ALIVE.2)?;
-            sockopt::set_socket_keepalive(socket, true)?;
-        }
+    fn new(sockets: Vec<TcpStream>, host_timeout: Duration) -> io::Result<Arc<Self>> {
+        sockets.iter().try_for_each(|socket| oxccl_socket::keep_alive(socket, host_timeout))?;
         Ok(Arc::new(Self { peer: sockets[0].peer_addr()?, sockets }))
     }
 }
@@ -61,18 +55,21 @@ struct Meeting {
     side: Side,
     hello: Hello,
     hello_bytes: usize,
+    /// Past the challenge. The other end may then be sending data, and will not dial again.
+    is_proved: bool,
     since: Instant,
 }
 
 impl Meeting {
     fn new(socket: TcpStream, key: Key, side: Side, hello: Hello) -> Self {
         let (handshake, since) = (Handshake::new(key, side), Instant::now());
-        Self { socket, handshake, side, hello, hello_bytes: 0, since }
+        Self { socket, handshake, side, hello, hello_bytes: 0, is_proved: false, since }
     }
 
     /// Says whether it is over.
     fn advance(&mut self) -> io::Result<bool> {
         while self.handshake.advance(&mut self.socket)? {
+            self.is_proved = true;
             let rest = &mut bytemuck::bytes_of_mut(&mut self.hello)[self.hello_bytes..];
             let moved = match self.side {
                 _ if rest.is_empty() => return Ok(true),
@@ -95,11 +92,12 @@ pub struct Switchboard {
     key: Key,
     streams: usize,
     patience: Duration,
+    host_timeout: Duration,
     listeners: Vec<TcpListener>,
     /// Of each rank's listeners.
     addresses: Vec<Vec<SocketAddr>>,
     dialled: HashMap<Link, (Instant, Vec<Meeting>)>,
-    unproved: VecDeque<Meeting>,
+    callers: VecDeque<Meeting>,
     answered: HashMap<Link, Vec<Option<TcpStream>>>,
     ready: HashMap<Link, Arc<Streams>>,
 }
@@ -111,20 +109,22 @@ impl Switchboard {
         listeners: Vec<TcpListener>,
         streams: usize,
         patience: Duration,
+        host_timeout: Duration,
     ) -> Result<Self> {
         let own: io::Result<Vec<_>> = listeners.iter().map(TcpListener::local_addr).collect();
         let addresses = peers.all_gather(&own.or_cannot("read a listener's address")?)?;
         let (rank, key) = (peers.rank(), peers.link_key().derive(b"tcp"));
-        let (dialled, unproved, answered, ready) = Default::default();
+        let (dialled, callers, answered, ready) = Default::default();
         Ok(Self {
             rank,
             key,
             streams,
             patience,
+            host_timeout,
             listeners,
             addresses,
             dialled,
-            unproved,
+            callers,
             answered,
             ready,
         })
@@ -135,7 +135,7 @@ impl Switchboard {
         if self.ready.contains_key(&link) {
         } else if link.peer < self.rank {
             let addresses = &self.addresses[link.peer as usize];
-            let address = addresses[link.channel as usize % addresses.len()];
+            let address = addresses[turn(self.rank, link) % addresses.len()];
             self.dial(link, address).or_cannot(format_args!("reach {address}"))?;
         } else {
             self.answer().or_cannot("accept a connection")?;
@@ -161,7 +161,7 @@ impl Switchboard {
         let mut all_met = true;
         for (stream, meeting) in meetings.iter_mut().enumerate() {
             all_met &= match meeting.advance() {
-                Err(cause) if was_turned_away(&cause) => {
+                Err(cause) if is_hang_up(&cause) => {
                     *meeting = call(stream)?;
                     false
                 }
@@ -170,7 +170,7 @@ impl Switchboard {
         }
         if all_met {
             let sockets = meetings.into_iter().map(|meeting| meeting.socket).collect();
-            self.ready.insert(link, Streams::new(sockets)?);
+            self.ready.insert(link, Streams::new(sockets, self.host_timeout)?);
         } else if since.elapsed() > self.patience / 2 {
             // Before the link's own time runs out, as only this end knows the address.
             return Err(Errno::TIMEDOUT.into());
@@ -180,33 +180,44 @@ impl Switchboard {
         Ok(())
     }
 
+    /// For when no link is being connected, so that nobody attends to them.
+    pub fn dismiss_strangers(&mut self) {
+        self.callers.retain(|caller| caller.is_proved);
+    }
+
     fn answer(&mut self) -> io::Result<()> {
+        let make_way = |callers: &mut VecDeque<Meeting>| {
+            callers.remove(callers.iter().position(|caller| !caller.is_proved)?).map(drop)
+        };
         for listener in &self.listeners {
             // Bounded, so that callers get a turn before a flood can push them out.
-            for _ in 0..MAX_UNPROVED / 8 {
-                let socket =
-                    match accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
-                        Ok(socket) => above_stdio(socket)?.into(),
-                        Err(cause @ (Errno::MFILE | Errno::NFILE)) => return Err(cause.into()),
-                        // None is waiting, or the one that was has gone.
-                        Err(_) => break,
-                    };
-                if self.unproved.len() == MAX_UNPROVED {
-                    self.unproved.pop_front();
+            for _ in 0..MAX_CALLERS / 8 {
+                match accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
+                    Ok(socket) => {
+                        if self.callers.len() >= MAX_CALLERS {
+                            make_way(&mut self.callers);
+                        }
+                        let (socket, hello) = (above_stdio(socket)?.into(), Hello::default());
+                        self.callers.push_back(Meeting::new(
+                            socket,
+                            self.key,
+                            Side::Answerer,
+                            hello,
+                        ));
+                    }
+                    Err(cause @ (Errno::MFILE | Errno::NFILE)) => {
+                        make_way(&mut self.callers).ok_or(cause)?;
+                    }
+                    // None is waiting, or the one that was has gone.
+                    Err(_) => break,
                 }
-                self.unproved.push_back(Meeting::new(
-                    socket,
-                    self.key,
-                    Side::Answerer,
-                    <_>::default(),
-                ));
             }
         }
-        for mut meeting in std::mem::take(&mut self.unproved) {
+        for mut meeting in std::mem::take(&mut self.callers) {
             match meeting.advance() {
                 Ok(true) => self.seat(meeting)?,
                 Ok(false) if meeting.since.elapsed() < self.patience => {
-                    self.unproved.push_back(meeting);
+                    self.callers.push_back(meeting);
                 }
                 Ok(false) => tracing::info!("dropped a connection that never passed the challenge"),
                 Err(cause) => tracing::info!("dropped a connection: {cause}"),
@@ -222,13 +233,13 @@ impl Switchboard {
         *seats.get_mut(hello.stream as usize).ok_or(ErrorKind::InvalidData)? = Some(socket);
         if seats.iter().all(Option::is_some) {
             let sockets = self.answered.remove(&link).into_iter().flatten().flatten().collect();
-            self.ready.insert(link, Streams::new(sockets)?);
+            self.ready.insert(link, Streams::new(sockets, self.host_timeout)?);
         }
         Ok(())
     }
 }
 
-fn was_turned_away(cause: &io::Error) -> bool {
+pub fn is_hang_up(cause: &io::Error) -> bool {
     matches!(
         cause.kind(),
         ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe

@@ -106,6 +106,24 @@ fn a_late_receiver_gets_all_even_from_a_sender_that_has_left() {
     });
 }
 
+/// The message fits the sender's socket but not the receiver's, and a container takes its sockets
+/// with it.
+#[test]
+fn destroy_waits_for_what_the_kernel_has_yet_to_send() {
+    across(&[1, 1]).launch(|seat| {
+        let rank = Rank::join(seat);
+        let message = Message::new(&rank, 0, 1, 1 << 20, 1);
+        if rank.index == 1 {
+            std::thread::sleep(Duration::from_millis(500));
+            std::fs::write("receiving", "").unwrap();
+        }
+        message.issue();
+        message.check();
+        rank.destroy();
+        assert!(std::fs::exists("receiving").unwrap());
+    });
+}
+
 #[test]
 fn a_different_call_is_an_error_on_every_host() {
     for (odd_count, odd_op) in [(999, Op::Sum), (1000, Op::Max), (100_000, Op::Sum)] {

@@ -44,6 +44,13 @@ fn every_version_carries_the_data() {
     }
 }
 
+/// The mock checks how many listeners are open at once.
+#[test]
+fn many_links_connect_a_few_at_a_time() {
+    let job = with_mock(&[1, 7], 8).env("NCCL_NET", "Mock").env("OXCCL_ALGO", "oneshot");
+    job.run(|rank| Case::new(Collective::Gather).run(rank));
+}
+
 #[test]
 fn a_plugin_that_fails_gives_way_to_tcp_and_says_why() {
     let job = with_mock(&[1, 1], 8);
@@ -55,7 +62,7 @@ fn a_plugin_that_fails_gives_way_to_tcp_and_says_why() {
     ] {
         let job = job.clone().env("MOCK_NET_FAULT", fault);
         let outcome = job.run(|rank| random_work(rank, 5, 100_000));
-        assert_logged(outcome, &["WARN", "Mock", reason, "back to Socket"]);
+        assert_logged(outcome, &["WARN", reason, "back to Socket"]);
     }
     let job = across(&[1, 1]).env("NCCL_NET_PLUGIN", "absent");
     let outcome = job.run(|rank| Case::new(Collective::AllReduce).run(rank));
