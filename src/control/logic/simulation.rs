@@ -59,6 +59,7 @@ pub struct Simulation {
     world: World,
     seed: u64,
     ranks_per_host: u32,
+    pub root_kind: RootKind,
 }
 
 impl Simulation {
@@ -68,7 +69,16 @@ impl Simulation {
         processes[ranks as usize].actor = Some(Box::new(Root::new(0)));
         let (ends, ready, timeouts) = Default::default();
         let (world, seed) = (World::new(Instant::now()), seed << 1 | 1);
-        Self { processes, ends, ready, timeouts, world, seed, ranks_per_host }
+        Self {
+            processes,
+            ends,
+            ready,
+            timeouts,
+            world,
+            seed,
+            ranks_per_host,
+            root_kind: RootKind::Running,
+        }
     }
 
     /// With all ranks connected.
@@ -91,7 +101,7 @@ impl Simulation {
         let mut check_in =
             CheckIn { rank, ranks, contact: contact(rank), ballot, timeout, excuse: None };
         edit(&mut check_in);
-        let (root, root_kind) = (contact(ranks), RootKind::Running);
+        let (root, root_kind) = (contact(ranks), self.root_kind);
         let terms = Terms { root, root_kind, check_in, host_name: String::new(), process_id: rank };
         self.processes[rank as usize].actor = Some(Box::new(Node::new(terms, self.world.now)));
         self.give(rank as usize, Event::Tick);

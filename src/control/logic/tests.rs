@@ -328,3 +328,23 @@ fn a_stall_draws_one_warning_that_names_the_straggler() {
         survey.starts_with("waiting for rank 5;") && survey.ends_with("rank 5 does not answer")
     );
 }
+
+#[test]
+fn a_revoked_call_is_no_stall() {
+    let mut simulation = Simulation::joined(2, 2, 1);
+    start_call(&simulation, 0, AllReduce, 7, 0);
+    simulation.processes[0].history.interrupt();
+    simulation.run_for(100 * SECOND);
+    assert!(simulation.ranks().all(|(_, process)| process.warnings.is_empty()));
+}
+
+#[test]
+fn a_rank_that_finds_no_root_warns_once_and_gives_up_in_the_end() {
+    let mut simulation = Simulation::new(2, 1, 1);
+    simulation.root_kind = RootKind::AtFixedAddress;
+    simulation.set_health(2, Health::Ended);
+    simulation.start(1, |_| ());
+    simulation.run_for(INIT_TIMEOUT + SECOND);
+    assert_eq!(simulation.processes[1].warnings, ["init has waited 60s for rank 0 (Refused)"]);
+    assert_all_fail(&simulation, Code::Timeout, "rank 0 did not join");
+}
