@@ -57,6 +57,8 @@ def view(name: str, array: Any, device: int, stream: int, *, writes: bool = Fals
     if numpy and isinstance(array, numpy.ndarray):
         # Its DLPack lacks the types that other packages add, such as bfloat16.
         _expect_device(name, device == HOST, "cpu", device)
+        if hasattr(array, "mask"):
+            raise ArgumentError("masked arrays are not supported")
         type_name = array.dtype.name if array.dtype.isnative else array.dtype.str
         found = _from_interface(array, array.__array_interface__, type_name)
     elif hasattr(array, "__dlpack__"):
@@ -77,6 +79,19 @@ def view(name: str, array: Any, device: int, stream: int, *, writes: bool = Fals
     if not _is_contiguous(found):
         raise ArgumentError(f"{name} is not contiguous in row-major order")
     return found.view
+
+
+def require_apart(read: Sequence[View], written: Sequence[View]) -> None:
+    """Only arrays that are read may overlap, and only each other."""
+    spans = [(v.address, v.bytes, False) for v in read]
+    spans += [(v.address, v.bytes, True) for v in written]
+    end_of_any = end_of_written = 0
+    for start, length, is_written in sorted(spans):
+        if length and start < (end_of_any if is_written else end_of_written):
+            raise ArgumentError("an array of `out` overlaps another array of the call")
+        end_of_any = max(end_of_any, start + length)
+        if is_written:
+            end_of_written = max(end_of_written, start + length)
 
 
 def empty_like(array: Any, shape: Sequence[int]) -> Any:

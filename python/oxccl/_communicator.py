@@ -1,5 +1,6 @@
 """Collectives on arrays."""
 
+import contextlib
 import ctypes
 import re
 import weakref
@@ -7,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from oxccl import _cuda
-from oxccl._arrays import View, device_name, empty_like, sizes, view
-from oxccl._elements import BYTE, Operator
+from oxccl._arrays import View, device_name, empty_like, require_apart, sizes, view
+from oxccl._elements import BYTE, Element, Operator
 from oxccl._errors import ArgumentError
 from oxccl._handle import DEFAULT_DEVICE, HOST, Handle, c_int, c_size, is_exiting_on_error
 from oxccl._library import call, library
@@ -16,6 +17,9 @@ from oxccl._native import Export
 
 Array = TypeVar("Array")
 Shape = Sequence[int]
+
+# What the library tells the other ranks of `Communicator._refuse`.
+_REFUSAL = ": the shape cannot have -1 entries"
 
 
 class Progress(NamedTuple):
@@ -32,7 +36,7 @@ class Communicator:
 
     Calls take contiguous arrays: NumPy's, or any with DLPack or the CUDA array interface. The
     result goes into `out` and is returned. Without `out` it is a new array, and `out=array` works
-    in place where the shapes are equal.
+    in place where the shapes are equal, except in `all_to_all` and the exchanges.
 
     A call returns once its result is ready. If it is given a CUDA `stream`, it returns once it is
     on that stream, and the arrays must live until it has run.
@@ -271,6 +275,7 @@ class Communicator:
         targets = [self._view(f"out[{i}]", a, stream, writes=True) for i, a in enumerate(out)]
         if recv_shapes is not None and [t.shape for t in targets] != list(map(tuple, recv_shapes)):
             raise ArgumentError("`out` does not have `recv_shapes`")
+        require_apart(sources, targets)
         sends = _messages("send_ranks", send_ranks, sources)
         receives = _messages("recv_ranks", recv_ranks, targets)
         self._run("oxcclNeighborExchange", stream, *sends, *receives, BYTE)
@@ -332,13 +337,12 @@ class Communicator:
         The ranks first agree on shape, type, operator and budget. `progress` runs at the start and
         after each chunk; an exception from it aborts the communicator.
         """
-        source = self._view("array", array, stream)
-        result, target = self._result(array, source, source.shape, out, stream)
-        reduction = source.element.operator(op)
-        self._in_chunks(
-            "oxcclChunkedAllReduce", stream, source, target, reduction, budget, progress
-        )
-        return result
+
+        def reduction(source: View) -> int:
+            return source.element.operator(op)
+
+        name = "oxcclChunkedAllReduce"
+        return self._in_chunks(name, array, budget, reduction, progress, out, stream)
 
     def chunked_broadcast(
         self,
@@ -351,22 +355,29 @@ class Communicator:
         stream: Any = None,
     ) -> Array:
         """`broadcast` in the manner of `chunked_all_reduce`."""
-        source = self._view("array", array, stream)
-        result, target = self._result(array, source, source.shape, out, stream)
-        root = c_int("root", root)
-        self._in_chunks("oxcclChunkedBroadcast", stream, source, target, root, budget, progress)
-        return result
+        name = "oxcclChunkedBroadcast"
+        return self._in_chunks(
+            name, array, budget, lambda _: c_int("root", root), progress, out, stream
+        )
 
     def _in_chunks(
         self,
         name: str,
-        stream: Any,
-        source: View,
-        target: View,
-        operator_or_root: int,
+        array: Array,
         budget: int,
+        operator_or_root: Callable[[View], int],
         progress: Callable[[Progress], object] | None,
-    ) -> None:
+        out: Array | None,
+        stream: Any,
+    ) -> Array:
+        try:
+            source = self._view("array", array, stream)
+            result, target = self._result(array, source, source.shape, out, stream)
+            terms = operator_or_root(source), self._budget(budget, source.element)
+        except Exception:
+            self._refuse(name, stream)
+            raise
+
         def report(done: int, total: int, done_chunks: int, total_chunks: int) -> None:
             words = source.element.words
             try:
@@ -379,7 +390,27 @@ class Communicator:
         shape = source.word_shape()
         tensor = source.address, target.address, len(shape), shape, source.element.code
         callback = (0, 0) if progress is None else (Export.PROGRESS, id(report))
-        self._run(name, stream, *tensor, operator_or_root, c_size("budget", budget), *callback)
+        try:
+            self._run(name, stream, *tensor, *terms, *callback)
+        except ArgumentError as error:
+            error.args = (str(error).removesuffix(_REFUSAL),)
+            raise
+        return result
+
+    def _budget(self, budget: int, element: Element) -> int:
+        """The library would be content with one word of an element for each rank."""
+        budget, least = c_size("budget", budget), element.size * self.size
+        if element.words > 1 and budget < least:
+            raise ArgumentError(
+                f"a budget of {budget} bytes is too small: one {element.name} for each of "
+                f"{self.size} ranks takes {least}"
+            )
+        return budget
+
+    def _refuse(self, name: str, stream: Any) -> None:
+        """Joins a chunked call's agreement with an impossible shape, so that no rank waits."""
+        with contextlib.suppress(ArgumentError):
+            self._run(name, stream, 0, 0, -1, 0, BYTE, 0, 0, 0, 0)
 
     def _run(self, name: str, stream: Any, *arguments: Any) -> None:
         call(name, *arguments, self._handle.address, _cuda.stream_handle(stream))

@@ -24,15 +24,15 @@ def preload() -> None:
     try:
         loaded = ctypes.CDLL(SONAME, os.RTLD_NOLOAD)
     except OSError:
-        # Some clients look for NCCL's symbols in the global scope before they ask for its name.
-        ctypes.CDLL(str(PREFIX / "lib" / SONAME), os.RTLD_GLOBAL)
-        return
+        loaded = library()
     if not hasattr(loaded, "oxcclLastAlgorithm"):
         raise Error(
             "oxccl.preload() came too late: another NCCL is loaded already. Call it before "
             "`import torch` and any other import that uses NCCL, or start the program with "
             "`oxccl run --`"
         )
+    # Some clients look for NCCL's symbols in the global scope before they ask for its name.
+    ctypes.CDLL(SONAME, os.RTLD_NOLOAD | os.RTLD_GLOBAL)
 
 
 @functools.cache

@@ -60,6 +60,12 @@ def test_preload_takes_nccls_name_and_an_import_does_not(installed):
     assert "libnccl" not in installed.run(installed.python, "-c", imported)
 
 
+def test_preload_makes_the_symbols_global_even_after_the_librarys_first_use(installed):
+    for use in ("pass", "oxccl.unique_id()"):
+        script = f"import ctypes, oxccl; {use}; oxccl.preload(); ctypes.CDLL(None).oxcclBarrier"
+        installed.run(installed.python, "-c", script)
+
+
 def test_preload_after_torch_says_that_it_is_too_late(installed):
     script = "import torch, oxccl; oxccl.preload()"
     assert "came too late" in installed.run(installed.python, "-c", script, torch=True, status=1)

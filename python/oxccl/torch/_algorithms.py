@@ -16,7 +16,7 @@ from oxccl._elements import BYTE
 from oxccl._errors import ArgumentError
 from oxccl._library import call
 from oxccl.torch._group import Group
-from oxccl.torch._tensors import Reduction, dense, written
+from oxccl.torch._tensors import Reduction, apart, dense, written
 
 Tensors = Sequence[Tensor]
 
@@ -126,22 +126,24 @@ def reduce_scatter(group: Group, output: Tensor, tensors: Tensors, reduction: Re
     """The ranks' parts may differ in size."""
     _expect_one_each(group, "the input list", tensors)
     _expect_size("the output", output, tensors[group.rank])
-    sources = [reduction.operand(tensor) for tensor in tensors]
-    with written([output], reduction.dtype) as (target,), _together():
-        for root, source in enumerate(sources):
-            kept = target.data_ptr() if root == group.rank else 0
-            counted = reduction.arguments(source.numel())
-            _call(group, "ncclReduce", source.data_ptr(), kept, *counted, root)
+    with written([output], reduction.dtype) as (target,):
+        sources = apart([reduction.operand(tensor) for tensor in tensors], [target])
+        with _together():
+            for root, source in enumerate(sources):
+                kept = target.data_ptr() if root == group.rank else 0
+                counted = reduction.arguments(source.numel())
+                _call(group, "ncclReduce", source.data_ptr(), kept, *counted, root)
 
 
 def _exchange(group: Group, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> None:
     """Both are by peer."""
-    sources = [dense(tensor) for tensor in sends.values()]
-    with written(list(receives.values())) as targets, _together():
-        for peer, source in zip(sends, sources, strict=True):
-            _call(group, "ncclSend", source.data_ptr(), source.nbytes, BYTE, peer)
-        for peer, target in zip(receives, targets, strict=True):
-            _call(group, "ncclRecv", target.data_ptr(), target.nbytes, BYTE, peer)
+    with written(list(receives.values())) as targets:
+        sources = apart([dense(tensor) for tensor in sends.values()], targets)
+        with _together():
+            for peer, source in zip(sends, sources, strict=True):
+                _call(group, "ncclSend", source.data_ptr(), source.nbytes, BYTE, peer)
+            for peer, target in zip(receives, targets, strict=True):
+                _call(group, "ncclRecv", target.data_ptr(), target.nbytes, BYTE, peer)
 
 
 def gather(group: Group, outputs: Tensors, tensor: Tensor, root: int) -> None:
@@ -177,9 +179,9 @@ def all_to_all_single(
     output_splits: Sequence[int],
     input_splits: Sequence[int],
 ) -> None:
-    source = dense(tensor)
-    sent = _parts(group, "input", source, input_splits)
     with written([output]) as (target,):
+        (source,) = apart([dense(tensor)], [target])
+        sent = _parts(group, "input", source, input_splits)
         received = _parts(group, "output", target, output_splits)
         # Even with equal parts here, as another rank may have given its splits.
         _call(group, "ncclAllToAllv", source.data_ptr(), *sent, target.data_ptr(), *received, BYTE)

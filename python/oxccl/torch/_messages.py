@@ -18,7 +18,7 @@ from oxccl._elements import BYTE
 from oxccl._errors import ArgumentError, Error
 from oxccl._handle import HOST, Handle, unique_id, wait_until
 from oxccl._library import call
-from oxccl.torch._tensors import check_cpu, dense, written
+from oxccl.torch._tensors import check_cpu, dense, is_plain, written
 from oxccl.torch._work import Work
 
 Item = TypeVar("Item")
@@ -190,9 +190,10 @@ class Messages:
         with self._changed:
             receive = _take(self._posted, lambda receive: receive.takes(sender, tag))
         try:
-            if receive is not None and _fits(receive, length):
-                with written([receive.tensor]) as (data,):
-                    call("ncclRecv", data.data_ptr(), length, BYTE, SENDER, channel.address, 0)
+            # Whatever a tensor could refuse is left to `_deliver`, where it costs no channel.
+            if receive is not None and is_plain(receive.tensor) and _fits(receive, length):
+                data = dense(receive.tensor)
+                call("ncclRecv", data.data_ptr(), length, BYTE, SENDER, channel.address, 0)
                 receive.work.finish(sender)
                 return
             early = _Early(sender, tag, torch.empty(length, dtype=torch.uint8, device="cpu"))
@@ -253,10 +254,13 @@ def _fits(receive: _Receive, length: int) -> bool:
 
 def _deliver(early: _Early, receive: _Receive) -> None:
     length = early.data.nbytes
-    if not _fits(receive, length):
-        sent = f"rank {early.sender} sent {length} bytes with tag {early.tag}"
-        receive.work.fail(ArgumentError(f"{sent}, but the tensor has {receive.tensor.nbytes}"))
-        return
-    with written([receive.tensor]) as (data,):
-        ctypes.memmove(data.data_ptr(), early.data.data_ptr(), length)
-    receive.work.finish(early.sender)
+    try:
+        with written([receive.tensor]) as (data,):
+            if not _fits(receive, length):
+                sent = f"rank {early.sender} sent {length} bytes with tag {early.tag}"
+                raise ArgumentError(f"{sent}, but the tensor has {data.nbytes}")
+            ctypes.memmove(data.data_ptr(), early.data.data_ptr(), length)
+    except Exception as error:  # noqa: BLE001 (`wait` raises it)
+        receive.work.fail(error)
+    else:
+        receive.work.finish(early.sender)

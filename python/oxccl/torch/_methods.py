@@ -79,7 +79,7 @@ class Methods:
             return self.allreduce_coalesced(_listed(tensors), opts)
         (tensor,), op = tensors, opts.reduceOp
         codes = direct_codes(tensor.dtype, _SUM_NUMBER if op == _SUM else op.op.value)
-        if not (codes and tensor.is_cpu and is_plain(tensor)):
+        if not (codes and type(tensor) is Tensor and tensor.is_cpu and is_plain(tensor)):
             return self.allreduce_coalesced(tensors, opts)
         data, (kind, op), comm = tensor.data_ptr(), codes, lane.handle.address
         lane.since = time.monotonic()

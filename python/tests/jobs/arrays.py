@@ -117,6 +117,32 @@ def check_chunks(comm):
         comm.chunked_all_reduce(data(0, (5, 6) if comm.rank == 2 else (6, 5)), 100)
 
 
+def check_all_ranks_hear_of_a_bad_argument_to_chunks(comm):
+    own, is_wrong = data(0), comm.rank == 1
+    for pattern, good, bad in (
+        ("not contiguous", (own, 100), (own.T, 100)),
+        ("budget is -1", (own, 100), (own, -1)),
+        ("one complex64 for each", (own.astype("complex64"), 24), (own.astype("complex64"), 23)),
+    ):
+        for call in (comm.chunked_all_reduce, comm.chunked_broadcast):
+            with raises(oxccl.ArgumentError, pattern if is_wrong else "rank 1 has a bad argument$"):
+                call(*(bad if is_wrong else good))
+    same(comm.chunked_all_reduce(own, 100), 3 * own)
+
+
+def check_exchanges_refuse_to_overwrite_their_arrays(comm):
+    right, left = [(comm.rank + 1) % 3] * 2, [(comm.rank - 1) % 3] * 2
+    row = np.full(8, comm.rank)
+    for first, second in ((0, 4), (1, 4), (4, 5)):
+        out = [row[first : first + 2], row[second : second + 2]]
+        with raises(oxccl.ArgumentError, "overlaps"):
+            comm.neighbor_exchange([row[:2]] * 2, right, left, out=out)
+    comm.neighbor_exchange([row[2:4]] * 2, right, left, out=[row[:2], row[4:6]])
+    same(row, np.repeat([left[0], comm.rank] * 2, 2))
+    with raises(oxccl.ArgumentError, "overlap"):
+        comm.all_to_all(row[:6], out=row[:6])
+
+
 def check_bad_arguments_are_named_and_harmless(comm):
     own, frozen = data(0), data(0)
     frozen.flags.writeable = False
@@ -129,6 +155,7 @@ def check_bad_arguments_are_named_and_harmless(comm):
         r"the result is float32 of shape \(18, 5\)": lambda: comm.all_gather(own, out=own),
         "out is int32": lambda: comm.all_reduce(own, out=own.view("int32")),
         ">f4": lambda: comm.all_reduce(own.astype(">f4")),
+        "masked": lambda: comm.all_reduce(np.ma.masked_equal(own, 0)),
         "type object": lambda: comm.broadcast(own.astype(object)),
         "int16 cannot be reduced with sum": lambda: comm.all_reduce(own.astype("int16")),
         "give one of sum": lambda: comm.all_reduce(own, "add"),

@@ -115,6 +115,24 @@ def check_the_other_collectives(rank):
         same(own, data(rank))
 
 
+def check_an_output_may_be_an_input(rank):
+    whole = each((3, LARGE))
+    expected = torch.stack([theirs[rank] for theirs in whole])
+    dist.all_to_all_single(tensor := whole[rank].clone(), tensor)
+    same(tensor, expected)
+    dist.all_to_all(parts := list(whole[rank].clone()), parts)
+    same(parts, list(expected))
+    parts = list(whole[rank].clone())
+    dist.reduce_scatter(parts[-1], parts)
+    same(parts[-1], expected.sum(0))
+
+
+def check_a_functional_result_is_an_argument(rank):
+    for run in (blocking, asynchronous):
+        run(dist.all_reduce, tensor := functional.all_reduce(data(rank), "sum", dist.group.WORLD))
+        same(tensor.wait(), 3 * sum(each()))
+
+
 def check_objects_and_coalesced_and_functional_calls(rank):
     dist.all_gather_object(objects := [None] * 3, "x" * rank)
     assert objects == ["", "x", "xx"]
@@ -160,6 +178,14 @@ def check_sends_in_any_order(rank):
     dist.send(torch.ones(3), right)
     with raises(ValueError, "sent 12 bytes"):
         dist.recv(torch.empty(4), left)
+
+    # A tensor that cannot be written fails its own receive, and no later one.
+    for value in (1.0, 2.0):
+        dist.send(torch.full((3,), value), right)
+    with raises(RuntimeError, "single memory location"):
+        dist.recv(torch.empty(1).expand(3), left)
+    dist.recv(tensor := torch.empty(3), left)
+    same(tensor, torch.full((3,), 2.0))
 
 
 def check_a_receive_from_any_rank(rank):

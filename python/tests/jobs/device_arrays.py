@@ -47,6 +47,8 @@ def check_collectives(comm):
     own = DeviceArray([[comm.rank + 1]] * 2)
     assert comm.all_gather(own, out=DeviceArray([[0]] * 4)).tolist() == [[1], [1], [2], [2]]
     assert comm.all_to_all(own, 0, 1, out=DeviceArray([[0, 0]])).tolist() == [[1, 2]]
+    with raises(oxccl.ArgumentError, "budget is -1" if comm.rank else "rank 1 has a bad argument"):
+        comm.chunked_all_reduce(own, -1 if comm.rank else 8, out=own)
     assert comm.chunked_all_reduce(own, 8, out=own).tolist() == [[3], [3]]
     ranks, widths = [1 - comm.rank, -1, -1, -1] * 2, [1, 1, 0, 0]
     tile, grown = DeviceArray([[[[comm.rank]]]]), DeviceArray([[[[9]] * 3]])
