@@ -3,7 +3,7 @@
 use super::tensor::require_buffer;
 use crate::arithmetic::DataType;
 use crate::comm::{Communicator, Exchange, buffer_bytes};
-use crate::error::Result;
+use crate::error::{Result, fail};
 use crate::launch::{Direction, Transfer};
 use crate::view::View;
 
@@ -33,6 +33,25 @@ pub unsafe fn exchange(
             exchange.transfers.push(Transfer::new(direction, peer, View::flat(address, bytes)));
         }
     }
+    require_apart(&exchange.transfers)?;
     // SAFETY: the caller vouches for the buffers.
     unsafe { communicator.exchange(c"builtin:neighbors", exchange, stream) }
+}
+
+/// The messages move side by side, so only buffers that are sent may overlap.
+fn require_apart(transfers: &[Transfer]) -> Result<()> {
+    let mut by_address: Vec<_> = transfers.iter().collect();
+    by_address.sort_unstable_by_key(|transfer| transfer.address);
+    let (mut end_of_any, mut end_of_written) = (0, 0);
+    for transfer in by_address {
+        let is_written = transfer.direction == Direction::Receive;
+        if transfer.address < if is_written { end_of_any } else { end_of_written } {
+            fail!(InvalidArgument, "a receive buffer overlaps another buffer of the call");
+        }
+        end_of_any = end_of_any.max(transfer.address.saturating_add(transfer.bytes));
+        if is_written {
+            end_of_written = end_of_any;
+        }
+    }
+    Ok(())
 }

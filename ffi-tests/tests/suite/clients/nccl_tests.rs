@@ -40,7 +40,10 @@ fn a_run_needs_evidence_to_pass() {
     let client = built("nccl-client/all_reduce_perf").display().to_string();
     for (script, fault) in [
         (format!("NCCL_PROTO=Simple MSCCL_XML_FILES= {client} $@"), "the plan served no call"),
-        (format!("sed -i s/LL/Simple/ $MSCCL_XML_FILES; {client} $@"), "not all collectives ran"),
+        (
+            format!("sed -i s/LL/Simple/ $MSCCL_XML_FILES; NCCL_PROTO=Simple {client} $@"),
+            "not all collectives ran",
+        ),
         (format!("{client} $@ | grep '#'"), "it printed no checked results"),
         ("true".into(), "oxccl was not the library"),
     ] {

@@ -21,6 +21,10 @@ on_both_executors! {
             refused(exchange(&[], &lists[1]), "receive rank -1");
             refused(exchange(&[], &lists[2]), "a receive buffer is a null pointer");
             refused(exchange(&lists[3], &[]), "larger than the address space");
+            let (first, second) = ((1, to, 2), (1, to.wrapping_byte_add(4), 2));
+            refused(exchange(&[first], &[second]), "a receive buffer overlaps");
+            refused(exchange(&[second], &[first]), "a receive buffer overlaps");
+            refused(exchange(&[], &[first, second]), "a receive buffer overlaps");
             for (sends, sentence) in [(-1, "sendRanks cannot have -1 entries"), (1, "sendRanks is a null pointer")] {
                 let code = call!(oxcclNeighborExchange(sends, null(), null(), null(), 0, null(), null(), null(), I32, rank.comm, stream));
                 refused(code, sentence);
