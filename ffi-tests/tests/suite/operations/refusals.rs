@@ -15,7 +15,7 @@ on_both_executors! {
             let (input, output) = (Tensor::of(rank, &[1; 16]), Tensor::of(rank, &[2; 64]));
             let (from, to, stream) = (input.address(), output.address(), rank.device.stream);
 
-            let exchange = |sends, receives| neighbour_exchange(rank, [sends, receives], Type::I32);
+            let exchange = |sends: &[_], receives: &[_]| neighbour_exchange(rank, [sends, receives], Type::I32);
             let lists = [[(2, from, 1)], [(-1, to, 1)], [(1, null_mut(), 1)], [(1, from, usize::MAX)]];
             refused(exchange(&lists[0], &[]), "send rank 2 is not in the range 0 to 1");
             refused(exchange(&[], &lists[1]), "receive rank -1");
