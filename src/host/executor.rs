@@ -190,7 +190,7 @@ impl Executor {
     }
 }
 
-/// What a communicator on one host can run, with `NCCL_BUFFSIZE` set to `buffer_bytes`.
+/// What a communicator with `NCCL_BUFFSIZE` set to `buffer_bytes` can run.
 pub fn capacity_for(buffer_bytes: Option<usize>, uses_network: bool) -> Capacity {
     capacity(Layout::new(buffer_bytes, uses_network))
 }

@@ -16,7 +16,7 @@ pub use handshake::{Handshake, Side};
 pub use interface::{Interface, fixed_root, interfaces};
 pub use key::Key;
 pub use settings::{Family, SocketSettings};
-pub use tcp::{connect, keep_alive, listen, listen_at};
+pub use tcp::{connect, is_hang_up, keep_alive, listen, listen_at};
 
 /// A sentence that names the cause.
 #[derive(Debug, thiserror::Error)]

@@ -65,6 +65,12 @@ pub fn keep_alive(socket: impl AsFd, timeout: Duration) -> io::Result<()> {
     Ok(sockopt::set_socket_keepalive(socket, true)?)
 }
 
+/// Whether the other end closed the connection, as opposed to the path to it failing.
+pub fn is_hang_up(cause: &io::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    matches!(cause.kind(), UnexpectedEof | ConnectionReset | BrokenPipe)
+}
+
 /// Small writes go out at once, and accepted connections inherit that.
 fn new_socket(address: SocketAddr) -> io::Result<OwnedFd> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };

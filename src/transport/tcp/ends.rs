@@ -6,8 +6,10 @@ use std::os::fd::AsRawFd;
 use std::ptr::slice_from_raw_parts_mut;
 use std::sync::Arc;
 
+use oxccl_socket::is_hang_up;
+
 use super::frame::{Frame, Way};
-use super::switchboard::{Streams, is_hang_up};
+use super::switchboard::Streams;
 use crate::error::{Code, Error, Result, fail};
 use crate::transport::net::{Endpoint, Inlet, Memory, Outlet, Region, Span};
 

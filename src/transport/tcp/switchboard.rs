@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use oxccl_plan::Link;
+use oxccl_socket::is_hang_up;
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with};
 
@@ -237,11 +238,4 @@ impl Switchboard {
         }
         Ok(())
     }
-}
-
-pub fn is_hang_up(cause: &io::Error) -> bool {
-    matches!(
-        cause.kind(),
-        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe
-    )
 }

@@ -94,7 +94,7 @@ impl Caller {
                     self.call = Some((stream, handshake))
                 }
                 Ok(false) => return Err(unreachable(&self.handle, ErrorKind::TimedOut.into())),
-                Err(cause) if is_hang_up(&cause) && self.redials < MAX_REDIALS => {
+                Err(cause) if oxccl_socket::is_hang_up(&cause) && self.redials < MAX_REDIALS => {
                     self.redials += 1;
                     self.call = Some(dial(&self.handle)?);
                 }
@@ -109,13 +109,6 @@ fn dial(handle: &Handle) -> Result<(TcpStream, Handshake)> {
     let stream =
         oxccl_socket::connect(handle.address).map_err(|cause| unreachable(handle, cause))?;
     Ok((stream, Handshake::new(handle.secret, Side::Caller)))
-}
-
-fn is_hang_up(cause: &io::Error) -> bool {
-    matches!(
-        cause.kind(),
-        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe
-    )
 }
 
 fn unreachable(handle: &Handle, cause: io::Error) -> Error {
