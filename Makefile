@@ -4,6 +4,7 @@
 # make test [ONLY=FILTER]    formatting, lints and all tests; or only the tests that match
 # make wheel                 all of that for pip, in target/release/wheels
 # make gpu-kit               an archive that tests and times the library on a machine with GPUs
+# make performance           measures the host executor, and rewrites docs/performance.md
 # make install [PREFIX=DIR]  the library under NCCL's name, its headers, and the command; as root,
 #                            after building as yourself: `sudo make -o build install`
 #
@@ -88,7 +89,7 @@ install: build
 	install -d '$(ROOT)/lib/pkgconfig'
 	{ echo 'prefix=$(FULL_PREFIX)'; cat packaging/nccl.pc.in; } > '$(ROOT)/lib/pkgconfig/nccl.pc'
 
-include ffi-tests/tools.mk nccl-tests-compat/client.mk gpu-kit/kit.mk python/python.mk
+include bench/bench.mk ffi-tests/tools.mk nccl-tests-compat/client.mk gpu-kit/kit.mk python/python.mk
 
 # A folder of the wheels in the variable of its name. It appears whole or not at all.
 $(TOOLS)/%:
