@@ -16,6 +16,7 @@ mod memory;
 mod minifloat;
 mod module;
 mod parse;
+mod tally;
 mod types;
 mod weak;
 
@@ -24,4 +25,5 @@ pub use fault::{Fault, FaultKind, PtxError};
 pub use lanes::host_is_supported;
 pub use memory::{GARBAGE, GlobalMemory, Home, PageLocks, Span};
 pub use module::{Global, Kernel, Module, Param};
+pub use tally::{Counts, Moved, Tally, Traffic};
 pub use weak::{BlockId, WeakMemory};

@@ -47,6 +47,8 @@ pub struct Span {
     pub atomics: bool,
     /// Whether that link delivers a strong store to a 128-byte line in one piece.
     pub whole_lines: bool,
+    /// Whether that link is broken, so that stores never arrive.
+    pub loses_stores: bool,
 }
 
 impl Span {

@@ -15,6 +15,8 @@ pub enum Links {
     Pcie,
     /// As pcie by every query, but mapping a peer's memory fails
     Refused,
+    /// As pcie by every query, but a kernel's stores to a peer's memory vanish
+    Lossy,
     /// No peer access
     None,
 }

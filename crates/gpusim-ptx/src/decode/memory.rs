@@ -172,6 +172,7 @@ pub(super) fn fence<'t>(b: &mut Builder<'t>, i: &mut Instruction<'t>) -> Parsed<
     let scope = take_scope(i).ok_or("expected a scope")?;
     i.exactly::<0>()?;
     let fence = handler!(|exec, insn, _mask| {
+        exec.count_fence(insn.access);
         exec.release(insn.access);
         // Orders this process's simulated accesses as other processes and host threads see them.
         atomic::fence(Ordering::SeqCst);

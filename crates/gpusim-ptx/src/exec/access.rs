@@ -51,7 +51,7 @@ fn scramble_of<T: Lane>(region: &Region) -> T::Word {
 
 impl<'m> Exec<'_, 'm> {
     #[inline(always)]
-    fn addresses(&self, insn: &Insn, base: Operand) -> Addresses {
+    pub(super) fn addresses(&self, insn: &Insn, base: Operand) -> Addresses {
         let mut addresses = self.registers.widened(base);
         for address in &mut addresses {
             *address = address.wrapping_add(insn.immediate);
@@ -96,6 +96,7 @@ impl<'m> Exec<'_, 'm> {
     /// Operands: `N` results, then the address.
     #[inline(always)]
     pub fn load<T: Lane, const N: usize>(&mut self, insn: &Insn, mask: u32) -> Step {
+        self.count(Request::of::<[T; N]>(insn, Intent::Load), insn.operands[N], mask);
         if self.port.weak.is_some() {
             self.load_weakly::<T, N>(insn, mask)
         } else {
@@ -117,7 +118,7 @@ impl<'m> Exec<'_, 'm> {
         insn: &Insn,
         mask: u32,
     ) -> Step {
-        let request = Request { insn, intent: Intent::Load, size: size_of::<[T; N]>() as u64 };
+        let request = Request::of::<[T; N]>(insn, Intent::Load);
         let addresses = self.addresses(insn, insn.operands[N]);
         let first = addresses[first_lane(mask)];
         let watches = insn.access.strong && self.poll.before_load(insn.line, first, mask)?;
@@ -198,6 +199,7 @@ impl<'m> Exec<'_, 'm> {
     /// Operands: `N` values, then the address.
     #[inline(always)]
     pub fn store<T: Lane, const N: usize>(&mut self, insn: &Insn, mask: u32) -> Step {
+        self.count(Request::of::<[T; N]>(insn, Intent::Store), insn.operands[N], mask);
         if self.port.weak.is_some() {
             self.store_weakly::<T, N>(insn, mask)
         } else {
@@ -217,7 +219,7 @@ impl<'m> Exec<'_, 'm> {
         insn: &Insn,
         mask: u32,
     ) -> Step {
-        let request = Request { insn, intent: Intent::Store, size: size_of::<[T; N]>() as u64 };
+        let request = Request::of::<[T; N]>(insn, Intent::Store);
         let addresses = self.addresses(insn, insn.operands[N]);
         let mut pending = mask;
         while pending != 0 {
@@ -235,6 +237,9 @@ impl<'m> Exec<'_, 'm> {
                 self.poll.reset();
             }
             pending &= !part.lanes;
+            if part.region.span.loses_stores {
+                continue;
+            }
             if WEAK && part.region.span.home != Home::Block {
                 self.write_weakly(
                     request,
@@ -273,6 +278,7 @@ impl<'m> Exec<'_, 'm> {
         // An atomic that changes nothing, like a failed attempt to take a lock, is a poll.
         let watches = self.poll.before_load(insn.line, addresses[first_lane(mask)], mask)?;
         let mut changed = false;
+        self.count(request, base, mask);
         self.release(insn.access);
         for lane in Lanes(mask) {
             let part = self.part(request, &addresses, 1 << lane)?;

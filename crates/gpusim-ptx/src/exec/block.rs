@@ -52,7 +52,7 @@ impl Shared {
 /// A barrier at which some warps have arrived.
 #[derive(Clone, Copy)]
 struct Gathering {
-    /// The first arrival, with the threads and votes of the later ones added.
+    /// The first arrival, with the threads, votes and crossings of the later ones added.
     total: Arrival,
     warps: u32,
     /// A bit for each warp that is blocked here.
@@ -178,6 +178,11 @@ impl Block {
             }
             Pause::Exited => {
                 self.alive &= !bit;
+                if let Some(counter) = &mut port.counter {
+                    let (counts, warp) = (counter.counts(), &self.warps[warp]);
+                    counts.instructions += warp.poll.instructions;
+                    counts.crossings = counts.crossings.max(warp.crossings);
+                }
                 (0..BARRIERS).try_for_each(|number| self.open_if_full(launch, number))?;
             }
         }
@@ -220,6 +225,7 @@ impl Block {
         }
         first.threads += arrival.threads;
         first.votes += arrival.votes;
+        first.crossings = first.crossings.max(arrival.crossings);
         gathering.warps += 1;
         if arrival.barrier.action == BarrierAction::Arrive {
             self.warps[warp].release(launch, None)?;
@@ -240,8 +246,10 @@ impl Block {
             return Ok(());
         };
         self.ready |= gathering.waiting;
-        Lanes(gathering.waiting)
-            .try_for_each(|warp| self.warps[warp].release(launch, reduction(&gathering.total)))
+        Lanes(gathering.waiting).try_for_each(|warp| {
+            self.warps[warp].crossings = gathering.total.crossings;
+            self.warps[warp].release(launch, reduction(&gathering.total))
+        })
     }
 
     fn explain(&self, launch: &Launch, warp: usize, fault: &LaneFault) -> Fault {

@@ -3,6 +3,7 @@
 mod access;
 mod block;
 mod collective;
+mod counting;
 mod frame;
 mod poll;
 mod resolve;
@@ -19,8 +20,9 @@ pub use frame::Pool;
 use crate::code::Function;
 use crate::fault::LaneFault;
 use crate::lanes::Registers;
+use crate::tally::Counter;
 use crate::weak::Outlook;
-use crate::{BlockId, GlobalMemory, Module, PageLocks, Span, WeakMemory};
+use crate::{BlockId, GlobalMemory, Module, PageLocks, Span, Tally, WeakMemory};
 
 /// Each function's local memory has a slot of this many addresses.
 pub(crate) const LOCAL_SLOT: u64 = 1 << 20;
@@ -72,6 +74,7 @@ pub struct Port<'m> {
     generation: u64,
     recent: Vec<Span>,
     weak: Option<Outlook<'m>>,
+    counter: Option<Counter<'m>>,
     /// If set, it decides which warps run and for how long.
     pub scheduler: Option<&'m mut Rng>,
     /// A bit for each [`crate::Home`] that got a volatile or atomic write.
@@ -91,6 +94,7 @@ impl<'m> Port<'m> {
             generation: memory.generation(),
             recent: Vec::new(),
             weak: None,
+            counter: None,
             scheduler: None,
             written: 0,
             watched: 0,
@@ -105,6 +109,11 @@ impl<'m> Port<'m> {
     pub unsafe fn weaken(&mut self, weak: &'m mut WeakMemory, block: BlockId) {
         self.weak = Some(weak.outlook(block));
     }
+
+    /// Adds what blocks do to `gpu`'s counts. Their chains of crossings start at `crossings_before`.
+    pub fn count(&mut self, tally: &'m mut Tally, gpu: u32, crossings_before: u32) {
+        self.counter = Some(Counter { tally, gpu, crossings_before });
+    }
 }
 
 /// Everything that an instruction can see.
@@ -118,6 +127,7 @@ pub(crate) struct Exec<'a, 'm> {
     frames: &'a mut [frame::Frame],
     frame: usize,
     poll: &'a mut poll::Poll,
+    crossings: &'a mut u32,
     port: &'a mut Port<'m>,
 }
 

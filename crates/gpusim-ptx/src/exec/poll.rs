@@ -66,8 +66,10 @@ unsafe fn digest(bytes: *const u8, len: usize) -> u64 {
 
 #[derive(Default)]
 pub(super) struct Poll {
-    /// One key for each volatile load since the warp last did real work.
-    loads: Vec<u64>,
+    /// For each volatile load since the warp last did real work: a key, and `instructions` by then.
+    loads: Vec<(u64, u64)>,
+    /// What the warp has issued. Each repeat of a wait is taken back, so that timing has no say.
+    pub instructions: u64,
     recording: bool,
     watches: Vec<Watch>,
     /// The [`crate::Home`] bits of the watches.
@@ -94,7 +96,8 @@ impl Poll {
     pub fn before_load(&mut self, line: u32, address: u64, mask: u32) -> Result<bool, Stop> {
         let key =
             address ^ (u64::from(line) << 32 | u64::from(mask)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        if self.loads.contains(&key) {
+        if let Some(&(_, instructions)) = self.loads.iter().find(|load| load.0 == key) {
+            self.instructions = instructions;
             if self.recording && !self.has_changed() {
                 self.address = address;
                 self.free_turns = self.free_turns.checked_sub(1).ok_or(Stop::Park)?;
@@ -105,7 +108,7 @@ impl Poll {
         } else if self.loads.len() == LONGEST_CYCLE {
             self.reset();
         }
-        self.loads.push(key);
+        self.loads.push((key, self.instructions));
         Ok(self.recording)
     }
 

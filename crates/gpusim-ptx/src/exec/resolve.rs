@@ -22,7 +22,12 @@ pub(super) struct Request<'i> {
     pub size: u64,
 }
 
-impl Request<'_> {
+impl<'i> Request<'i> {
+    #[inline(always)]
+    pub fn of<Value>(insn: &'i Insn, intent: Intent) -> Self {
+        Self { insn, intent, size: size_of::<Value>() as u64 }
+    }
+
     #[cold]
     pub fn fault(self, kind: FaultKind, lane: usize, address: u64, cause: &str) -> Box<LaneFault> {
         let intent = match self.intent {
@@ -52,6 +57,7 @@ impl Region {
                 writable,
                 atomics: true,
                 whole_lines: true,
+                loses_stores: false,
             },
             lane_stride: 0,
         }

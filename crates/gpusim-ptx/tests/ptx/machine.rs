@@ -31,6 +31,7 @@ unsafe impl GlobalMemory for Memory {
             writable: true,
             atomics: true,
             whole_lines: true,
+            loses_stores: false,
         };
         (BASE..BASE + len).contains(&address).then_some(span).ok_or("unmapped".into())
     }

@@ -16,6 +16,7 @@ macro_rules! exports {
 }
 
 mod context;
+mod counts;
 mod device;
 mod graph;
 mod memory;
@@ -31,8 +32,8 @@ use std::ffi::{CStr, c_char};
 
 use crate::error::{Code, Result, report, require};
 
-fn finish(name: &str, body: impl FnOnce() -> Result<()>) -> Code {
-    let Err(error) = body() else { return Code::Success };
+fn finish(name: &'static str, body: impl FnOnce() -> Result<()>) -> Code {
+    let Err(error) = crate::driver::counts::call(name, body) else { return Code::Success };
     if let Some(cause) = error.cause {
         report(&format!("{name}: {cause}"));
     }

@@ -8,7 +8,7 @@ use gpusim_ptx::{Activity, Block, BlockId, Fault, Launch, Pool, Port, WeakMemory
 
 use super::context::Context;
 use super::memory::View;
-use super::{Driver, Handle};
+use super::{Driver, Handle, counts};
 use crate::error::report;
 use crate::machine::{MAX_GPUS, Machine};
 
@@ -76,6 +76,8 @@ pub struct Grid {
     rotation: u64,
     /// Passes since the last block finished.
     lingered: u32,
+    /// The link crossings that its GPU's earlier kernels have behind them, while they are counted.
+    crossings_before: u32,
 }
 
 impl Grid {
@@ -84,6 +86,7 @@ impl Grid {
             id: Handle::unique(),
             rotation: 0,
             lingered: 0,
+            crossings_before: 0,
             unstarted: launch.blocks(),
             launch,
             context,
@@ -131,6 +134,9 @@ impl Grid {
             if self.unstarted == blocks {
                 self.rotation = self.scheduler(resources).map_or(0, |rng| rng.u64(..blocks));
                 self.with_weak_memory(driver, WeakMemory::begin_grid);
+                self.crossings_before = counts::tally()
+                    .and_then(|tally| Some(tally.gpus.get(&self.context.gpu.0)?.crossings))
+                    .unwrap_or(0);
             }
             // CUDA promises no order, so blocks start in the one that a program is least likely to assume.
             self.unstarted -= 1;
@@ -233,7 +239,11 @@ impl Grid {
         let space = driver.memory.read();
         let mut weak = driver.machine().weak_memory.then(|| space.weak.lock());
         let view = View { space: &space, session: driver.session, context: &self.context };
+        let mut tally = counts::tally();
         let mut port = Port::new(&view);
+        if let Some(tally) = &mut tally {
+            port.count(tally, gpu, self.crossings_before);
+        }
         port.scheduler = resources.schedulers.get_mut(gpu as usize);
         if let Some(weak) = weak.as_mut().and_then(|weak| weak.get_mut(&gpu)) {
             // SAFETY: a mapping's bytes lie in whole pages, at the same offsets as its addresses. The

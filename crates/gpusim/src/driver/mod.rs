@@ -2,6 +2,7 @@
 
 pub mod capture;
 pub mod context;
+pub mod counts;
 pub mod device;
 mod engine;
 mod fatbin;

@@ -1,6 +1,7 @@
 // Kernels that wait for each other, for the host, and for room on the GPU.
 #include <sys/mman.h>
 
+#include <string>
 #include <thread>
 
 #include "harness.cuh"
@@ -32,6 +33,76 @@ CASE(ring_of_gpus) {
   OK(cudaSetDevice(ranks - 1));
   OK(cudaDeviceSynchronize());
   CHECK_EQ(fetch(inbox[0] + blocks * threads - 1), ranks * laps);
+}
+
+extern "C" void gpusimStartCounting();
+extern "C" const char* gpusimStopCounting();
+
+// One warp waits, and another passes the news on.
+__global__ void hand_over(volatile uint32_t* ours, uint4* next) {
+  while (threadIdx.x == 0 && *ours != 1) {}
+  __syncthreads();
+  if (threadIdx.x == 32) __threadfence_system(), *next = make_uint4(1, 1, 1, 1);
+}
+
+// The number after `name=` in the first line that has `line`.
+static long long counted(const std::string& report, const char* line, const char* name) {
+  const size_t start = report.find(line);
+  CHECK(start != std::string::npos);
+  return atoll(&report[report.find(std::string(" ") + name + "=", start) + strlen(name) + 2]);
+}
+
+CASE(counts_are_exact) {
+  uint32_t* inbox[3];
+  const auto begin = [&] {
+    for (int rank = 0; rank < 3; rank++) {
+      OK(cudaSetDevice(rank));
+      inbox[rank] = on_device<uint32_t>(32);
+      OK(cudaMemset(inbox[rank], 0, 128));
+      OK(cudaDeviceSynchronize());
+    }
+    gpusimStartCounting();
+  };
+  const auto end = [] {
+    for (int rank = 0; rank < 3; rank++) OK(cudaSetDevice(rank) || cudaDeviceSynchronize());
+    return std::string(gpusimStopCounting());
+  };
+  for (int rank = 0; rank < 3; rank++) OK(cudaSetDevice(rank) || cudaDeviceEnablePeerAccess((rank + 1) % 3, 0));
+  CHECK(!gpusimStopCounting());
+
+  begin();
+  for (int rank = 2; rank >= 0; rank--) {
+    usleep(20000);  // The ranks that have started spin meanwhile.
+    OK(cudaSetDevice(rank));
+    relay<<<1, 32>>>(inbox[rank], inbox[(rank + 1) % 3], rank, 3, 2);
+  }
+  std::string report = end();
+  CHECK_EQ(counted(report, "name=cudaDeviceSynchronize", "times"), 3);
+  CHECK(report.find("name=cuCtx") == std::string::npos);
+  CHECK_EQ(counted(report, "kernels gpu=0", "crossings"), 3);
+  CHECK_EQ(counted(report, "kernels gpu=2", "crossings"), 5);
+  CHECK_EQ(counted(report, "memory gpu=2 home=0", "stored"), 256);
+  CHECK_EQ(counted(report, "memory gpu=2 home=0", "stored_wide"), 0);
+  CHECK_EQ(counted(report, "memory gpu=2 home=0", "loaded"), 0);
+  CHECK(counted(report, "kernels gpu=0", "instructions") > 10);
+  CHECK_EQ(counted(report, "kernels gpu=2", "instructions"), counted(report, "kernels gpu=0", "instructions"));
+
+  // The chain passes from one kernel to the next on GPU 1, and through a barrier on GPU 2.
+  begin();
+  OK(cudaSetDevice(0));
+  relay<<<1, 1>>>(inbox[0] + 8, inbox[1], 0, 1, 1);
+  OK(cudaSetDevice(1));
+  relay<<<1, 1>>>(inbox[1], inbox[1] + 1, 1, 1, 1);
+  relay<<<1, 1>>>(inbox[1] + 8, inbox[2], 0, 1, 1);
+  OK(cudaSetDevice(2));
+  hand_over<<<1, 64>>>(inbox[2], (uint4*)inbox[0]);
+  OK(cudaSetDevice(0));
+  relay<<<1, 1>>>(inbox[0], inbox[0] + 9, 1, 1, 1);
+  report = end();
+  CHECK_EQ(counted(report, "kernels gpu=0", "crossings"), 3);
+  CHECK_EQ(counted(report, "kernels gpu=1", "system_fences"), 0);
+  CHECK_EQ(counted(report, "kernels gpu=2", "system_fences"), 1);
+  CHECK_EQ(counted(report, "memory gpu=2 home=0", "stored_wide"), 16);
 }
 
 CASE(processes_over_ipc) {

@@ -82,6 +82,19 @@ CASE(peer_atomic_over_pcie) {
   expect_sticky(cudaErrorIllegalAddress);
 }
 
+CASE(stores_over_a_lossy_link) {
+  int* memory = on_device<int>(2);
+  OK(cudaMemset(memory, 0, 8));
+  put<<<1, 1>>>(memory, 0);
+  OK(cudaDeviceSynchronize());
+  OK(cudaSetDevice(1));
+  OK(cudaDeviceEnablePeerAccess(0, 0));
+  put<<<1, 1>>>(memory, 1);
+  OK(cudaDeviceSynchronize());
+  CHECK_EQ(fetch(memory), 1);
+  CHECK_EQ(fetch(memory + 1), 0);
+}
+
 CASE(missing_set_access) {
   OK(cudaSetDevice(1));
   CUmemAllocationProp properties{CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_HANDLE_TYPE_NONE, {CU_MEM_LOCATION_TYPE_DEVICE, 0}};

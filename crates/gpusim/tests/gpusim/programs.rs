@@ -36,6 +36,7 @@ cases!(api {
 
 cases!(concurrency {
     ring_of_gpus("--gpus 8");
+    counts_are_exact("--gpus 3");
     processes_over_ipc;
     processes_over_registered_memory("--gpus 2 --links none");
     processes_over_virtual_memory;
@@ -106,6 +107,7 @@ cases!(mistakes {
     pageable_memory: "neither device memory nor pinned host memory";
     missing_peer_access: "on GPU 1, and peer access is not enabled";
     peer_atomic_over_pcie("--gpus 2 --links pcie"): "no atomic operations";
+    stores_over_a_lossy_link("--gpus 2 --links lossy");
     missing_set_access: "cuMemSetAccess has not given this GPU access";
     ipc_after_the_owner_frees: "cannot open its own IPC handle", "has freed it";
     copy_out_of_bounds: "cudaMemcpy: 17 bytes at", "a device pointer was given as a host pointer";

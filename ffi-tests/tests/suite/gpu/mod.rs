@@ -3,6 +3,7 @@
 mod abort;
 mod arithmetic;
 mod contexts;
+mod counts;
 mod direct;
 mod drivers;
 mod faults;

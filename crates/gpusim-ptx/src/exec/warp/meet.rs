@@ -78,6 +78,7 @@ impl Warp {
                 expected,
                 threads: self.alive.count_ones(),
                 votes: 0,
+                crossings: self.crossings,
                 line: insn.line,
             });
             warp.votes += (registers.predicate(insn.operands[3]) & group.lanes).count_ones();

@@ -50,6 +50,7 @@ pub(super) struct Arrival {
     pub expected: Option<u32>,
     pub threads: u32,
     pub votes: u32,
+    pub crossings: u32,
     pub line: u32,
 }
 
@@ -78,6 +79,8 @@ pub(super) struct Warp {
     registers: Vec<RegisterFile>,
     exchange: Exchange,
     pub poll: Poll,
+    /// The longest chain of link crossings that has reached the warp, while they are counted.
+    pub crossings: u32,
 }
 
 impl Warp {
@@ -90,6 +93,7 @@ impl Warp {
     pub fn run(&mut self, around: &mut Surroundings, free_turns: u32) -> Checked<Pause> {
         if self.frames.is_empty() {
             self.enter(around, around.launch.kernel, None, self.alive)?;
+            self.crossings = around.port.counter.as_ref().map_or(0, |it| it.crossings_before);
         }
         self.unpark(free_turns > 0);
         // Free turns must not use up the budget, or the spin would pass for work.
@@ -166,6 +170,7 @@ impl Warp {
             frames: &mut self.frames,
             frame: group.frame,
             poll: &mut self.poll,
+            crossings: &mut self.crossings,
             port: around.port,
         };
         let mut run = Run {
@@ -297,6 +302,7 @@ impl Run<'_> {
                 break None;
             }
             let insn = &code[pc];
+            exec.poll.instructions += 1;
             let mask = lanes
                 & (exec.registers.predicate(insn.guard)
                     ^ u32::from(insn.guard_negated).wrapping_neg());

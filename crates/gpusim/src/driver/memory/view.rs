@@ -31,6 +31,7 @@ unsafe impl GlobalMemory for View<'_> {
             writable: true,
             atomics: true,
             whole_lines: false,
+            loses_stores: false,
         };
         let Context { handle, gpu, .. } = *self.context;
         let (memory, writable) = match &mapping.backing {
@@ -59,12 +60,14 @@ unsafe impl GlobalMemory for View<'_> {
             }
             Backing::Allocated(memory) | Backing::Imported(memory, _) => (memory, true),
         };
-        let is_near = memory.gpu == gpu || self.session.machine.links == Links::Nvlink;
+        let links = self.session.machine.links;
+        let is_near = memory.gpu == gpu || links == Links::Nvlink;
         Ok(Span {
             home: Home::Device { gpu: memory.gpu.0, position: memory.position },
             writable,
             atomics: is_near,
             whole_lines: is_near,
+            loses_stores: !is_near && links == Links::Lossy,
             ..span
         })
     }

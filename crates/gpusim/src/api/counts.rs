@@ -1,0 +1,21 @@
+//! The simulator's own two calls, between which it counts.
+
+use std::cell::RefCell;
+use std::ffi::{CString, c_char};
+
+use crate::driver::counts;
+
+#[unsafe(no_mangle)]
+extern "C" fn gpusimStartCounting() {
+    counts::start();
+}
+
+/// The report, which lasts until this thread's next call; or null if counting was not started.
+#[unsafe(no_mangle)]
+extern "C" fn gpusimStopCounting() -> *const c_char {
+    thread_local!(static REPORT: RefCell<Option<CString>> = const { RefCell::new(None) });
+    REPORT.with_borrow_mut(|report| {
+        *report = counts::stop().map(|text| CString::new(text).expect("a report has no NUL"));
+        report.as_ref().map_or(std::ptr::null(), |text| text.as_ptr())
+    })
+}

@@ -1,0 +1,250 @@
+//! What decides the speed of a GPU and can be counted without one. `--nocapture` shows the figures.
+//!
+//! Spills are held by a unit test in `src/cuda/kernels.rs`, which has ptxas's log.
+
+mod report;
+
+use super::*;
+use report::Report;
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// Shows the figures that a job printed.
+fn show(outcome: Option<Outcome>) {
+    let output = outcome.map(|outcome| outcome.output).unwrap_or_default();
+    output.lines().filter(|line| line.starts_with("counted:")).for_each(|line| println!("{line}"));
+}
+
+/// Gives one thread all the ranks, each on a GPU of its own, so that one report covers them.
+fn with_ranks(job: impl FnOnce(Job) -> Job, ranks: usize, body: impl Fn(&[Rank]) + Sync) {
+    if is_simulated() {
+        show(job(on_gpus(1).gpus(ranks).threads(true)).launch(|_| {
+            let ranks = init_all(ranks);
+            body(&ranks);
+            ranks.into_iter().for_each(Rank::destroy);
+        }));
+    }
+}
+
+/// An out-of-place sum, with both buffers at a chosen distance from the start of their allocations.
+struct Sum<'r> {
+    ranks: &'r [Rank],
+    data_type: Type,
+    bytes: usize,
+    offset: usize,
+    buffers: Vec<[Buffer; 2]>,
+}
+
+impl<'r> Sum<'r> {
+    /// Each element is zero on all ranks but one, so the sum is `total` in every type.
+    fn new(ranks: &'r [Rank], data_type: Type, bytes: usize, offset: usize) -> Self {
+        let buffers = |rank: &Rank| {
+            let is_ours = |at: usize| at / data_type.bytes() % ranks.len() == rank.index;
+            let share = (0..bytes).map(|at| if is_ours(at) { Self::total(at) } else { 0 });
+            let input: Vec<_> = std::iter::repeat_n(0, offset).chain(share).collect();
+            [input, vec![0; offset + bytes]].map(|contents| Buffer::new(&rank.device, &contents))
+        };
+        Self { ranks, data_type, bytes, offset, buffers: ranks.iter().map(buffers).collect() }
+    }
+
+    fn total(at: usize) -> u8 {
+        0x30 + (at % 13) as u8
+    }
+
+    /// Makes the call on all ranks, and checks it.
+    fn count(&self) -> Report {
+        let (count, kind) = (self.bytes / self.data_type.bytes(), self.data_type as i32);
+        let issue = |(rank, buffers): (&Rank, &[Buffer; 2])| {
+            let [send, recv] = buffers.each_ref().map(|buffer| buffer.at(self.offset));
+            ok!(ncclAllReduce(send, recv, count, kind, 0, rank.comm, rank.device.stream));
+        };
+        let report = Report::of(|| {
+            group(|| self.ranks.iter().zip(&self.buffers).for_each(issue));
+            self.ranks.iter().for_each(|rank| rank.device.synchronize());
+        });
+        let expected: Vec<_> = (0..self.bytes).map(Self::total).collect();
+        assert!(self.buffers.iter().all(|[_, recv]| recv.read()[self.offset..] == expected));
+        report
+    }
+
+    /// The first call of an algorithm also stores its steps.
+    fn count_repeated(&self) -> Report {
+        self.count();
+        self.count()
+    }
+
+    fn is_a_buffer(&self, memory: &report::Line) -> bool {
+        self.buffers.iter().flatten().any(|buffer| memory.holds(buffer.at(0)))
+    }
+
+    /// Of all bytes stored anywhere or loaded from the buffers, those that moved 16 at a time. Other
+    /// loads are left out, since they include every turn of a wait.
+    fn wide_share(&self, report: &Report) -> f64 {
+        let total = |suffix: &str| -> usize {
+            let moved = |memory: report::Line| {
+                let of = |direction: &str| memory.number(&format!("{direction}{suffix}"));
+                of("stored") + if self.is_a_buffer(&memory) { of("loaded") } else { 0 }
+            };
+            report.lines("memory").map(moved).sum()
+        };
+        assert!(total("") >= 2 * self.bytes * self.ranks.len(), "{}", report.text);
+        total("_wide") as f64 / total("") as f64
+    }
+}
+
+#[test]
+#[ignore = "a call still makes ten"]
+fn a_repeated_call_is_one_launch_and_at_most_five_cheap_driver_calls() {
+    /// None of them allocates, waits, or reaches the GPU with more than a marker.
+    const CHEAP: [&str; 8] = [
+        "cuCtxGetCurrent",
+        "cuCtxGetId",
+        "cuEventRecord",
+        "cuStreamGetCaptureInfo",
+        "cuStreamGetCtx",
+        "cuStreamGetId",
+        "cuStreamIsCapturing",
+        "cuStreamWaitEvent",
+    ];
+    if !is_simulated() {
+        return;
+    }
+    show(on_gpus(2).run(|rank| {
+        let cases = Collective::STANDARD.map(Case::new).into_iter().chain([floats(100_000)]);
+        for case in cases {
+            let call = case.prepare(rank);
+            call.issue();
+            let report = Report::of(|| call.issue());
+            call.check();
+            let times =
+                |line: report::Line| vec![line.text("name").to_owned(); line.number("times")];
+            let (launches, others): (Vec<_>, Vec<_>) =
+                report.lines("call").flat_map(times).partition(|name| name == "cuLaunchKernel");
+            let Case { collective, count, .. } = case;
+            let found = format!("{collective:?} of {count}: {launches:?} and {others:?}");
+            if rank.index == 0 {
+                println!("counted: {found}");
+            }
+            let is_cheap = |name: &String| CHEAP.iter().any(|cheap| name.starts_with(cheap));
+            assert!(launches.len() == 1 && others.len() <= 5, "{found}");
+            assert!(others.iter().all(is_cheap), "{found}");
+        }
+    }));
+}
+
+fn crossings(ranks: &[Rank], bytes: usize) -> (usize, usize) {
+    let report = Sum::new(ranks, Type::F32, bytes, 0).count_repeated();
+    let [crossings, fences, instructions] = ["crossings", "system_fences", "instructions"]
+        .map(|name| report.of_each_gpu(name).max().unwrap());
+    println!(
+        "counted: {bytes} bytes on {} ranks by {}: {crossings} crossings, {fences} system fences and \
+         {instructions} instructions a rank",
+        ranks.len(),
+        ranks[0].last_algorithm(),
+    );
+    (crossings, fences)
+}
+
+#[test]
+fn a_small_all_reduce_crosses_a_link_once_and_has_no_fence() {
+    for ranks in [2, 8] {
+        with_ranks(
+            |job| job,
+            ranks,
+            |ranks| {
+                for bytes in [8, 2 * KIB] {
+                    assert_eq!(crossings(ranks, bytes), (1, 0));
+                }
+            },
+        );
+    }
+}
+
+/// There may be more, when a rank sees a later count than the one that it waits for.
+#[test]
+fn a_ring_crosses_links_at_least_twice_for_each_other_rank() {
+    let job = |job: Job| job.env("OXCCL_ALGO", "ring").env("NCCL_PROTO", "Simple");
+    with_ranks(job, 4, |ranks| {
+        let (crossings, fences) = crossings(ranks, KIB);
+        assert!(crossings >= 6 && fences > 0);
+    });
+}
+
+#[test]
+fn a_large_all_reduce_sends_the_fewest_bytes_possible_16_at_a_time() {
+    with_ranks(
+        |job| job,
+        4,
+        |ranks| {
+            let sum = Sum::new(ranks, Type::F32, 8 * MIB, 0);
+            let report = sum.count();
+            let least = 2 * (ranks.len() - 1) * sum.bytes / ranks.len();
+            let sent: Vec<_> = (0..ranks.len()).map(|gpu| report.sent_by(gpu)).collect();
+            let (share, algorithm) = (sum.wide_share(&report), ranks[0].last_algorithm());
+            println!(
+                "counted: {algorithm} sent {sent:?} for a bound of {least}; wide share {share:.5}"
+            );
+            assert!(sent.iter().all(|sent| (least..=least + least / 50).contains(sent)));
+            assert!(share >= 0.99);
+        },
+    );
+}
+
+#[test]
+fn a_buffer_offset_by_one_element_takes_under_twice_the_instructions() {
+    with_ranks(
+        |job| job,
+        2,
+        |ranks| {
+            let mut worst = 0_f64;
+            for bytes in [16 * KIB, 512 * KIB] {
+                for data_type in [Type::F32, Type::Bf16, Type::U8] {
+                    let aligned = Sum::new(ranks, data_type, bytes, 0);
+                    let plain = aligned.count_repeated();
+                    let shifted = Sum::new(ranks, data_type, bytes, data_type.bytes()).count();
+                    let [before, after] =
+                        [&plain, &shifted].map(|it| it.of_each_gpu("instructions").sum::<usize>());
+                    let (cost, share) = (after as f64 / before as f64, aligned.wide_share(&plain));
+                    println!(
+                        "counted: {bytes} bytes of {data_type:?}: {before} instructions, {cost:.2} times \
+                     as many when offset; wide share {share:.5}"
+                    );
+                    assert!(share >= 0.99);
+                    worst = worst.max(cost);
+                }
+            }
+            assert!(worst < 2.0);
+        },
+    );
+}
+
+/// As the driver sees it, whatever the library logs.
+#[test]
+fn eight_ranks_that_run_built_ins_take_under_64_mib_each() {
+    if !is_simulated() {
+        return;
+    }
+    show(on_gpus(8).threads(true).launch(|seat| {
+        let before = free_bytes();
+        let rank = Rank::join(seat);
+        for collective in Collective::STANDARD {
+            Case::new(collective).run(&rank);
+        }
+        floats(64 * KIB).run(&rank);
+        let taken = before - free_bytes();
+        if rank.index == 0 {
+            println!("counted: {:.1} MiB of device memory", taken as f64 / MIB as f64);
+        }
+        assert!((1..64 * MIB).contains(&taken), "{taken} bytes");
+        rank.destroy();
+    }));
+}
+
+/// As `make install` ships it, with its line tables. The wheel's copy is stripped of them.
+#[test]
+fn the_library_is_under_30_mb() {
+    let bytes = built("liboxccl.so").metadata().unwrap().len();
+    println!("counted: the library has {bytes} bytes");
+    assert!(bytes < 30_000_000, "{bytes} bytes");
+}
