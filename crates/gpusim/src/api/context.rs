@@ -80,8 +80,10 @@ exports! {
     }
 
     fn cuCtxGetId(handle: Handle, id: Out<u64>) {
-        let handle = if handle == Handle::NULL { context::top().unwrap_or(handle) } else { handle };
-        id.set(driver()?.context(handle)?.id()?)
+        let driver = driver()?;
+        // A program may ask in order to learn whether it has a context, so that is no mistake.
+        let handle = if handle == Handle::NULL { context::top() } else { Some(handle) };
+        id.set(driver.context(handle.ok_or(Code::InvalidContext)?)?.id()?)
     }
 
     fn cuCtxGetDevice(device: Out<i32>) {
