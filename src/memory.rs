@@ -8,10 +8,15 @@ use parking_lot::Mutex;
 use crate::config::Settings;
 use crate::cuda::Device;
 use crate::error::{Result, fail};
+use crate::host::heap;
 
 const HOST_ALIGNMENT: usize = 4096;
+/// No message from a smaller block is worth lending.
+const SMALLEST_SHARED_BYTES: usize = 8 << 10;
 
 enum Block {
+    /// Host memory that peers can read directly.
+    Shared,
     Host(Layout),
     Gpu(Device),
 }
@@ -29,6 +34,10 @@ pub fn allocate(bytes: usize) -> Result<usize> {
 }
 
 fn allocate_on_host(bytes: usize) -> Result<(usize, Block)> {
+    // Plain memory does as well, if more slowly, where limits on files or mappings forbid this.
+    if let Some(Ok(address)) = (bytes >= SMALLEST_SHARED_BYTES).then(|| heap::allocate(bytes)) {
+        return Ok((address, Block::Shared));
+    }
     let layout = Layout::from_size_align(bytes.max(1), HOST_ALIGNMENT).ok();
     // SAFETY: the size is not zero.
     match layout.map(|layout| (unsafe { alloc(layout) } as usize, layout)) {
@@ -44,6 +53,8 @@ pub unsafe fn free(address: usize) -> Result<()> {
         fail!(InvalidArgument, "{address:#x} is not a live allocation of ncclMemAlloc");
     };
     match block {
+        // SAFETY: the caller vouches for it.
+        Block::Shared => unsafe { heap::free(address) },
         // SAFETY: `allocate` made it with this layout, and it has just left the table.
         Block::Host(layout) => unsafe { dealloc(address as *mut u8, layout) },
         // SAFETY: `allocate` made it on this device, and it has just left the table.

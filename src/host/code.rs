@@ -1,25 +1,67 @@
 //! A schedule with its links opened and numbered.
 
-use oxccl_plan::{Buffer, Chunk, Link, Operand, Schedule, Step, Wait};
+use oxccl_plan::{Block, Buffer, Chunk, Link, Operand, Schedule, Step, StepId, Wait};
 
+use super::lending::Lending;
 use super::links::Links;
+use super::straight::Straight;
 use crate::error::Result;
 
 #[derive(Clone, Copy)]
 pub enum Place {
     Local(Chunk),
-    /// A number in [`Links::receivers`] or [`Links::senders`], as the side of the step says.
+    /// The number of a receiver or of a sender in [`Links`], as the side of the step says.
     Link(u32),
     /// Likewise, among the ends of [`Links::remote`].
     Remote(u32),
 }
 
+#[derive(Clone)]
 pub struct Instruction {
     pub sources: Box<[Place]>,
     pub destinations: Box<[Place]>,
     pub count: u32,
     pub waits: Box<[Wait]>,
     pub is_remote: bool,
+}
+
+impl Instruction {
+    fn compile(step: &Step, links: &mut Links) -> Result<Self> {
+        let sources = places(&step.sources, |link| links.open_receiver(link))?;
+        let destinations = places(&step.destinations, |link| links.open_sender(link))?;
+        let is_remote = remotes_in(&sources).chain(remotes_in(&destinations)).next().is_some();
+        let (count, waits) = (step.count, step.waits[..].into());
+        Ok(Self { sources, destinations, count, waits, is_remote })
+    }
+
+    /// One that both sends and keeps a chunk becomes two, so that peers do not wait for the keeping.
+    fn split(self) -> Vec<Self> {
+        let (sent, kept): (Vec<_>, Vec<_>) =
+            self.destinations.iter().partition(|place| matches!(place, Place::Link(_)));
+        if self.is_remote
+            || sent.is_empty()
+            || kept.is_empty()
+            || !matches!(*self.sources, [Place::Local(_)])
+        {
+            return vec![self];
+        }
+        let keep = Self { destinations: kept.into(), waits: [].into(), ..self.clone() };
+        vec![Self { destinations: sent.into(), ..self }, keep]
+    }
+
+    /// The chunk of the input that it sends, if that is all that it does.
+    #[inline]
+    pub fn sent_input(&self) -> Option<Chunk> {
+        let only_sends = self.destinations.iter().all(|place| matches!(place, Place::Link(_)));
+        match *self.sources {
+            [Place::Local(chunk)]
+                if chunk.buffer == Buffer::Input && self.count == 1 && only_sends =>
+            {
+                Some(chunk)
+            }
+            _ => None,
+        }
+    }
 }
 
 pub struct Code {
@@ -29,26 +71,35 @@ pub struct Code {
     pub reads_input: bool,
     pub reads_output: bool,
     pub is_remote: bool,
+    /// Whether it receives more through shared memory than it sends, so that buffers go unused.
+    pub hoards: bool,
+    pub lending: Option<Lending>,
+    pub straight: Option<Straight>,
 }
 
 impl Code {
     pub fn compile(schedule: &Schedule, links: &mut Links) -> Result<Self> {
         let program = &schedule.program;
-        let mut compile_step = |step: &Step| {
-            let sources = places(&step.sources, |link| links.receiver(link))?;
-            let destinations = places(&step.destinations, |link| links.sender(link))?;
-            let is_remote = remotes_in(&sources).chain(remotes_in(&destinations)).next().is_some();
-            let (count, waits) = (step.count, step.waits[..].into());
-            Ok(Instruction { sources, destinations, count, waits, is_remote })
+        let mut compile_block = |block: &Block| {
+            let steps =
+                block.steps.iter().map(|step| Ok(Instruction::compile(step, links)?.split()));
+            steps.collect::<Result<Vec<_>>>()
         };
-        let blocks =
-            program.blocks.iter().map(|block| block.steps.iter().map(&mut compile_step).collect());
+        let blocks = join(program.blocks.iter().map(&mut compile_block).collect::<Result<_>>()?);
         let reads = |buffer| {
             program.steps().any(|(_, step)| step.reads().any(|chunk| chunk.buffer == buffer))
         };
-        let blocks: Vec<Vec<_>> = blocks.collect::<Result<_>>()?;
+        let messages = |side: fn(&Instruction) -> &[Place]| {
+            blocks.iter().flatten().map(|step| links_in(side(step)).count()).sum::<usize>()
+        };
         Ok(Self {
+            hoards: messages(|step| &step.sources) > messages(|step| &step.destinations),
+            straight: match &blocks[..] {
+                [block] if schedule.chunks_per_segment == 1 => Straight::of(block),
+                _ => None,
+            },
             is_remote: blocks.iter().flatten().any(|instruction| instruction.is_remote),
+            lending: Lending::of(program, blocks.iter().flatten()),
             blocks,
             chunks_per_segment: schedule.chunks_per_segment,
             scratch_chunks: program.scratch_chunks as usize,
@@ -56,6 +107,24 @@ impl Code {
             reads_output: reads(Buffer::Output),
         })
     }
+}
+
+/// Lays each block's steps end to end. A wait for a step becomes one for its last instruction.
+fn join(blocks: Vec<Vec<Vec<Instruction>>>) -> Vec<Vec<Instruction>> {
+    let ends_of = |steps: &Vec<Vec<Instruction>>| {
+        let ends = steps.iter().scan(0, |end, step| {
+            *end += step.len() as u32;
+            Some(*end)
+        });
+        ends.collect::<Vec<_>>()
+    };
+    let ends: Vec<_> = blocks.iter().map(ends_of).collect();
+    let mut blocks: Vec<_> = blocks.iter().map(|steps| steps.concat()).collect();
+    for wait in blocks.iter_mut().flatten().flat_map(|instruction| &mut instruction.waits) {
+        let StepId { block, step } = wait.on;
+        wait.on.step = ends[block as usize][step as usize] - 1;
+    }
+    blocks
 }
 
 fn places(

@@ -3,8 +3,12 @@
 use std::cell::Cell;
 use std::time::Instant;
 
+const LINE_BYTES: usize = 64;
+const SPOILED_PIECE_BYTES: usize = 4096;
 /// Below this, streaming stores cost more to finish than they save.
 const STREAM_FROM_BYTES: usize = 2048;
+/// Results this large would only push the links out of the caches.
+pub const UNCACHEABLE_BYTES: usize = 4 << 20;
 /// Copies from one probe to the next, once two probes have agreed.
 const PROBE_PERIOD: u32 = 256;
 /// Copies before the first probe, which would otherwise time page faults.
@@ -20,7 +24,15 @@ pub enum Store<'a> {
     Link(&'a Tuner),
 }
 
-/// Learns how best to write one link.
+impl Store<'_> {
+    /// For a result of `bytes` that the call neither reads nor has just read.
+    #[inline]
+    pub fn for_result(bytes: usize) -> Self {
+        if bytes >= UNCACHEABLE_BYTES { Self::Streaming } else { Self::Cached }
+    }
+}
+
+/// Learns how best to write those buffers of one link that its reader had last.
 ///
 /// An ordinary store first fetches its line from the reader's cache. Between cores that share a
 /// cache this is cheap; between those that do not, streaming through memory is twice as fast. Threads
@@ -92,6 +104,39 @@ pub unsafe fn copy(store: Store<'_>, to: *mut u8, from: *const u8, bytes: usize)
     }
 }
 
+/// Writes to every line of a buffer that has been read, and that its writer will get back.
+///
+/// AMD's cores store quickly to a line that another core has written, and several times more slowly
+/// to one that they share with it. Elsewhere this would only add traffic, and does nothing.
+///
+/// # Safety
+/// The range is valid, and its content is no longer needed.
+#[inline]
+pub unsafe fn spoil(buffer: *mut u8, bytes: usize) {
+    if bytes >= STREAM_FROM_BYTES && arch::dislikes_shared_lines() {
+        // SAFETY: the offsets are within the range.
+        (0..bytes).step_by(LINE_BYTES).for_each(|at| unsafe { buffer.add(at).write_volatile(0) });
+    }
+}
+
+/// A [`copy`] that spoils its source, each piece while it is still in the first-level cache.
+///
+/// # Safety
+/// As for both, with ranges that are apart.
+pub unsafe fn copy_and_spoil(store: Store<'_>, to: *mut u8, from: *mut u8, bytes: usize) {
+    let mut done = 0;
+    while done < bytes {
+        // Pieces end with a line of the destination, which is then streamed whole.
+        let piece = (SPOILED_PIECE_BYTES - (to.addr() + done) % LINE_BYTES).min(bytes - done);
+        // SAFETY: the piece is within both ranges.
+        unsafe {
+            copy(store, to.add(done), from.add(done), piece);
+            spoil(from.add(done), piece);
+        }
+        done += piece;
+    }
+}
+
 /// Orders copies of up to `bytes` each before later stores, such as the one that announces them.
 #[inline]
 pub fn finish(bytes: usize) {
@@ -106,8 +151,19 @@ pub use arch::prefetch_for_write;
 mod arch {
     use std::arch::asm;
     use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_mfence, _mm_sfence, _mm_stream_si128};
+    use std::sync::LazyLock;
 
-    const LINE_BYTES: usize = 64;
+    use super::LINE_BYTES;
+
+    pub fn dislikes_shared_lines() -> bool {
+        static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
+            #[allow(unused_unsafe, reason = "older compilers ask for it")]
+            // SAFETY: every x86-64 processor has the instruction.
+            let vendor = unsafe { std::arch::x86_64::__cpuid(0) }.ebx;
+            vendor.to_le_bytes() == *b"Auth"
+        });
+        *IS_AMD
+    }
 
     /// `bytes` is at least a line.
     pub unsafe fn stream(to: *mut u8, from: *const u8, bytes: usize) {
@@ -151,6 +207,10 @@ mod arch {
     pub unsafe fn stream(to: *mut u8, from: *const u8, bytes: usize) {
         // SAFETY: the caller vouches for the ranges.
         unsafe { to.copy_from_nonoverlapping(from, bytes) }
+    }
+
+    pub fn dislikes_shared_lines() -> bool {
+        false
     }
 
     pub fn order_streamed_stores() {}

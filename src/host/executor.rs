@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ops::DerefMut;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use oxccl_plan::Capacity;
@@ -13,15 +13,18 @@ use super::Progress;
 use super::code::Code;
 use super::link::Layout;
 use super::links::Links;
+use super::loans::Lendable;
 use super::region::Region;
 use super::remote::Remote;
 use super::run::{Cursor, Run};
+use super::straight::Straight;
 use super::transfer::Transfers;
 use super::views::copy_locally;
 use super::wait::Backoff;
+use super::watch::Watch;
 use crate::config::Settings;
-use crate::control::{Mailbox, Peers};
-use crate::error::{Error, Result, catch, fail};
+use crate::control::Peers;
+use crate::error::{Error, Result, catch};
 use crate::launch::{Batch, Launch, fingerprint};
 use crate::transport::Network;
 
@@ -39,45 +42,9 @@ pub struct Executor {
     codes: Vec<Option<Code>>,
     scratch: Vec<CacheLine>,
     cursors: Vec<Cursor>,
+    /// The input of the launch last prepared, if it may be lent.
+    lendable: Option<Lendable>,
     watch: Watch,
-}
-
-/// How a rank waits, and what ends a wait.
-struct Watch {
-    /// Whether there are more ranks than cores for them.
-    crowded: bool,
-    /// To the other hosts, if there are network links.
-    mailbox: Option<Mailbox>,
-    aborted: Arc<AtomicBool>,
-    timeout: Option<Duration>,
-}
-
-impl Watch {
-    #[inline]
-    fn backoff(&self) -> Backoff {
-        Backoff::new(self.crowded, self.mailbox.is_some())
-    }
-
-    fn check_abort(&self) -> Result<()> {
-        // Relaxed: the flag is the whole message.
-        if self.aborted.load(Ordering::Relaxed) {
-            fail!(InvalidUsage, "the communicator was aborted during the call");
-        }
-        Ok(())
-    }
-
-    #[cold]
-    fn check(&self, region: &Region, stalled: Duration) -> Result<()> {
-        self.check_abort()?;
-        crate::interrupt::poll(stalled)?;
-        if let Some(rank) = region.failed_rank() {
-            fail!(Remote, "a call failed on rank {rank}, so this one cannot finish");
-        }
-        if let Some(timeout) = self.timeout.filter(|&timeout| stalled >= timeout) {
-            fail!(Timeout, "the call made no progress for {timeout:?} (OXCCL_TIMEOUT)");
-        }
-        Ok(())
-    }
 }
 
 impl Executor {
@@ -89,13 +56,21 @@ impl Executor {
     ) -> Result<Self> {
         let apart = settings.shared_memory_disabled;
         let uses_network = peers.hosts().count() > 1 || (apart && peers.ranks() > 1);
-        let layout = Layout::new(settings.buffer_bytes, uses_network);
+        let layout = Layout::new(settings.buffer_bytes, peers.ranks(), uses_network);
         let region = Region::share(peers, layout, apart)?;
         let remote = uses_network.then(|| Remote::open(peers, settings, layout.message_bytes));
         let links = Links::new(region, remote.transpose()?);
-        let (crowded, mailbox) = (is_crowded(peers)?, uses_network.then(|| peers.mailbox()));
-        let watch = Watch { crowded, mailbox, aborted, timeout: settings.timeout };
-        Ok(Self { links, layout, codes: vec![], scratch: vec![], cursors: vec![], watch })
+        let watch =
+            Watch { crowded: is_crowded(peers)?, uses_network, aborted, timeout: settings.timeout };
+        Ok(Self {
+            links,
+            layout,
+            codes: vec![],
+            scratch: vec![],
+            cursors: vec![],
+            lendable: None,
+            watch,
+        })
     }
 
     pub fn network(&self) -> Option<&Network> {
@@ -108,13 +83,9 @@ impl Executor {
 
     /// Returns once nothing that this rank has sent depends on its host any more.
     pub fn drain(&mut self) -> Result<()> {
-        let (mut backoff, region) = (self.watch.backoff(), self.links.region());
-        while self.network().is_some() && self.links.remote().lingers() {
-            if let Some(stalled) = backoff.pause(region.doorbell()) {
-                self.watch.check(region, stalled)?;
-            }
-        }
-        Ok(())
+        self.watch.until(&mut self.links, |links| {
+            Ok(links.network().is_none() || !links.remote().lingers())
+        })
     }
 
     /// Runs a lone collective, which is spared the bookkeeping of a group.
@@ -130,53 +101,59 @@ impl Executor {
     #[inline]
     unsafe fn run_in_turn(&mut self, launches: &[Launch]) -> Result<()> {
         for launch in launches {
-            self.prepare(launch)?;
-            let Self { links, codes, scratch, cursors, watch, .. } = self;
-            // SAFETY: the launch is prepared, and the caller vouches for its addresses.
-            let run = unsafe { resume(codes, scratch, launch) };
-            let mut backoff = watch.backoff();
-            loop {
-                let progress = run.advance(cursors, links)?.and(links.drive()?);
-                if progress.finished {
-                    break;
-                } else if progress.moved {
-                    backoff = watch.backoff();
-                } else if let Some(stalled) = backoff.pause(links.region().doorbell()) {
-                    watch.check(links.region(), stalled)?;
+            // SAFETY: the code is the launch's, and the caller vouches for its addresses.
+            unsafe {
+                match self.codes.get(launch.routine.id) {
+                    Some(Some(Code { straight: Some(straight), .. }))
+                        if Straight::suits(launch) =>
+                    {
+                        straight.run(launch, &mut self.links, &self.watch)?;
+                    }
+                    _ => self.run_generally(launch)?,
                 }
             }
         }
         Ok(())
     }
 
+    #[inline(never)]
+    unsafe fn run_generally(&mut self, launch: &Launch) -> Result<()> {
+        self.prepare(launch)?;
+        let Self { links, codes, scratch, cursors, lendable, watch, .. } = self;
+        // SAFETY: the launch is prepared, and the caller vouches for its addresses.
+        let run = unsafe { resume(codes, scratch, lendable, launch) };
+        let mut backoff = watch.backoff();
+        loop {
+            match run.advance(cursors, links)?.and(links.drive()?) {
+                Progress { finished: true, .. } => return Ok(()),
+                Progress { moved: true, .. } => backoff = watch.backoff(),
+                _ => watch.pause(&mut backoff, links)?,
+            }
+        }
+    }
+
     /// If `work` fails in any way, the links are out of step, and the other ranks must stop waiting.
     #[inline]
     fn or_abandon<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        catch(|| work(self)).inspect_err(|error| self.abandon(error))
-    }
-
-    #[cold]
-    fn abandon(&self, error: &Error) {
-        self.links.region().record_failure();
-        // An abort is local. A rank that was stopped by another's failure also counts as aborted.
-        if let (Some(mailbox), Ok(())) = (&self.watch.mailbox, self.watch.check_abort()) {
-            mailbox.fail(error.clone());
-        }
+        catch(|| work(self)).inspect_err(|_| self.links.region().record_failure())
     }
 
     /// Compiles the launch if it is new, makes room for its scratch and puts it at its start.
     #[inline]
     fn prepare(&mut self, launch: &Launch) -> Result<()> {
+        let crowded = self.watch.crowded;
         let code = match self.codes.get(launch.routine.id) {
             Some(Some(code)) => code,
             _ => self.compile(launch)?,
         };
+        let lendable = code.lending.as_ref().and_then(|lending| lending.locate(launch, crowded));
         let (blocks, scratch_bytes) =
             (code.blocks.len(), code.scratch_chunks * launch.geometry.slice_bytes);
         let lines = scratch_bytes.div_ceil(size_of::<CacheLine>());
         if lines > self.scratch.len() {
             self.scratch.resize(lines, CacheLine([0; _]));
         }
+        self.lendable = lendable;
         self.cursors.clear();
         self.cursors.resize(blocks, Cursor::default());
         Ok(())
@@ -191,8 +168,8 @@ impl Executor {
 }
 
 /// What a communicator with `NCCL_BUFFSIZE` set to `buffer_bytes` can run.
-pub fn capacity_for(buffer_bytes: Option<usize>, uses_network: bool) -> Capacity {
-    capacity(Layout::new(buffer_bytes, uses_network))
+pub fn capacity_for(buffer_bytes: Option<usize>, ranks: u32, uses_network: bool) -> Capacity {
+    capacity(Layout::new(buffer_bytes, ranks, uses_network))
 }
 
 fn capacity(layout: Layout) -> Capacity {
@@ -216,11 +193,12 @@ fn is_crowded(peers: &mut Peers) -> Result<bool> {
 unsafe fn resume<'a>(
     codes: &'a [Option<Code>],
     scratch: &'a mut [CacheLine],
+    lendable: &'a Option<Lendable>,
     launch: &'a Launch,
 ) -> Run<'a> {
     let code = codes[launch.routine.id].as_ref().expect("the launch was prepared");
     // SAFETY: preparing sized the scratch, and the caller vouches for the rest.
-    unsafe { Run::new(code, launch, scratch.as_mut_ptr().cast()) }
+    unsafe { Run::new(code, launch, scratch.as_mut_ptr().cast(), lendable.as_ref()) }
 }
 
 /// One communicator's unfinished share of a group.
@@ -236,10 +214,9 @@ impl<'a> Task<'a> {
     unsafe fn new(executor: &mut Executor, batch: &'a Batch) -> Result<Self> {
         // SAFETY: the caller vouches for the views.
         batch.copies.iter().for_each(|copy| unsafe { copy_locally(copy) });
-        let message_bytes = executor.layout.message_bytes;
         // SAFETY: the caller vouches for the addresses.
         let transfers =
-            unsafe { Transfers::new(&batch.transfers, &mut executor.links, message_bytes)? };
+            unsafe { Transfers::new(&batch.transfers, &mut executor.links, executor.layout)? };
         batch.launches.first().map_or(Ok(()), |launch| executor.prepare(launch))?;
         Ok(Self { launches: &batch.launches, transfers })
     }
@@ -249,9 +226,10 @@ impl<'a> Task<'a> {
         executor.watch.check_abort()?;
         let mut progress = self.transfers.advance(&mut executor.links)?;
         while let [launch, later @ ..] = self.launches {
-            let Executor { links, codes, scratch, cursors, .. } = executor;
+            let Executor { links, codes, scratch, cursors, lendable, .. } = executor;
             // SAFETY: the first launch is prepared, and `new` was promised valid addresses.
-            let own = unsafe { resume(codes, scratch, launch) }.advance(cursors, links)?;
+            let own =
+                unsafe { resume(codes, scratch, lendable, launch) }.advance(cursors, links)?;
             progress = progress.and(own);
             if !own.finished {
                 break;
@@ -261,7 +239,7 @@ impl<'a> Task<'a> {
         }
         let progress = progress.and(executor.links.drive()?);
         if let Some(stalled) = stalled.filter(|_| !progress.moved && !progress.finished) {
-            executor.watch.check(executor.links.region(), stalled)?;
+            executor.watch.check(&executor.links, stalled)?;
         }
         Ok(progress)
     }
@@ -279,8 +257,7 @@ pub unsafe fn run_group<Tag: Copy>(
     mut on_failure: impl FnMut(Tag, Error),
 ) {
     let crowded = group.iter().any(|(_, executor, _)| executor.watch.crowded);
-    let deaf =
-        group.len() > 1 || group.iter().any(|(_, executor, _)| executor.watch.mailbox.is_some());
+    let deaf = group.len() > 1 || group.iter().any(|(_, executor, _)| executor.watch.uses_network);
     let mut tasks = Vec::new();
     for (tag, mut executor, batch) in group {
         // SAFETY: the caller vouches for the addresses.
@@ -303,7 +280,9 @@ pub unsafe fn run_group<Tag: Copy>(
             !progress.finished
         });
         stalled = match tasks.first() {
-            Some((_, executor, _)) if !moved => backoff.pause(executor.links.region().doorbell()),
+            Some((_, executor, _)) if !moved => {
+                backoff.pause(|| executor.links.region().doorbell())
+            }
             _ => {
                 backoff = Backoff::new(crowded, deaf);
                 None

@@ -2,38 +2,40 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::hash::Hash;
 use std::ops::{Index, IndexMut};
 
 use oxccl_plan::Link;
 
 use super::Progress;
 use super::code::Place;
-use super::link::{Receiver, Sender};
+use super::link::{Receiver, Sender, Spares, is_long};
+use super::loans::Borrowed;
 use super::region::Region;
 use super::remote::Remote;
-use crate::error::Result;
+use crate::error::{Result, fail};
 use crate::launch::mismatch;
 use crate::transport::Network;
 
 /// Ends of one kind, numbered as they are opened.
-pub struct Numbered<T> {
+pub struct Numbered<T, Key = Link> {
     ends: Vec<T>,
-    numbers: HashMap<Link, u32>,
+    numbers: HashMap<Key, u32>,
 }
 
-impl<T> Default for Numbered<T> {
+impl<T, Key> Default for Numbered<T, Key> {
     fn default() -> Self {
         Self { ends: Vec::new(), numbers: HashMap::new() }
     }
 }
 
-impl<T> Numbered<T> {
+impl<T, Key: Eq + Hash> Numbered<T, Key> {
     pub fn iter(&self) -> impl Iterator<Item = &T> {
         self.ends.iter()
     }
 
-    pub fn find_or_open(&mut self, link: Link, open: impl FnOnce() -> Result<T>) -> Result<u32> {
-        match self.numbers.entry(link) {
+    pub fn find_or_open(&mut self, key: Key, open: impl FnOnce() -> Result<T>) -> Result<u32> {
+        match self.numbers.entry(key) {
             Entry::Occupied(known) => Ok(*known.get()),
             Entry::Vacant(unknown) => {
                 self.ends.push(open()?);
@@ -43,7 +45,7 @@ impl<T> Numbered<T> {
     }
 }
 
-impl<T> Index<u32> for Numbered<T> {
+impl<T, Key> Index<u32> for Numbered<T, Key> {
     type Output = T;
 
     #[inline]
@@ -52,16 +54,22 @@ impl<T> Index<u32> for Numbered<T> {
     }
 }
 
-impl<T> IndexMut<u32> for Numbered<T> {
+impl<T, Key> IndexMut<u32> for Numbered<T, Key> {
     #[inline]
     fn index_mut(&mut self, number: u32) -> &mut T {
         &mut self.ends[number as usize]
     }
 }
 
+/// An end in shared memory, with the number of its channel's spares.
+type Local<End> = Numbered<(End, u32)>;
+
 pub struct Links {
-    pub senders: Numbered<Sender>,
-    pub receivers: Numbered<Receiver>,
+    senders: Local<Sender>,
+    receivers: Local<Receiver>,
+    /// By channel.
+    spares: Numbered<Spares, u32>,
+    borrowed: Borrowed,
     region: Region,
     /// Present unless all ranks are in the region.
     remote: Option<Box<Remote>>,
@@ -69,8 +77,8 @@ pub struct Links {
 
 impl Links {
     pub fn new(region: Region, remote: Option<Remote>) -> Self {
-        let (senders, receivers) = Default::default();
-        Self { senders, receivers, region, remote: remote.map(Box::new) }
+        let (senders, receivers, spares, borrowed) = Default::default();
+        Self { senders, receivers, spares, borrowed, region, remote: remote.map(Box::new) }
     }
 
     pub fn network(&self) -> Option<&Network> {
@@ -89,32 +97,85 @@ impl Links {
         self.remote.as_mut().expect("a rank is outside the region")
     }
 
-    pub fn sender(&mut self, link: Link) -> Result<Place> {
+    pub fn open_sender(&mut self, link: Link) -> Result<Place> {
         let Some(seat) = self.region.seat_of(link.peer) else {
             return self.remote_mut().open_sender(link).map(Place::Remote);
         };
+        let spares = self.spares.find_or_open(link.channel, || Ok(self.region.spares()))?;
         // SAFETY: each end is opened once, and the ends are dropped with the region.
-        let open = || unsafe { self.region.open_sender(seat, link.channel) };
+        let open = || Ok((unsafe { self.region.open_sender(seat, link.channel) }?, spares));
         self.senders.find_or_open(link, open).map(Place::Link)
     }
 
-    pub fn receiver(&mut self, link: Link) -> Result<Place> {
+    pub fn open_receiver(&mut self, link: Link) -> Result<Place> {
         let Some(seat) = self.region.seat_of(link.peer) else {
             return self.remote_mut().open_receiver(link).map(Place::Remote);
         };
+        let spares = self.spares.find_or_open(link.channel, || Ok(self.region.spares()))?;
         // SAFETY: as above.
-        let open = || unsafe { self.region.open_receiver(seat, link.channel) };
+        let open = || Ok((unsafe { self.region.open_receiver(seat, link.channel) }?, spares));
         self.receivers.find_or_open(link, open).map(Place::Link)
+    }
+
+    #[inline]
+    pub fn sender(&self, number: u32) -> &Sender {
+        &self.senders[number].0
+    }
+
+    #[inline]
+    pub fn sender_mut(&mut self, number: u32) -> &mut Sender {
+        &mut self.senders[number].0
+    }
+
+    /// Gets a sender that has room ready for a message of `bytes`.
+    #[inline]
+    pub fn claim(&mut self, sender: u32, bytes: usize) -> &mut Sender {
+        let (sender, spares) = &mut self.senders[sender];
+        if is_long(bytes) {
+            sender.claim(bytes, &mut self.spares[*spares]);
+        }
+        sender
     }
 
     /// Whether the receiver has a message. One that belongs to a different call is an error.
     #[inline]
     pub fn has_message(&self, receiver: u32, fingerprint: u32) -> Result<bool> {
-        let receiver = &self.receivers[receiver];
+        let (receiver, _) = &self.receivers[receiver];
         match receiver.poll() {
             Some(found) if found != fingerprint => Err(mismatch(receiver.peer)),
             found => Ok(found.is_some()),
         }
+    }
+
+    /// Where the message of `bytes` that has arrived lies.
+    #[inline]
+    pub fn message(&self, receiver: u32, bytes: usize) -> *const u8 {
+        self.receivers[receiver].0.message(bytes, &self.borrowed)
+    }
+
+    /// Whether that is in a buffer, which the reader may [spoil](super::copy::spoil).
+    pub fn is_buffered(&self, receiver: u32, bytes: usize) -> bool {
+        is_long(bytes) && !self.receivers[receiver].0.is_loan(bytes)
+    }
+
+    /// For a message that has been read. A lender whose call fails goes back to its program, which
+    /// may change the bytes, so nothing made from them may be passed on before this.
+    #[inline]
+    pub fn check_intact(&self, receiver: u32, bytes: usize) -> Result<()> {
+        if self.receivers[receiver].0.is_loan(bytes) { self.check_peers() } else { Ok(()) }
+    }
+
+    pub fn check_peers(&self) -> Result<()> {
+        if let Some(rank) = self.region.failed_rank() {
+            fail!(Remote, "a call failed on rank {rank}, so this one cannot finish");
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn release(&mut self, receiver: u32, bytes: usize) {
+        let (receiver, spares) = &mut self.receivers[receiver];
+        receiver.release(bytes, &mut self.spares[*spares], &mut self.borrowed);
     }
 
     /// See [`Remote::drive`].

@@ -7,17 +7,23 @@ mod code;
 mod copy;
 mod executor;
 mod fold;
+mod lending;
 mod link;
 mod links;
+mod loans;
+mod mapping;
 pub mod reduce;
 mod region;
 mod remote;
 mod run;
+mod straight;
 mod transfer;
 mod views;
 mod wait;
+mod watch;
 
 pub use executor::{Executor, capacity_for, run_group};
+pub(crate) use loans::heap;
 
 /// What came of one attempt to advance some work.
 #[derive(Clone, Copy)]

@@ -2,74 +2,29 @@
 //!
 //! It is one sparse, nameless file: a header, then for each channel a *plane* with a link for every
 //! ordered pair of ranks. Places are fixed, so either end of a link can start using it without
-//! asking the other, and only pages that carry data take memory.
+//! asking the other, and only pages that carry data take memory. The link from a rank to
+//! itself provides its spare buffers.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering, fence};
 
 use oxccl_plan::MAX_CHANNELS;
-use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
-use rustix::io::retry_on_intr;
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
+use rustix::mm::ProtFlags;
 
-use rustix::process::{Resource, getrlimit};
-
-use super::link::{Layout, Receiver, Sender};
+use super::link::{Berth, Layout, Plane, Receiver, Sender, Spares};
+use super::mapping::{MAP_ALIGNMENT, Mapping, back, create_file, punch};
 use super::wait::Doorbell;
 use crate::control::Peers;
-use crate::error::{OrSystem, Result, fail};
+use crate::error::Result;
 
-/// The largest page size that Linux uses for base pages.
-const MAP_ALIGNMENT: usize = 64 << 10;
 /// The channel of sends and receives, after all that a plan may use.
 pub const TRANSFER_CHANNEL: u32 = MAX_CHANNELS;
 
-struct Mapping {
-    start: NonNull<u8>,
-    bytes: usize,
-}
-
-// SAFETY: a mapping belongs to the process, not to the thread that made it.
-unsafe impl Send for Mapping {}
-
-impl Mapping {
-    /// Grows the file to cover the range, if no other rank has.
-    fn new(file: &OwnedFd, offset: usize, bytes: usize) -> Result<Self> {
-        let end = (offset + bytes) as u64;
-        // Growing past the limit would raise SIGXFSZ.
-        if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < end) {
-            fail!(
-                System,
-                "shared memory needs a sparse file of {end} bytes, but `ulimit -f` allows {limit}"
-            );
-        }
-        // Unlike truncating, this cannot undo what another rank grew meanwhile.
-        retry_on_intr(|| fallocate(file, FallocateFlags::empty(), end - 1, 1))
-            .or_cannot("grow shared memory")?;
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new mapping at an address of the kernel's choice disturbs no other memory.
-        let start = unsafe {
-            mmap(std::ptr::null_mut(), bytes, access, MapFlags::SHARED, file, offset as u64)
-        };
-        let start = start.or_cannot(format_args!("map {bytes} bytes of shared address space"))?;
-        // SAFETY: the range was just mapped. A core dump would otherwise fill in the sparse file.
-        let _ = unsafe { madvise(start, bytes, Advice::LinuxDontDump) };
-        Ok(Self { start: NonNull::new(start.cast()).expect("mmap succeeded"), bytes })
-    }
-
-    fn at(&self, offset: usize) -> NonNull<u8> {
-        assert!(offset < self.bytes);
-        // SAFETY: the offset is within the mapping.
-        unsafe { self.start.add(offset) }
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: the region's links, which point here, are dropped along with it.
-        let _ = unsafe { munmap(self.start.as_ptr().cast(), self.bytes) };
-    }
+/// Grows the file to cover the range, if no other rank has.
+fn map(file: &OwnedFd, offset: usize, bytes: usize) -> Result<Mapping> {
+    back(file, offset + bytes - 1, 1)?;
+    Ok(Mapping::new(file, offset, bytes, ProtFlags::READ | ProtFlags::WRITE)?.left_out_of_dumps())
 }
 
 #[repr(C)]
@@ -101,12 +56,11 @@ impl Region {
         let (seat, seats) = (ranks.partition_point(|&other| other < rank), ranks.len());
         let header_bytes = ((seats + 1) * size_of::<Doorbell>()).next_multiple_of(MAP_ALIGNMENT);
         let plane_bytes = (seats * seats * layout.bytes()).next_multiple_of(MAP_ALIGNMENT);
-        let create = || memfd_create("oxccl", MemfdFlags::CLOEXEC);
-        let file = match (seat == 0).then(create).transpose().or_cannot("create shared memory")? {
+        let file = match (seat == 0).then(|| create_file("oxccl")).transpose()? {
             Some(own) if apart => own,
             created => peers.share_fd(created.as_ref().map(AsFd::as_fd))?,
         };
-        let header = Mapping::new(&file, 0, header_bytes)?;
+        let header = map(&file, 0, header_bytes)?;
         let planes = (0..=TRANSFER_CHANNEL).map(|_| None).collect();
         Ok(Self { file, ranks, seat, layout, header, plane_bytes, planes })
     }
@@ -125,9 +79,14 @@ impl Region {
         // Relaxed: the word is the whole message.
         let (word, rank) = (&self.roll().failed, self.ranks[self.seat]);
         let _ = word.compare_exchange(0, rank + 1, Ordering::Relaxed, Ordering::Relaxed);
+        // Release: the word precedes whatever the program now does to buffers that are still lent.
+        fence(Ordering::Release);
     }
 
+    /// If there is none, all loans read so far were intact.
     pub fn failed_rank(&self) -> Option<u32> {
+        // Acquire: our loads from a loan precede that of the word.
+        fence(Ordering::Acquire);
         // Relaxed: as above.
         self.roll().failed.load(Ordering::Relaxed).checked_sub(1)
     }
@@ -137,32 +96,43 @@ impl Region {
     /// # Safety
     /// Each end is opened at most once, and is not used after the region is dropped.
     pub unsafe fn open_sender(&mut self, peer: usize, channel: u32) -> Result<Sender> {
-        let start = self.link(self.seat, peer, channel)?;
+        let berth = self.berth(self.link(self.seat, peer), peer, channel)?;
         // SAFETY: the memory is this link's alone, and the caller vouches for the rest.
-        Ok(unsafe { Sender::new(start, self.layout, self.doorbell_of(peer)) })
+        Ok(unsafe { Sender::new(berth) })
     }
 
     /// # Safety
     /// As for [`Self::open_sender`].
     pub unsafe fn open_receiver(&mut self, peer: usize, channel: u32) -> Result<Receiver> {
-        let start = self.link(peer, self.seat, channel)?;
+        let berth = self.berth(self.link(peer, self.seat), peer, channel)?;
         // SAFETY: the memory is this link's alone, and the caller vouches for the rest.
-        Ok(unsafe { Receiver::new(start, self.layout, self.doorbell_of(peer), self.ranks[peer]) })
+        Ok(unsafe { Receiver::new(berth, self.ranks[peer]) })
     }
 
-    fn link(&mut self, from: usize, to: usize, channel: u32) -> Result<NonNull<u8>> {
-        let seats = self.ranks.len();
-        assert!(from < seats && to < seats);
-        let plane = match &mut self.planes[channel as usize] {
-            Some(plane) => plane,
+    /// What this rank starts with, in any one plane.
+    pub fn spares(&self) -> Spares {
+        Spares::new(self.link(self.seat, self.seat))
+    }
+
+    fn link(&self, from: usize, to: usize) -> u32 {
+        (to * self.ranks.len() + from) as u32
+    }
+
+    fn berth(&mut self, link: u32, peer: usize, channel: u32) -> Result<Berth> {
+        assert!(peer < self.ranks.len() && peer != self.seat);
+        let mapping = match &mut self.planes[channel as usize] {
+            Some(mapping) => mapping,
             unmapped => {
                 // Transfers come first, so that the file is only as long as plans make it.
                 let plane = (channel + 1) % (TRANSFER_CHANNEL + 1);
-                let offset = self.header.bytes + plane as usize * self.plane_bytes;
-                unmapped.insert(Mapping::new(&self.file, offset, self.plane_bytes)?)
+                let offset = self.header.bytes() + plane as usize * self.plane_bytes;
+                unmapped.insert(map(&self.file, offset, self.plane_bytes)?)
             }
         };
-        Ok(plane.at((to * seats + from) * self.layout.bytes()))
+        // SAFETY: the mapping has a link for each pair, and the ends are dropped with the region.
+        let plane =
+            unsafe { Plane::new(mapping.at(0), self.ranks.len().pow(2) as u32, self.layout) };
+        Ok(Berth { plane, link, other_end: self.doorbell_of(peer) })
     }
 
     fn doorbell_of(&self, seat: usize) -> NonNull<Doorbell> {
@@ -180,8 +150,7 @@ impl Drop for Region {
     fn drop(&mut self) {
         // AcqRel: every rank's last use of its links precedes the freeing.
         if self.roll().departed.fetch_add(1, Ordering::AcqRel) as usize + 1 == self.ranks.len() {
-            let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            let _ = fallocate(&self.file, hole, 0, i64::MAX.cast_unsigned());
+            punch(&self.file, 0, isize::MAX.cast_unsigned());
         }
     }
 }

@@ -7,15 +7,13 @@ use oxccl_plan::{Buffer, Chunk, MAX_OPERANDS, Wait};
 
 use super::Progress;
 use super::code::{Code, Instruction, Place, links_in, remotes_in};
-use super::copy::Store;
+use super::copy::{Store, copy_and_spoil, finish, spoil};
 use super::fold::{Destination, Folder, Source};
 use super::links::Links;
+use super::loans::Lendable;
 use super::remote::Remote;
 use crate::error::Result;
 use crate::launch::Launch;
-
-/// Results this large would only push the links out of the caches.
-const UNCACHEABLE_RESULT_BYTES: usize = 4 << 20;
 
 /// The next step of a block.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,6 +31,8 @@ pub struct Run<'a> {
     folder: Folder,
     passes: usize,
     output_store: Store<'static>,
+    /// The input, if it may be lent.
+    lendable: Option<&'a Lendable>,
 }
 
 impl<'a> Run<'a> {
@@ -40,11 +40,15 @@ impl<'a> Run<'a> {
     /// `code` is the launch's schedule. While the run lives, the launch's addresses and `scratch`
     /// are valid for every chunk that it names.
     #[inline]
-    pub unsafe fn new(code: &'a Code, launch: &'a Launch, scratch: *mut u8) -> Self {
+    pub unsafe fn new(
+        code: &'a Code,
+        launch: &'a Launch,
+        scratch: *mut u8,
+        lendable: Option<&'a Lendable>,
+    ) -> Self {
         // In place, the lines that a result overwrites have just been read into the cache.
-        let streams = launch.geometry.segment_stride >= UNCACHEABLE_RESULT_BYTES
-            && !code.reads_output
-            && (launch.input != launch.output || !code.reads_input);
+        let is_cached = code.reads_output || (launch.input == launch.output && code.reads_input);
+        let result_bytes = if is_cached { 0 } else { launch.geometry.segment_stride };
         Self {
             code,
             launch,
@@ -52,7 +56,8 @@ impl<'a> Run<'a> {
             // SAFETY: a scalar's address is one of the launch's.
             folder: unsafe { Folder::new(launch.arithmetic) },
             passes: launch.geometry.passes(),
-            output_store: if streams { Store::Streaming } else { Store::Cached },
+            output_store: Store::for_result(result_bytes),
+            lendable,
         }
     }
 
@@ -90,6 +95,11 @@ impl<'a> Run<'a> {
             }
             cursors[number] = cursor;
         }
+        if let (true, Some(_), Some(lending)) =
+            (progress.finished, self.lendable, &self.code.lending)
+        {
+            progress.finished = !lending.has_loans_out(links);
+        }
         Ok(progress)
     }
 
@@ -100,8 +110,8 @@ impl<'a> Run<'a> {
         match (sources.len(), destinations.len(), count) {
             _ if instruction.is_remote => self.attempt_remote(instruction, pass, links),
             (0, ..) => Ok(true),
+            (1, ..) if self.lendable.is_some() => self.attempt_lending(instruction, pass, links),
             (1, 1, 1) => self.attempt(&sources[..1], &destinations[..1], 1, pass, links),
-            (1, 2, 1) => self.attempt(&sources[..1], &destinations[..2], 1, pass, links),
             (2, 1, 1) => self.attempt(&sources[..2], &destinations[..1], 1, pass, links),
             _ => self.attempt(sources, destinations, *count, pass, links),
         }
@@ -119,9 +129,32 @@ impl<'a> Run<'a> {
     ) -> Result<bool> {
         let is_ready = self.is_ready(from, to, links)?;
         if is_ready {
-            self.execute(from, to, count, pass, links);
+            self.execute(from, to, count, pass, links)?;
         }
         Ok(is_ready)
+    }
+
+    /// The same, but a chunk of the input is lent to those peers that can reach it.
+    #[inline(never)]
+    fn attempt_lending(&self, step: &Instruction, pass: usize, links: &mut Links) -> Result<bool> {
+        let Instruction { sources: from, destinations: to, count, .. } = step;
+        if !self.is_ready(from, to, links)? {
+            return Ok(false);
+        }
+        let mut copied: ArrayVec<_, MAX_OPERANDS> = to.iter().copied().collect();
+        if let (Some(chunk), Some(input)) = (step.sent_input(), self.lendable) {
+            let (start, bytes) = (self.address(chunk, pass), self.launch.geometry.pass_bytes(pass));
+            copied.retain(|place| match *place {
+                Place::Link(sender) => !links.sender_mut(sender).lend(
+                    input,
+                    start.addr(),
+                    bytes,
+                    self.launch.fingerprint,
+                ),
+                _ => true,
+            });
+        }
+        self.execute(from, &copied, *count, pass, links).map(|()| true)
     }
 
     /// The same for a step with network links. A net copies anyway, so where a message is also in
@@ -169,10 +202,10 @@ impl<'a> Run<'a> {
         let written: ArrayVec<_, MAX_OPERANDS> = written.copied().collect();
         if unchanged.is_some() || remotes_in(to).next().is_none() {
             send(links.remote_mut(), unchanged)?;
-            self.execute(from, &written, *count, pass, links);
+            self.execute(from, &written, *count, pass, links)?;
         } else {
             Self { output_store: Store::Cached, ..*self }
-                .execute(from, &written, *count, pass, links);
+                .execute(from, &written, *count, pass, links)?;
             send(links.remote_mut(), result.map(<*mut u8>::cast_const))?;
         }
         remotes_in(from).try_for_each(|receiver| links.remote_mut().release(receiver))?;
@@ -187,14 +220,22 @@ impl<'a> Run<'a> {
                 return Ok(false);
             }
         }
-        Ok(links_in(to).all(|sender| links.senders[sender].has_room()))
+        Ok(links_in(to).all(|sender| links.sender_mut(sender).has_room()))
     }
 
     /// Does a ready step's arithmetic, and hands over its slots in shared memory.
     #[inline(always)]
-    fn execute(&self, from: &[Place], to: &[Place], count: u32, pass: usize, links: &mut Links) {
+    fn execute(
+        &self,
+        from: &[Place],
+        to: &[Place],
+        count: u32,
+        pass: usize,
+        links: &mut Links,
+    ) -> Result<()> {
         let bytes = self.launch.geometry.pass_bytes(pass);
         let message_bytes = bytes * count as usize;
+        links_in(to).for_each(|sender| _ = links.claim(sender, message_bytes));
         for at in 0..count {
             let into_message = at as usize * bytes;
             let mut sources = ArrayVec::<_, MAX_OPERANDS>::new();
@@ -205,7 +246,7 @@ impl<'a> Run<'a> {
                         is_input: first.buffer == Buffer::Input,
                     },
                     Place::Link(receiver) => {
-                        let message = links.receivers[receiver].message(message_bytes);
+                        let message = links.message(receiver, message_bytes);
                         Source { start: message.wrapping_add(into_message), is_input: false }
                     }
                     Place::Remote(receiver) => {
@@ -225,7 +266,7 @@ impl<'a> Run<'a> {
                         },
                     },
                     Place::Link(sender) => {
-                        let sender = &links.senders[sender];
+                        let sender = links.sender(sender);
                         let start = sender.slot(message_bytes).wrapping_add(into_message);
                         Destination { start, store: sender.store() }
                     }
@@ -237,13 +278,54 @@ impl<'a> Run<'a> {
             }
             // SAFETY: local chunks are valid by `new`, the slots are ours because the step is
             // ready, and a schedule's operands never overlap in part.
-            unsafe { self.folder.fold(&sources, &destinations, bytes) };
+            unsafe {
+                match self.code.hoards {
+                    true => self.fold_and_spoil(
+                        from,
+                        &sources,
+                        &destinations,
+                        [bytes, message_bytes],
+                        links,
+                    ),
+                    false => self.folder.fold(&sources, &destinations, bytes),
+                }
+            }
         }
+        links_in(from).try_for_each(|receiver| links.check_intact(receiver, message_bytes))?;
         for sender in links_in(to) {
-            links.senders[sender].publish(self.launch.fingerprint);
+            links.sender_mut(sender).publish(message_bytes, self.launch.fingerprint);
         }
-        for receiver in links_in(from) {
-            links.receivers[receiver].release();
+        links_in(from).for_each(|receiver| links.release(receiver, message_bytes));
+        Ok(())
+    }
+
+    /// Folds one chunk's `bytes`, and spoils those that were in buffers of messages.
+    ///
+    /// # Safety
+    /// As for [`Folder::fold`], where the sources lie in the places `from`.
+    #[inline(never)]
+    unsafe fn fold_and_spoil(
+        &self,
+        from: &[Place],
+        sources: &[Source],
+        destinations: &[Destination],
+        [bytes, message_bytes]: [usize; 2],
+        links: &Links,
+    ) {
+        let mut buffers = from.iter().zip(sources).filter_map(|(place, source)| {
+            let Place::Link(receiver) = *place else { return None };
+            links.is_buffered(receiver, message_bytes).then_some(source.start.cast_mut())
+        });
+        // SAFETY: a buffer is ours until it is released, and the caller vouches for the rest.
+        unsafe {
+            if let ([_], [to]) = (sources, destinations)
+                && let Some(buffer) = buffers.next()
+            {
+                copy_and_spoil(to.store, to.start, buffer, bytes);
+                return finish(bytes);
+            }
+            self.folder.fold(sources, destinations, bytes);
+            buffers.for_each(|buffer| spoil(buffer, bytes));
         }
     }
 

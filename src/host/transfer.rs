@@ -7,8 +7,10 @@ use oxccl_plan::Link;
 
 use super::Progress;
 use super::code::Place;
-use super::copy::{Store, copy, finish};
+use super::copy::{Store, copy, copy_and_spoil, finish};
+use super::link::Layout;
 use super::links::Links;
+use super::loans::heap;
 use super::region::TRANSFER_CHANNEL;
 use super::views::{Walk, copy_along};
 use crate::error::Result;
@@ -17,6 +19,7 @@ use crate::launch::{Direction, Transfer, fingerprint};
 struct Queue {
     /// A sender or a receiver, as the transfers' direction says.
     end: Place,
+    direction: Direction,
     transfers: VecDeque<Transfer>,
     /// Bytes of the first transfer that have moved.
     moved: usize,
@@ -24,13 +27,13 @@ struct Queue {
 
 pub struct Transfers {
     queues: Vec<Queue>,
-    message_bytes: usize,
+    layout: Layout,
 }
 
 impl Transfers {
     /// # Safety
     /// While the value lives, each transfer's address is valid for its bytes.
-    pub unsafe fn new(all: &[Transfer], links: &mut Links, message_bytes: usize) -> Result<Self> {
+    pub unsafe fn new(all: &[Transfer], links: &mut Links, layout: Layout) -> Result<Self> {
         let mut by_link: BTreeMap<_, VecDeque<_>> = BTreeMap::new();
         for transfer in all {
             by_link.entry((transfer.direction, transfer.peer)).or_default().push_back(*transfer);
@@ -38,62 +41,85 @@ impl Transfers {
         let queues = by_link.into_iter().map(|((direction, peer), transfers)| {
             let link = Link { peer, channel: TRANSFER_CHANNEL };
             let end = match direction {
-                Direction::Send => links.sender(link)?,
-                Direction::Receive => links.receiver(link)?,
+                Direction::Send => links.open_sender(link)?,
+                Direction::Receive => links.open_receiver(link)?,
             };
-            Ok(Queue { end, transfers, moved: 0 })
+            Ok(Queue { end, direction, transfers, moved: 0 })
         });
-        Ok(Self { queues: queues.collect::<Result<_>>()?, message_bytes })
+        Ok(Self { queues: queues.collect::<Result<_>>()?, layout })
     }
 
     /// Moves at most one message on each link.
     pub fn advance(&mut self, links: &mut Links) -> Result<Progress> {
         let mut moved = false;
-        for queue in &mut self.queues {
-            moved |= queue.advance(links, self.message_bytes)?;
+        let hoards = self.queues.iter().all(|queue| queue.direction == Direction::Receive);
+        for queue in self.queues.iter_mut().filter(|queue| !queue.transfers.is_empty()) {
+            moved |= queue.advance(links, self.layout, hoards)?;
         }
-        self.queues.retain(|queue| !queue.transfers.is_empty());
+        self.queues.retain(|queue| !queue.is_over(links));
         Ok(Progress { moved, finished: self.queues.is_empty() })
     }
 }
 
 impl Queue {
-    fn advance(&mut self, links: &mut Links, message_bytes: usize) -> Result<bool> {
+    fn is_over(&self, links: &mut Links) -> bool {
+        match (self.direction, self.end) {
+            _ if !self.transfers.is_empty() => false,
+            (Direction::Send, Place::Link(sender)) => !links.sender_mut(sender).has_loans_out(),
+            _ => true,
+        }
+    }
+
+    /// A rank that `hoards` has no use for the buffers that it receives.
+    fn advance(&mut self, links: &mut Links, layout: Layout, hoards: bool) -> Result<bool> {
         let transfer = self.transfers[0];
-        let bytes = message_bytes.min(transfer.bytes - self.moved);
+        let bytes = layout.message_bytes.min(transfer.bytes - self.moved);
         let (local, fingerprint) =
             ((transfer.address + self.moved) as *mut u8, fingerprint(transfer.bytes));
         // A view that does not lie together is packed straight into a slot, and unpacked from one.
         let walk = transfer.strides.map(|_| Walk::new(transfer.view(), self.moved));
         match (transfer.direction, self.end) {
             (Direction::Send, Place::Link(sender)) => {
-                let sender = &mut links.senders[sender];
-                if !sender.has_room() {
+                if !links.sender_mut(sender).has_room() {
                     return Ok(false);
                 }
-                // SAFETY: the slot is free, and the local range is within the transfer.
-                unsafe {
-                    match walk {
-                        Some(walk) => copy_along(Walk::flat(sender.slot(bytes)), walk, bytes),
-                        None => copy(sender.store(), sender.slot(bytes), local, bytes),
+                // A send that fits the link returns without its receiver, which a loan could not.
+                let may_lend = walk.is_none() && transfer.bytes > layout.buffered_bytes();
+                let lendable = may_lend.then(|| heap::locate(local.addr(), bytes)).flatten();
+                let lend =
+                    |from| links.sender_mut(sender).lend(&from, local.addr(), bytes, fingerprint);
+                if !lendable.is_some_and(lend) {
+                    let sender = links.claim(sender, bytes);
+                    // SAFETY: the slot is free, and the local range is within the transfer.
+                    unsafe {
+                        match walk {
+                            Some(walk) => copy_along(Walk::flat(sender.slot(bytes)), walk, bytes),
+                            None => copy(sender.store(), sender.slot(bytes), local, bytes),
+                        }
                     }
+                    finish(bytes);
+                    sender.publish(bytes, fingerprint);
                 }
-                finish(bytes);
-                sender.publish(fingerprint);
             }
             (Direction::Receive, Place::Link(receiver)) => {
                 if !links.has_message(receiver, fingerprint)? {
                     return Ok(false);
                 }
-                let receiver = &mut links.receivers[receiver];
+                let (message, store) =
+                    (links.message(receiver, bytes), Store::for_result(transfer.bytes));
                 // SAFETY: the message has arrived, and the local range is within the transfer.
                 unsafe {
                     match walk {
-                        Some(walk) => copy_along(walk, Walk::flat(receiver.message(bytes)), bytes),
-                        None => copy(Store::Cached, local, receiver.message(bytes), bytes),
+                        Some(walk) => copy_along(walk, Walk::flat(message), bytes),
+                        None if hoards && links.is_buffered(receiver, bytes) => {
+                            copy_and_spoil(store, local, message.cast_mut(), bytes);
+                        }
+                        None => copy(store, local, message, bytes),
                     }
                 }
-                receiver.release();
+                finish(bytes);
+                links.check_intact(receiver, bytes)?;
+                links.release(receiver, bytes);
             }
             (Direction::Send, Place::Remote(sender)) => {
                 let remote = links.remote_mut();

@@ -7,6 +7,8 @@ use rustix::thread::futex;
 
 /// About 10 µs: longer than a peer that has a core takes over one message.
 const SPINS: u32 = 300;
+/// These come first and do not pause, as one pause takes a tenth of a small call.
+const EAGER_SPINS: u32 = 200;
 const YIELD_FOR: Duration = Duration::from_micros(500);
 /// The first nap bounds the cost of a missed ring.
 const FIRST_NAP: Duration = Duration::from_micros(50);
@@ -65,17 +67,24 @@ impl Backoff {
     /// thread is `deaf` if it also waits for a network, or for another communicator.
     #[inline]
     pub fn new(crowded: bool, deaf: bool) -> Self {
-        Self { spins_left: if crowded { 0 } else { SPINS }, since: None, nap: FIRST_NAP, deaf }
+        Self {
+            spins_left: if crowded { 0 } else { EAGER_SPINS + SPINS },
+            since: None,
+            nap: FIRST_NAP,
+            deaf,
+        }
     }
 
     /// Returns how long the stretch has lasted, once it is past spinning and yielding.
     #[inline]
-    pub fn pause(&mut self, doorbell: &Doorbell) -> Option<Duration> {
+    pub fn pause<'a>(&mut self, doorbell: impl FnOnce() -> &'a Doorbell) -> Option<Duration> {
         if self.spins_left == 0 {
-            return self.give_way(doorbell);
+            return self.give_way(doorbell());
         }
         self.spins_left -= 1;
-        std::hint::spin_loop();
+        if self.spins_left < SPINS {
+            std::hint::spin_loop();
+        }
         None
     }
 

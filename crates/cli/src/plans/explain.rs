@@ -53,6 +53,7 @@ pub fn run(args: &Explain) -> Outcome {
         None => Target::Host {
             capacity: host::capacity_for(
                 settings.buffer_bytes,
+                args.ranks,
                 args.hosts > 1 || settings.shared_memory_disabled,
             ),
         },

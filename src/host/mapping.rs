@@ -1,0 +1,115 @@
+//! Nameless files in memory, and mappings of them.
+
+use std::os::fd::OwnedFd;
+use std::ptr::NonNull;
+
+use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
+use rustix::io::retry_on_intr;
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
+use rustix::process::{Resource, getrlimit};
+
+use crate::descriptor::above_stdio;
+use crate::error::{OrSystem, Result, fail};
+
+/// The largest page size that Linux uses for base pages.
+pub const MAP_ALIGNMENT: usize = 64 << 10;
+pub const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+pub fn create_file(name: &str) -> Result<OwnedFd> {
+    memfd_create(name, MemfdFlags::CLOEXEC).and_then(above_stdio).or_cannot("create shared memory")
+}
+
+/// Gives the range memory. Unlike truncating, this cannot undo what another rank grew meanwhile.
+pub fn back(file: &OwnedFd, offset: usize, bytes: usize) -> Result<()> {
+    let end = (offset + bytes) as u64;
+    // Growing past the limit would raise SIGXFSZ.
+    if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < end) {
+        fail!(
+            System,
+            "shared memory needs a sparse file of {end} bytes, but `ulimit -f` allows {limit}"
+        );
+    }
+    retry_on_intr(|| fallocate(file, FallocateFlags::empty(), offset as u64, bytes as u64))
+        .or_cannot("grow shared memory")
+}
+
+/// Frees the range's memory, whoever has it mapped.
+pub fn punch(file: &OwnedFd, offset: usize, bytes: usize) {
+    let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    let _ = fallocate(file, hole, offset as u64, bytes as u64);
+}
+
+/// Its owner sees to it that no pointer into it outlives it.
+pub struct Mapping {
+    start: NonNull<u8>,
+    bytes: usize,
+}
+
+// SAFETY: a mapping belongs to the process, not to the thread that made it.
+unsafe impl Send for Mapping {}
+// SAFETY: a shared reference gives only addresses.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// `offset` and `bytes` are multiples of [`MAP_ALIGNMENT`]. The start is aligned for huge pages.
+    pub fn new(file: &OwnedFd, offset: usize, bytes: usize, access: ProtFlags) -> Result<Self> {
+        let (room, anywhere) = (bytes + HUGE_PAGE_BYTES, std::ptr::null_mut());
+        // SAFETY: a new mapping at an address of the kernel's choice disturbs no other memory, and
+        // all else happens within it.
+        let start = unsafe {
+            mmap_anonymous(anywhere, room, ProtFlags::empty(), MapFlags::PRIVATE).and_then(|base| {
+                let before = base.addr().wrapping_neg() % HUGE_PAGE_BYTES;
+                let (start, flags) = (base.byte_add(before), MapFlags::SHARED | MapFlags::FIXED);
+                let mapped = mmap(start, bytes, access, flags, file, offset as u64);
+                let kept = if mapped.is_ok() { bytes } else { 0 };
+                let _ = munmap(base, before);
+                let _ = munmap(start.byte_add(kept), room - before - kept);
+                mapped
+            })
+        };
+        let start = start.or_cannot(format_args!("map {bytes} bytes of shared address space"))?;
+        Ok(Self { start: NonNull::new(start.cast()).expect("mmap succeeded"), bytes })
+    }
+
+    /// For a sparse file, which a core dump would fill in.
+    pub fn left_out_of_dumps(self) -> Self {
+        // SAFETY: the advice changes no content.
+        let _ = unsafe { madvise(self.start.as_ptr().cast(), self.bytes, Advice::LinuxDontDump) };
+        self
+    }
+
+    /// Moves the memory to huge pages, where the kernel can. Each must have a page of its own already.
+    pub fn collapse(&self) {
+        const MADV_COLLAPSE: libc::c_int = 25;
+        // SAFETY: the advice changes no content.
+        unsafe { libc::madvise(self.start.as_ptr().cast(), self.bytes, MADV_COLLAPSE) };
+    }
+
+    /// From now on, writes stay in this process. `file` and `offset` are those that it was made with.
+    pub fn make_private(&self, file: &OwnedFd, offset: usize) {
+        let (access, flags) =
+            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
+        // SAFETY: the range is ours, and has the same content afterwards.
+        let _ = unsafe {
+            mmap(self.start.as_ptr().cast(), self.bytes, access, flags, file, offset as u64)
+        };
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    #[inline]
+    pub fn at(&self, offset: usize) -> NonNull<u8> {
+        assert!(offset < self.bytes);
+        // SAFETY: the offset is within the mapping.
+        unsafe { self.start.add(offset) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: nothing points here any more.
+        let _ = unsafe { munmap(self.start.as_ptr().cast(), self.bytes) };
+    }
+}
