@@ -2,7 +2,7 @@
  * ratios: times variants of a collective in turn, so that they can be compared on a noisy machine.
  * ratios.py drives it. The ranks, their barrier and the meaning of a sample are collbench.c's.
  *
- *   ratios LIBRARY RANKS MILLISECONDS [NAME=VALUE]... < GROUPS
+ *   ratios LIBRARY RANKS MILLISECONDS heap|library [NAME=VALUE]... < GROUPS
  *
  * Communicator 0 has the environment as it is; communicator i is created with the i-th variable set.
  * Each line of input is a variant, and an empty line ends a group:
@@ -303,12 +303,13 @@ static void allocate_areas(void)
 
 int main(int argc, char **argv)
 {
-    if (argc < 4 || argc - 4 >= MAX_LIST)
-        die("usage: ratios LIBRARY RANKS MILLISECONDS [NAME=VALUE]... < GROUPS");
+    if (argc < 5 || argc - 5 >= MAX_LIST)
+        die("usage: ratios LIBRARY RANKS MILLISECONDS heap|library [NAME=VALUE]... < GROUPS");
     opt.lib = argv[1];
     ranks = (int)parse_number(argv[2], 2, MOST_RANKS);
     int64_t each_ns = (int64_t)parse_number(argv[3], 1, 60000) * 1000000;
-    size_t communicator_count = (size_t)argc - 3;
+    opt.library_alloc = strcmp(argv[4], "library") == 0;
+    size_t communicator_count = (size_t)argc - 4;
     read_variants(communicator_count);
 
     unique_id *id = mmap(NULL, sizeof *id, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
@@ -322,7 +323,7 @@ int main(int argc, char **argv)
         die("%s is not oxccl", opt.lib);
     communicators[0] = comm;
     for (size_t i = 1; i < communicator_count; i++)
-        communicators[i] = communicator_with(argv[3 + i], id);
+        communicators[i] = communicator_with(argv[4 + i], id);
     allocate_areas();
 
     for (size_t first = 0, last = 0; last < variant_count; last++)

@@ -120,10 +120,14 @@ class Bench:
         """One launch, in which each variant has `share` of the usual time."""
         lines = [[" ".join(map(str, asdict(v).values())) for v in group] for group in groups]
         milliseconds = max(1, round(self.arguments.cell_ms * share))
+        buffers = "library" if self.arguments.library_alloc else "heap"
+        environment = os.environ | {"OXCCL_DEVICE": "host", "NCCL_SOCKET_IFNAME": "lo"}
+        if self.arguments.tcp:
+            environment |= {"NCCL_SHM_DISABLE": "1", "NCCL_IB_DISABLE": "1"}
         done = subprocess.run(
-            [self.program, self.library, str(ranks), str(milliseconds), *settings],
+            [self.program, self.library, str(ranks), str(milliseconds), buffers, *settings],
             input="".join("\n".join(group) + "\n\n" for group in lines),
-            env=os.environ | {"OXCCL_DEVICE": "host", "NCCL_SOCKET_IFNAME": "lo"},
+            env=environment,
             capture_output=True,
             text=True,
             check=False,
@@ -339,6 +343,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--ranks", type=number_list, metavar="LIST", help="in place of each part's own")
     add("--ops", type=names_from(OPS), metavar="LIST", help="likewise; not for plans and bound")
     add("--sizes", type=number_list, metavar="LIST", help="likewise, in bytes")
+    add("--library-alloc", action="store_true", help="buffers from ncclMemAlloc")
+    add("--tcp", action="store_true", help="loopback TCP instead of shared memory")
     add("--cell-ms", type=int, default=20, metavar="N", help="time for a variant; default 20")
     add("--json", action="store_true", help="print every figure, with its times, as JSON")
     arguments = parser.parse_args()
