@@ -30,6 +30,8 @@ pub struct Verified {
     pub outcome: Option<Outcome>,
     pub remarks: Vec<Remark>,
     pub(crate) code_words: OnceLock<usize>,
+    /// Whether ranks may be lowered from different proofs.
+    pub(crate) may_mix: OnceLock<bool>,
 }
 
 impl Verified {
@@ -73,6 +75,7 @@ impl Verified {
             outcome,
             remarks,
             code_words: OnceLock::new(),
+            may_mix: OnceLock::new(),
             plan,
         })
     }

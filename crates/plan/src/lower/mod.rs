@@ -4,6 +4,7 @@
 //! lowering changes only local operands and waits: what crosses a link stays as the plan has it.
 
 mod aliasing;
+mod readings;
 mod relocate;
 mod sync;
 mod tidy;
@@ -34,7 +35,9 @@ pub struct Usage {
 impl Verified {
     /// The program of `rank`, keeping the promises of a [`Schedule`](crate::Schedule).
     pub fn lower(&self, rank: u32, usage: Usage) -> Program {
-        let fitting = self.proofs.iter().find(|proof| proof.placement == usage.placement);
+        let may_mix = *self.may_mix.get_or_init(|| readings::send_alike(&self.plan, &self.proofs));
+        let reading = if may_mix { usage.placement } else { Placement::OutOfPlace };
+        let fitting = self.proofs.iter().find(|proof| proof.placement == reading);
         let proof = fitting.unwrap_or(&self.proofs[0]);
         let (program, order) = (&self.plan.programs[rank as usize], &proof.orders[rank as usize]);
         let (shape, written_for) = (self.plan.shape, proof.placement);

@@ -3,27 +3,34 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use crate::{Buffer, Program, StepId, Wait};
+use crate::{Buffer, Chunk, Program, StepId, Wait};
 
 /// Makes the first write to each scratch chunk wait until other blocks have finished with it in the
-/// pass before; the later ones follow the first. Running one pass after another still satisfies all
-/// waits, so no deadlock is added.
+/// pass before; the later ones follow the first. A plan may read the chunk even earlier, if it drops
+/// the value, and such a read waits for that pass's last write. Running one pass after another still
+/// satisfies all waits, so no deadlock is added.
 pub fn order_scratch_reuse(program: &mut Program) {
-    // By scratch chunk: for each block that touches it, its last step that does.
-    let mut last_uses = vec![BTreeMap::new(); program.scratch_chunks as usize];
-    for (id, step) in program.steps() {
-        for chunk in step.reads().chain(step.writes()).filter(|c| c.buffer == Buffer::Scratch) {
-            last_uses[chunk.index as usize].insert(id.block, id.step);
+    let in_scratch =
+        |chunk: Chunk| (chunk.buffer == Buffer::Scratch).then_some(chunk.index as usize);
+    let order = program.order();
+    // By scratch chunk, until its first write: for each block that touches it, its last step that
+    // does; and the last step that writes it.
+    let mut last_uses = vec![(BTreeMap::new(), None); program.scratch_chunks as usize];
+    for &id in &order {
+        let step = program.step(id);
+        for index in step.reads().chain(step.writes()).filter_map(in_scratch) {
+            last_uses[index].0.insert(id.block, id.step);
         }
+        step.writes().filter_map(in_scratch).for_each(|index| last_uses[index].1 = Some(id));
     }
-    for id in program.order() {
+    for id in order {
         let step = program.step_mut(id);
-        let written = step.writes().filter(|chunk| chunk.buffer == Buffer::Scratch);
-        let waits: Vec<_> = written
-            .flat_map(|chunk| std::mem::take(&mut last_uses[chunk.index as usize]))
-            .map(|(block, step)| Wait { on: StepId { block, step }, previous_pass: true })
+        let mut awaited: Vec<_> = (step.writes().filter_map(in_scratch))
+            .flat_map(|index| std::mem::take(&mut last_uses[index]).0)
+            .map(|(block, step)| StepId { block, step })
             .collect();
-        step.waits.extend(waits);
+        awaited.extend(step.reads().filter_map(in_scratch).filter_map(|index| last_uses[index].1));
+        step.waits.extend(awaited.into_iter().map(|on| Wait { on, previous_pass: true }));
     }
 }
 

@@ -101,6 +101,47 @@ fn blocks_that_take_turns_with_scratch_gain_one_wait_each() {
     assert_eq!(waits.sum::<u32>(), 2 * (BLOCKS - 1));
 }
 
+fn verified(file: &str) -> std::sync::Arc<Verified> {
+    Document::read(file.as_bytes()).unwrap().verify(String::new()).unwrap().verified
+}
+
+#[test]
+fn a_read_of_unwritten_scratch_waits_for_the_pass_before() {
+    let file = r#"<algo coll="custom" ngpus="1" nchunksperloop="1"><gpu id="0">
+        <tb><step type="cpy" srcbuf="s" srcoff="0" dstbuf="s" dstoff="1" hasdep="1"/></tb>
+        <tb><step type="cpy" srcbuf="i" srcoff="0" dstbuf="s" dstoff="0" depid="0" deps="0"/></tb>
+        </gpu></algo>"#;
+    check(&verified(file), "an early read");
+}
+
+/// Rank 0 sends its input first if it is in place, and second if not. Rank 1 keeps the first
+/// message if it is in place, and the second if not.
+#[test]
+fn a_plan_that_is_right_only_if_ranks_share_a_placement_is_read_one_way() {
+    let step = |kind: &str, from: &str, to: &str| {
+        let ((src, srcoff), (dst, dstoff)) = (from.split_at(1), to.split_at(1));
+        format!(
+            r#"<step type="{kind}" srcbuf="{src}" srcoff="{srcoff}" dstbuf="{dst}" dstoff="{dstoff}"/>"#
+        )
+    };
+    let steps = |steps: &[[&str; 3]]| -> String {
+        steps.iter().map(|[kind, from, to]| step(kind, from, to)).collect()
+    };
+    let root = steps(&[
+        ["cpy", "i0", "s0"],
+        ["s", "o0", "o0"],
+        ["cpy", "s1", "o0"],
+        ["s", "i0", "i0"],
+        ["cpy", "s0", "o0"],
+    ]);
+    let other = steps(&[["r", "s0", "s0"], ["r", "o0", "o0"], ["cpy", "s0", "i0"]]);
+    let file = format!(
+        r#"<algo coll="broadcast" ngpus="2" nchunksperloop="1" inplace="1" outofplace="1">
+           <gpu id="0"><tb send="1">{root}</tb></gpu><gpu id="1"><tb recv="0">{other}</tb></gpu></algo>"#
+    );
+    check(&verified(&file), "a broadcast that tells placements apart");
+}
+
 #[test]
 fn third_party_plans_fit_any_buffers() {
     let Some(corpus) = std::env::var_os("OXCCL_TEST_CORPUS") else {
