@@ -2,6 +2,7 @@
 #                            the Python package, in place
 # make demo                  verifies a plan and runs it, on host memory and on simulated GPUs
 # make test [ONLY=FILTER]    formatting, lints and all tests; or only the tests that match
+# make fuzz [FUZZ=TARGET]    each fuzz target, for ten minutes
 # make wheel                 all of that for pip, in target/release/wheels
 # make gpu-kit               an archive that tests and times the library on a machine with GPUs
 # make performance           measures the host executor, and rewrites docs/performance.md

@@ -10,6 +10,7 @@ fn main() {
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libnccl.so.2");
     // The control thread may outlive a `dlclose`.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+    println!("cargo::rustc-check-cfg=cfg(fuzzing)");
     println!("cargo::rerun-if-changed={PLUGIN_LOGGER}");
     cc::Build::new().file(PLUGIN_LOGGER).compile("plugin_logger");
     if let Err(cause) = kernels::build() {

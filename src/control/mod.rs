@@ -4,6 +4,7 @@
 //! process. The rest is what other threads hold. `docs/startup.md` describes the protocol.
 
 mod address;
+mod frame;
 mod history;
 mod hosts;
 mod launcher;
@@ -21,6 +22,8 @@ pub use history::{Call, History};
 pub use hosts::Hosts;
 pub use launcher::Seat;
 pub use logic::Ballot;
+#[cfg(fuzzing)]
+pub use logic::fuzz;
 pub use mailbox::Mailbox;
 pub use membership::Membership;
 pub use oxccl_socket::{Handshake, Key, Side};

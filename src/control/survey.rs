@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::RankList;
 use super::history::{Entry, Progress, Signature};
 
+/// Far beyond any job. Listing the silent ranks takes memory for each, whatever a message's size.
+const MAX_RANKS: u32 = 1 << 20;
+
 /// One rank's account of itself.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Position {
@@ -37,6 +40,11 @@ pub struct Survey {
 }
 
 impl Survey {
+    pub(super) fn makes_sense(&self) -> bool {
+        let answered = self.positions.iter().map(|position| &position.rank);
+        self.ranks <= MAX_RANKS && answered.chain(&self.gone).all(|&rank| rank < self.ranks)
+    }
+
     /// Those that are neither gone nor answering, such as stopped processes.
     pub fn silent(&self) -> RankList {
         let answered = self.positions.iter().map(|position| position.rank);

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::control::address::{Contact, Roster};
 use crate::control::history::Entry;
 use crate::control::{Position, Survey};
-use crate::error::Error;
+use crate::error::{Code, Error};
 
 /// Each with the rank that it belongs to. They cross only lines within a host.
 pub type Files = Vec<(u32, Arc<OwnedFd>)>;
@@ -66,6 +66,22 @@ impl Message {
         match self {
             Self::Up(_, files) | Self::Down(Gathered { files, .. }) => Some(files),
             _ => None,
+        }
+    }
+
+    /// What can be told from the message alone. An actor checks ranks against its roster.
+    pub fn makes_sense(&self) -> bool {
+        // A caller would take this code for no failure, and wait on.
+        let is_failure = |error: &Error| error.code() != Code::InProgress;
+        match self {
+            Self::CheckIn(check_in) => check_in.excuse.iter().all(is_failure),
+            Self::Refusal(error) => is_failure(error),
+            Self::News(news) | Self::Farewell(news) => news.iter().all(|news| match news {
+                News::Failure(failure) => is_failure(&failure.error),
+                News::Gone(..) | News::Answer(_) => true,
+            }),
+            Self::Surveys(surveys) => surveys.iter().all(Survey::makes_sense),
+            _ => true,
         }
     }
 }

@@ -12,7 +12,8 @@ mod member;
 mod mesh;
 mod message;
 mod root;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
+#[cfg_attr(fuzzing, allow(dead_code, reason = "tests use the rest"))]
 mod simulation;
 #[cfg(test)]
 mod tests;
@@ -23,6 +24,8 @@ use std::time::{Duration, Instant};
 pub use applicant::{Node, RootKind, Terms};
 pub use message::{Ballot, CheckIn, Files, Gathered, Manner, Message};
 pub use root::Root;
+#[cfg(fuzzing)]
+pub use simulation::fuzz;
 
 use super::address::{Contact, Roster};
 use super::{History, Survey};

@@ -1,5 +1,7 @@
 //! Runs a root and any number of ranks in one thread, on virtual time and in a seeded order.
 
+pub mod fuzz;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -60,6 +62,8 @@ pub struct Simulation {
     seed: u64,
     ranks_per_host: u32,
     pub root_kind: RootKind,
+    /// A process that handles more is taken to spin.
+    most_events: usize,
 }
 
 impl Simulation {
@@ -78,6 +82,7 @@ impl Simulation {
             seed,
             ranks_per_host,
             root_kind: RootKind::Running,
+            most_events: usize::MAX,
         }
     }
 
@@ -195,7 +200,7 @@ impl Simulation {
     }
 
     fn give(&mut self, place: usize, event: Event) {
-        let inbox = &mut self.processes[place].inbox;
+        let Some(Process { inbox, .. }) = self.processes.get_mut(place) else { return };
         if inbox.is_empty() {
             self.ready.push(place);
         }
@@ -220,6 +225,7 @@ impl Simulation {
             _ => {}
         }
         process.events += 1;
+        assert!(process.events <= self.most_events, "process {place} spins");
         process.most_lines = process.most_lines.max(process.lines.len());
         actor.handle(event, &mut self.world);
         let is_done = actor.is_done();
@@ -248,12 +254,14 @@ impl Simulation {
         let far = self.world.new_line();
         self.processes[place].lines.insert(line);
         self.ends.insert(line, (far, other));
-        match &self.processes[other] {
-            Process { health: Health::CutOff, .. } => {
+        match self.processes.get(other) {
+            Some(Process { health: Health::CutOff, .. }) => {
                 self.timeouts.push_back((self.world.after(HOST_TIMEOUT), place, line));
             }
-            Process { actor: None, .. } => self.hang_up(place, line, ClosureKind::Refused),
-            _ => drop(self.ends.insert(far, (line, place))),
+            Some(Process { actor: None, .. }) => self.hang_up(place, line, ClosureKind::Refused),
+            Some(_) => drop(self.ends.insert(far, (line, place))),
+            // A garbled contact has any tag.
+            None => self.hang_up(place, line, ClosureKind::Unknown),
         }
     }
 
@@ -278,6 +286,9 @@ impl Simulation {
 
 impl Process {
     fn note(&mut self, notice: Notice) {
+        if let Notice::Letter(rank, _) | Notice::Ended(rank) = notice {
+            assert!(self.seat.is_some_and(|(_, ranks)| rank < ranks), "there is no rank {rank}");
+        }
         match notice {
             Notice::Seated { rank, roster, history } => {
                 (self.seat, self.history) = (Some((rank, roster.ranks())), history);

@@ -17,11 +17,10 @@ use std::time::Duration;
 
 use super::socket::{MAX_FILES_AT_ONCE, Stream};
 use crate::control::logic::Message;
-use crate::control::{Handshake, Key, Side};
+use crate::control::{Handshake, Key, Side, frame};
 
 const KNOWN: u8 = b'+';
 const UNKNOWN: u8 = b'-';
-const MAX_FRAME_BYTES: usize = 1 << 28;
 /// Any socket's buffer takes this much without its reader.
 const SURELY_BUFFERED_BYTES: usize = 32 << 10;
 
@@ -44,12 +43,8 @@ struct Frame {
 pub struct Outbox(VecDeque<Frame>);
 
 impl Outbox {
-    pub fn push(&mut self, mut message: Message) {
-        let (ranks, files): (Vec<_>, _) =
-            message.files().map(std::mem::take).unwrap_or_default().into_iter().unzip();
-        let mut bytes = postcard::to_extend(&(message, ranks), vec![0; 4]).expect("plain data");
-        let length = u32::try_from(bytes.len() - 4).unwrap_or(u32::MAX);
-        bytes[..4].copy_from_slice(&length.to_le_bytes());
+    pub fn push(&mut self, message: Message) {
+        let (bytes, files) = frame::encode(message);
         self.0.push_back(Frame { bytes, sent: 0, files });
     }
 }
@@ -206,7 +201,7 @@ impl Connection {
         self.set_unheard(0);
         self.received.extend_from_slice(&bytes[..count]);
         let mut rest = &self.received[..];
-        while let Some(message) = take_frame(&mut rest, &mut self.received_files)? {
+        while let Some(message) = frame::take(&mut rest, &mut self.received_files)? {
             messages.push(message);
         }
         // A copy, so that a large frame's room is given back.
@@ -215,25 +210,6 @@ impl Connection {
         }
         Ok(())
     }
-}
-
-fn take_frame(bytes: &mut &[u8], files: &mut Vec<OwnedFd>) -> io::Result<Option<Message>> {
-    let garbled =
-        || io::Error::new(ErrorKind::InvalidData, "it sent a message that makes no sense");
-    let Some((length, rest)) = bytes.split_first_chunk() else { return Ok(None) };
-    let length =
-        Some(u32::from_le_bytes(*length) as usize).filter(|&length| length <= MAX_FRAME_BYTES);
-    let Some((frame, rest)) = rest.split_at_checked(length.ok_or_else(garbled)?) else {
-        return Ok(None);
-    };
-    *bytes = rest;
-    let (mut message, ranks): (Message, Vec<u32>) =
-        postcard::from_bytes(frame).map_err(|_| garbled())?;
-    let own = files.drain(..ranks.len().min(files.len())).map(Arc::new);
-    if let Some(place) = message.files() {
-        *place = ranks.into_iter().zip(own).collect();
-    }
-    Ok(Some(message))
 }
 
 /// So that a proof meant for one actor is worth nothing with another.
