@@ -29,7 +29,7 @@ constexpr u32 kParcelWords = 508;
 
 enum class Protocol : u8 { Simple, LL, LL128 };
 enum class DataType : u8 { I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2 };
-enum class Operator : u8 { Sum, Prod, Max, Min, And, Or, Xor };
+enum class Operator : u8 { Sum, Prod, Max, Min, And, Or, Xor, SaturatingSum };
 enum class Scale : u8 { None, Multiply, MultiplyAt, Divide };
 
 // One end of a link, in its owner's device memory.
@@ -112,6 +112,7 @@ struct Job {
   DataType type;
   Operator op;
   Scale scale;
+  u32 wide_divisor;  // Zero unless partial results are kept in f32.
 };
 static_assert(sizeof(Job) == 80);
 

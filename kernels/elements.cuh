@@ -1,7 +1,8 @@
 // The operators on the elements in one word. src/arithmetic.rs defines the results.
 //
 // Each type names its Word and has apply<op>(a, b). The _rn intrinsics keep the compiler from
-// fusing a scale with the sum that follows it.
+// fusing a scale with the sum that follows it. Floats narrower than f32 also convert the element in
+// the low bits of a word to f32 and back.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -56,27 +57,34 @@ struct Bytes {
   }
 };
 
+// PTX leaves open which NaN an f32 operation gives, and an f64 one passes on a payload.
 struct Float {
   using Word = u32;
+  static OXCCL_INLINE u32 canonical(float x) { return isnan(x) ? ~0u >> 1 : __float_as_uint(x); }
+
   template <Operator op>
   static OXCCL_INLINE u32 apply(u32 a, u32 b) {
     const float x = __uint_as_float(a), y = __uint_as_float(b);
-    if constexpr (op == Operator::Sum) return __float_as_uint(__fadd_rn(x, y));
-    if constexpr (op == Operator::Prod) return __float_as_uint(__fmul_rn(x, y));
-    if constexpr (op == Operator::Max) return __float_as_uint(fmaxf(x, y));
-    if constexpr (op == Operator::Min) return __float_as_uint(fminf(x, y));
+    if constexpr (op == Operator::Sum) return canonical(__fadd_rn(x, y));
+    if constexpr (op == Operator::Prod) return canonical(__fmul_rn(x, y));
+    if constexpr (op == Operator::Max) return canonical(fmaxf(x, y));
+    if constexpr (op == Operator::Min) return canonical(fminf(x, y));
   }
 };
 
 struct Double {
   using Word = u64;
+  static OXCCL_INLINE u64 canonical(double x) {
+    return isnan(x) ? ~0ull >> 1 : __double_as_longlong(x);
+  }
+
   template <Operator op>
   static OXCCL_INLINE u64 apply(u64 a, u64 b) {
     const double x = __longlong_as_double(a), y = __longlong_as_double(b);
-    if constexpr (op == Operator::Sum) return __double_as_longlong(__dadd_rn(x, y));
-    if constexpr (op == Operator::Prod) return __double_as_longlong(__dmul_rn(x, y));
-    if constexpr (op == Operator::Max) return __double_as_longlong(fmax(x, y));
-    if constexpr (op == Operator::Min) return __double_as_longlong(fmin(x, y));
+    if constexpr (op == Operator::Sum) return canonical(__dadd_rn(x, y));
+    if constexpr (op == Operator::Prod) return canonical(__dmul_rn(x, y));
+    if constexpr (op == Operator::Max) return canonical(fmax(x, y));
+    if constexpr (op == Operator::Min) return canonical(fmin(x, y));
   }
 };
 
@@ -91,6 +99,29 @@ struct Halves {
     if constexpr (op == Operator::Prod) return bit_cast<u32>(__hmul2_rn(x, y));
     if constexpr (op == Operator::Max) return bit_cast<u32>(__hmax2(x, y));
     if constexpr (op == Operator::Min) return bit_cast<u32>(__hmin2(x, y));
+  }
+
+  static OXCCL_INLINE float to_float(u32 word) { return __low2float(bit_cast<Pair>(word)); }
+  static OXCCL_INLINE u32 from_float(float x) { return bit_cast<u16>(decltype(Pair::x)(x)); }
+};
+
+// Gives the largest finite value where finite operands would give infinity. `exponents` has the
+// bits of the exponent of each element in a word.
+template <typename Element, typename Element::Word exponents>
+struct Saturating {
+  using Word = typename Element::Word;
+  static constexpr Word kOnes = exponents & ~(exponents << 1);
+  static constexpr Word kSigns = exponents + kOnes;
+  static constexpr u32 kSignPlace = kSigns & 0x8000 ? 15 : 8 * sizeof(Word) - 1;
+
+  // Sets the sign bit of each element whose exponent is all ones.
+  static OXCCL_INLINE Word not_finite(Word word) { return (word & exponents) + kOnes; }
+
+  template <Operator op>
+  static OXCCL_INLINE Word apply(Word a, Word b) {
+    const Word result = Element::template apply<op>(a, b);
+    const Word overflows = not_finite(result) & ~not_finite(a) & ~not_finite(b) & kSigns;
+    return result - (overflows >> kSignPlace);
   }
 };
 
@@ -127,6 +158,20 @@ struct Fp8 {
     }
     return pair;
   }
+
+  static OXCCL_INLINE float to_float(u32 word) {
+    return Halves<__half2>::to_float(widen(u16(word)));
+  }
+
+  static OXCCL_INLINE u32 from_float(float x) {
+    u16 pair;
+    if constexpr (type == DataType::F8E4M3) {
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(x));
+    } else {
+      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(x));
+    }
+    return pair;
+  }
 };
 
 #else
@@ -134,13 +179,14 @@ struct Fp8 {
 // Older GPUs have no fp8 conversions, so these compute in f32, out of line to keep the code small.
 //
 // An fp8 magnitude shifted to the top of an f32's fraction is the same number but for the exponent's
-// bias, subnormals included. One multiplication converts it either way.
+// bias, subnormals included. One multiplication widens it.
 template <DataType type>
 struct Fp8 {
   using Word = u32;
   static constexpr bool kE4M3 = type == DataType::F8E4M3;
   static constexpr u32 kShift = kE4M3 ? 20 : 21;
   static constexpr float kRebias = kE4M3 ? 0x1p120f : 0x1p112f;
+  static constexpr float kSmallestNormal = 0x1p-126f * kRebias;
   static constexpr u32 kLargest = kE4M3 ? 0x7e : 0x7b;
   static constexpr u32 kNan = 0x7f;
   static constexpr u32 kInfinity32 = 0x7f800000;
@@ -164,10 +210,19 @@ struct Fp8 {
   static OXCCL_INLINE u32 narrow(u32 bits) {
     const u32 sign = bits >> 24 & 0x80, magnitude = bits & 0x7fffffff;
     if (magnitude > kInfinity32) return kNan;
-    const u32 exact = __float_as_uint(__fmul_rn(__uint_as_float(magnitude), 1 / kRebias));
+    const float size = __uint_as_float(magnitude);
+    if (size < kSmallestNormal) {
+      // The last place of this number is worth one subnormal, so adding it does the rounding.
+      const float anchor = kSmallestNormal * (1 << kShift);
+      return sign | (__float_as_uint(__fadd_rn(size, anchor)) - __float_as_uint(anchor));
+    }
+    const u32 exact = __float_as_uint(__fmul_rn(size, 1 / kRebias));
     const u32 to_even = (1 << (kShift - 1)) - 1 + (exact >> kShift & 1);
     return sign | min((exact + to_even) >> kShift, kLargest);
   }
+
+  static __device__ __noinline__ float to_float(u32 word) { return __uint_as_float(widen(word)); }
+  static __device__ __noinline__ u32 from_float(float x) { return narrow(__float_as_uint(x)); }
 };
 
 #endif

@@ -5,23 +5,13 @@
 #pragma once
 
 #include "arithmetic.cuh"
+#include "operand.cuh"
 #include "port.cuh"
-#include "tile.cuh"
+#include "wide.cuh"
 
 namespace oxccl {
 
 static_assert(2 * kMaxOperands <= kWarp);
-
-// An operand of the current step, in shared memory.
-struct Operand {
-  Place place;
-  u32 slot_bytes;
-  Address port;
-  union {
-    Slices slices;
-    Slot slot;
-  };
-};
 
 // How far a block has come through its job.
 struct Position {
@@ -144,7 +134,9 @@ OXCCL_INLINE bool run_step(const Track& track, const Job& job, Position at, u32 
 
   const Extent extent = {step.count, slice_bytes};
   if (step.sources != 0) {
-    if (job.protocol == Protocol::Simple) {
+    if (job.wide_divisor != 0 && step.sources > 1) {
+      ok = move_wide(track, job, operands, step.sources, end, extent);
+    } else if (job.protocol == Protocol::Simple) {
       ok = move_data<Simple>(track, job, operands, step.sources, end, extent);
     } else if (job.protocol == Protocol::LL) {
       ok = move_data<LL>(track, job, operands, step.sources, end, extent);

@@ -1,5 +1,7 @@
 //! Element types and what a step computes with them. Both executors give the same bits.
 
+use oxccl_plan::select::Rounding;
+
 /// `ncclDataType_t`, with its values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
@@ -100,7 +102,7 @@ pub fn operator_kind(handle: u32) -> u32 {
 ///
 /// Integers wrap. Every float operation rounds to the element type, to nearest even; fp8 saturates
 /// at its largest finite value. `Min` and `Max` return the number when one operand is NaN, and
-/// order -0 below +0.
+/// order -0 below +0. A NaN that an operation gives has every bit set but the sign.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
 pub enum Operator {
@@ -112,6 +114,8 @@ pub enum Operator {
     And,
     Or,
     Xor,
+    /// For floats: where the sum of two finite numbers would be infinite, it is the largest finite.
+    SaturatingSum,
 }
 
 /// What happens to every element as it is read from the input buffer.
@@ -131,10 +135,39 @@ pub struct Arithmetic {
     pub data_type: DataType,
     pub operator: Operator,
     pub scale: Scale,
+    pub wide: Option<Wide>,
+}
+
+/// A step with several sources adds or multiplies floats narrower than `f32` in `f32`, and rounds
+/// only its result.
+///
+/// Scratch then holds partial results in `f32`, in a layout of the executor's own, from the chunk
+/// that a step names on. Only an algorithm that keeps rank order is fit for this.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Wide {
+    /// A sum is divided by this in `f32` before it is rounded. At most 2^14, and 1 for a product.
+    pub divisor: u32,
+}
+
+impl Wide {
+    /// What terms are multiplied by, and the divisor with them. It changes no bit of a quotient,
+    /// even among subnormals, but keeps a sum of bf16 from overflowing before it is divided.
+    pub fn unit(self) -> f32 {
+        if self.divisor == 1 { 1.0 } else { 1.0 / 16384.0 }
+    }
 }
 
 impl Arithmetic {
     /// For schedules that only move data.
     pub const COPY: Self =
-        Self { data_type: DataType::U8, operator: Operator::Sum, scale: Scale::None };
+        Self { data_type: DataType::U8, operator: Operator::Sum, scale: Scale::None, wide: None };
+
+    pub fn rounding(&self) -> Rounding {
+        match self.operator {
+            _ if self.wide.is_some() => Rounding::Once,
+            _ if self.data_type.is_integer() => Rounding::Never,
+            Operator::Max | Operator::Min => Rounding::Never,
+            _ => Rounding::EachOperation,
+        }
+    }
 }

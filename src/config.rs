@@ -36,6 +36,8 @@ pub struct Settings {
     pub algorithm: Option<Algorithm>,
     /// `OXCCL_STRICT_PLANS`
     pub strict_plans: bool,
+    /// `OXCCL_REPRODUCIBLE`: a reduction's bits depend only on its inputs.
+    pub reproducible: bool,
     /// `OXCCL_TIMEOUT`: for init and for a stalled call.
     pub timeout: Option<Duration>,
     /// `NCCL_ALGO`
@@ -102,6 +104,7 @@ impl Settings {
             machine: text("OXCCL_MACHINE").map(|name| name.to_ascii_lowercase()),
             algorithm: parsed("OXCCL_ALGO", str::parse)?,
             strict_plans: parsed("OXCCL_STRICT_PLANS", parse_switch)?.unwrap_or(false),
+            reproducible: parsed("OXCCL_REPRODUCIBLE", parse_switch)?.unwrap_or(false),
             timeout: parsed(TIMEOUT, parse_seconds)?,
             algorithms: parsed("NCCL_ALGO", Lists::of_algorithms)?,
             protocols: parsed("NCCL_PROTO", Lists::of_protocols)?,
@@ -150,6 +153,7 @@ impl Settings {
             algorithms: self.algorithms.unwrap_or(none.algorithms),
             protocols: self.protocols.unwrap_or(none.protocols),
             blocks: BlockLimits { least, most: most.map(|most| most.max(least.unwrap_or(1))) },
+            reproducible: self.reproducible,
         }
     }
 

@@ -180,7 +180,7 @@ fn set_up(
     Ok(State {
         engine,
         planner: Planner::new(rank, selector),
-        operators: Operators::new(ranks),
+        operators: Operators::new(ranks, settings.reproducible),
         phase: Phase::Active,
         notepad: Box::new([const { std::sync::atomic::AtomicU64::new(0) }; _]),
         membership: peers.membership(),
@@ -203,6 +203,7 @@ fn agree(
         ("OXCCL_MACHINE", shown(settings.machine.as_ref())),
         ("OXCCL_ALGO", shown(settings.algorithm)),
         ("OXCCL_STRICT_PLANS", u8::from(settings.strict_plans).to_string()),
+        ("OXCCL_REPRODUCIBLE", u8::from(settings.reproducible).to_string()),
         ("NCCL_ALGO", shown(settings.algorithms.map(|lists| lists.to_string()))),
         ("NCCL_PROTO", shown(settings.protocols.map(|lists| lists.to_string()))),
         ("NCCL_MIN_NCHANNELS or minCTAs", shown(settings.restrictions().blocks.least)),

@@ -1,7 +1,7 @@
 //! What an `ncclRedOp_t` means on one communicator.
 
 use crate::arithmetic::{AVERAGE, BIT_AND, BIT_XOR, FIRST_CREATED, OPERATOR_NAMES, operator_kind};
-use crate::arithmetic::{Arithmetic, DataType, Operator, Scale};
+use crate::arithmetic::{Arithmetic, DataType, Operator, Scale, Wide};
 use crate::error::{Result, fail};
 use crate::host::reduce::encode;
 
@@ -10,13 +10,14 @@ const BITWISE: [Operator; 3] = [Operator::And, Operator::Or, Operator::Xor];
 
 pub struct Operators {
     ranks: u32,
+    is_reproducible: bool,
     /// Pre-multiplied sums by handle. A destroyed one leaves a gap for the next.
     created: Vec<Option<(DataType, Scale)>>,
 }
 
 impl Operators {
-    pub fn new(ranks: u32) -> Self {
-        Self { ranks, created: Vec::new() }
+    pub fn new(ranks: u32, is_reproducible: bool) -> Self {
+        Self { ranks, is_reproducible, created: Vec::new() }
     }
 
     pub fn create(&mut self, data_type: DataType, scale: Scale) -> u32 {
@@ -37,15 +38,16 @@ impl Operators {
         Ok(())
     }
 
-    /// A float average scales its inputs, so that it cannot overflow. An integer average is a
-    /// plain sum here; the planner adds the division.
+    /// A float average scales its inputs, and saturates should their rounding carry the sum out of
+    /// range. An integer average is a plain sum here; the planner adds the division.
     #[inline]
     pub fn resolve(&self, handle: u32, data_type: DataType) -> Result<Arithmetic> {
         let (operator, scale) = match handle {
             ..AVERAGE => (PLAIN[handle as usize], Scale::None),
             AVERAGE if data_type.is_integer() || self.ranks == 1 => (Operator::Sum, Scale::None),
             AVERAGE => {
-                (Operator::Sum, Scale::Multiply(encode(data_type, 1.0 / f64::from(self.ranks))))
+                let factor = encode(data_type, 1.0 / f64::from(self.ranks));
+                (Operator::SaturatingSum, Scale::Multiply(factor))
             }
             BIT_AND..=BIT_XOR if data_type.is_integer() => {
                 (BITWISE[(handle - BIT_AND) as usize], Scale::None)
@@ -63,7 +65,24 @@ impl Operators {
                 ),
             },
         };
-        Ok(Arithmetic { data_type, operator, scale })
+        let arithmetic = Arithmetic { data_type, operator, scale, wide: None };
+        Ok(if self.is_reproducible { self.widen(arithmetic) } else { arithmetic })
+    }
+
+    /// Makes narrow floats round once.
+    fn widen(&self, plain: Arithmetic) -> Arithmetic {
+        match plain.operator {
+            _ if plain.data_type.is_integer() || plain.data_type.bytes() >= 4 => plain,
+            Operator::SaturatingSum => {
+                let wide = Some(Wide { divisor: self.ranks });
+                Arithmetic { operator: Operator::Sum, scale: Scale::None, wide, ..plain }
+            }
+            // Two ranks have only one operation, which rounds as it would by way of `f32`.
+            Operator::Sum | Operator::Prod if self.ranks > 2 => {
+                Arithmetic { wide: Some(Wide { divisor: 1 }), ..plain }
+            }
+            _ => plain,
+        }
     }
 
     fn find(&self, handle: u32) -> Result<(DataType, Scale)> {

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 
 use oxccl_plan::builtin::Algorithm;
 use oxccl_plan::lower::Usage;
-use oxccl_plan::select::{Call, Choice, Origin, Selector};
+use oxccl_plan::select::{Call, Choice, Misses, Origin, Rounding, Selector};
 use oxccl_plan::{Buffer, Collective, Placement, Protocol};
 use rustc_hash::FxHashMap;
 
@@ -144,8 +144,13 @@ impl Planner {
     /// The launches for a send of a rank to itself: an all-gather among one.
     pub fn copy(&mut self, input: usize, output: usize, bytes: usize) -> Vec<Launch> {
         let Maker { selector, routines, .. } = &mut self.maker;
-        let call =
-            Call { collective: Collective::AllGather, count: bytes, element_bytes: 1, root: 0 };
+        let call = Call {
+            collective: Collective::AllGather,
+            count: bytes,
+            element_bytes: 1,
+            root: 0,
+            rounding: Rounding::Never,
+        };
         let usage = Usage { placement: Placement::OutOfPlace, scaled: false };
         let parts = selector.alone().choose(&call).expect("an all-gather has built-ins");
         let launches = parts.iter().map(|part| Launch {
@@ -165,7 +170,13 @@ impl Maker {
     fn recipe(&mut self, key: Key, arithmetic: Arithmetic) -> Result<Recipe> {
         let Key { collective, count, data_type, operator, root, .. } = key;
         let (call, ranks) = (
-            Call { collective, count, element_bytes: data_type.bytes(), root },
+            Call {
+                collective,
+                count,
+                element_bytes: data_type.bytes(),
+                root,
+                rounding: arithmetic.rounding(),
+            },
             self.selector.ranks(),
         );
         let choice = self.choose(&call, key.plan)?;
@@ -174,7 +185,7 @@ impl Maker {
             let (rank, bytes, protocol) = (self.rank, call.bytes(ranks), choice[0].protocol);
             let event =
                 format!("rank {rank}: {collective} of {bytes} bytes runs {name}, {protocol}");
-            match self.selector.misses(&call) {
+            match self.misses(&call, key.plan) {
                 misses if misses.0.is_empty() => tracing::debug!("{event}"),
                 misses => tracing::info!("{event}; passed over {misses}"),
             }
@@ -218,6 +229,14 @@ impl Maker {
             (in_place || uses(Buffer::Input), in_place || uses(Buffer::Output));
         let (name, protocol) = (names::intern(&name), choice[0].protocol);
         Ok(Recipe { name, protocol, launches, bindings, needs_input, needs_output })
+    }
+
+    fn misses(&self, call: &Call, plan: PlanChoice) -> Misses {
+        let mut misses = self.selector.misses(call);
+        let tree =
+            if let PlanChoice::Tree(arity) = plan { Some(Algorithm::Tree { arity }) } else { None };
+        misses.0.extend(self.selector.displaced(call, tree));
+        misses
     }
 
     fn choose(&self, call: &Call, plan: PlanChoice) -> Result<Choice> {

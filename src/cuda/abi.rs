@@ -111,7 +111,8 @@ records! {
         data_type: u8,
         operator: u8,
         scale: u8,
-        padding: [u8; 5],
+        padding: u8,
+        wide_divisor: u32,
     }
     Transfer[16] { address: Address, bytes: u64 }
     Queue[16] { port: Address, offset: u32, transfers: u32 }

@@ -246,7 +246,8 @@ fn job(executor: &Executor, launch: &Launch, code: &Code, routine: Address) -> R
         data_type: arithmetic.data_type as u8,
         operator: arithmetic.operator as u8,
         scale: scale as u8,
-        padding: [0; 5],
+        padding: 0,
+        wide_divisor: arithmetic.wide.map_or(0, |wide| wide.divisor),
     })
 }
 

@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 
 use super::copy::{Store, copy, finish};
 use super::reduce::{self, Combine, Rescale};
-use crate::arithmetic::{Arithmetic, Scale};
+use crate::arithmetic::{Arithmetic, DataType, Operator, Scale, Wide};
 
 /// Partial results are kept in pieces of this size, which stay in the first-level cache.
 const PIECE_BYTES: usize = 4096;
@@ -17,25 +17,30 @@ pub struct Source {
     pub start: *const u8,
     /// Whether it is the caller's input, which a scale applies to.
     pub is_input: bool,
+    /// Whether it is a whole slice of scratch, where [`Wide`] arithmetic keeps partial results.
+    pub is_scratch: bool,
 }
 
 #[derive(Clone, Copy)]
 pub struct Destination<'a> {
     pub start: *mut u8,
     pub store: Store<'a>,
+    /// As for a source.
+    pub is_scratch: bool,
 }
 
 #[derive(Clone, Copy)]
 pub struct Folder {
     combine: Combine,
     scale: Option<(Rescale, u64)>,
+    wide: Option<(DataType, Operator, Wide)>,
 }
 
 impl Folder {
     /// # Safety
     /// The address in a [`Scale::MultiplyAt`] holds an element.
     #[inline]
-    pub unsafe fn new(Arithmetic { data_type, operator, scale }: Arithmetic) -> Self {
+    pub unsafe fn new(Arithmetic { data_type, operator, scale, wide }: Arithmetic) -> Self {
         let scale = match scale {
             Scale::None => None,
             Scale::Multiply(factor) => Some((reduce::multiply(data_type), factor)),
@@ -45,7 +50,8 @@ impl Folder {
             }
             Scale::Divide(by) => reduce::divide(data_type).map(|divide| (divide, by.into())),
         };
-        Self { combine: reduce::combine(data_type, operator), scale }
+        let wide = wide.map(|wide| (data_type, operator, wide));
+        Self { combine: reduce::combine(data_type, operator), scale, wide }
     }
 
     /// Whether reading the caller's input changes it.
@@ -55,7 +61,8 @@ impl Folder {
 
     /// # Safety
     /// There is a source, and every operand is valid for `bytes`, a whole number of elements.
-    /// Each destination is exactly a source or apart from it.
+    /// Each destination is exactly a source or apart from it. Under [`Wide`] arithmetic, scratch is
+    /// valid for as many `f32`.
     #[inline(always)]
     pub unsafe fn fold(&self, sources: &[Source], destinations: &[Destination], bytes: usize) {
         // SAFETY: the caller's promises are those that each of these needs.
@@ -64,7 +71,9 @@ impl Folder {
                 (None, [from], _) => {
                     destinations.iter().for_each(|to| copy(to.store, to.start, from.start, bytes));
                 }
-                (None, [a, b], [Destination { start, store: Store::Cached }]) => {
+                (None, [a, b], [Destination { start, store: Store::Cached, .. }])
+                    if self.wide.is_none() =>
+                {
                     (self.combine)(*start, a.start, b.start, bytes);
                 }
                 _ => self.fold_in_pieces(sources, destinations, bytes),
@@ -80,6 +89,10 @@ impl Folder {
         destinations: &[Destination],
         bytes: usize,
     ) {
+        if let (Some(wide), [_, _, ..]) = (self.wide, sources) {
+            // SAFETY: the contract is the caller's.
+            return unsafe { self.fold_wide(wide, sources, destinations, bytes) };
+        }
         let mut pieces = [const { Piece(MaybeUninit::uninit()) }; 2];
         let [partial, scaled] = pieces.each_mut().map(|piece| piece.0.as_mut_ptr().cast::<u8>());
         // The last operation writes straight to a destination if it can. Earlier ones may not,
@@ -104,6 +117,58 @@ impl Folder {
                     value = result;
                 }
                 destinations.iter().for_each(|to| copy(to.store, to.start.add(at), value, bytes));
+            }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn fold_wide(
+        &self,
+        (data_type, operator, wide): (DataType, Operator, Wide),
+        sources: &[Source],
+        destinations: &[Destination],
+        bytes: usize,
+    ) {
+        const PIECE_ELEMENTS: usize = PIECE_BYTES / size_of::<f32>();
+        let loops = reduce::wide(data_type).expect("only narrow floats are widened");
+        let absorb = if operator == Operator::Prod { loops.multiply } else { loops.add };
+        let (element, unit) = (data_type.bytes(), wide.unit());
+        let elements = bytes / element;
+        let mut pieces = [const { Piece(MaybeUninit::uninit()) }; 2];
+        let [partials, spare] = pieces.each_mut().map(|piece| piece.0.as_mut_ptr().cast::<u8>());
+        // SAFETY: the piece has room for so many, and is aligned. Zeros are numbers.
+        let partials = unsafe {
+            let count = elements.min(PIECE_ELEMENTS);
+            partials.cast::<f32>().write_bytes(0, count);
+            std::slice::from_raw_parts_mut(partials.cast::<f32>(), count)
+        };
+        for first in (0..elements).step_by(PIECE_ELEMENTS) {
+            let count = PIECE_ELEMENTS.min(elements - first);
+            let (partials, at, bytes) = (&mut partials[..count], first * element, count * element);
+            // SAFETY: `count` elements from `first` on are within every operand, and fit a piece.
+            unsafe {
+                for (position, source) in sources.iter().enumerate() {
+                    if source.is_scratch {
+                        partials
+                            .as_mut_ptr()
+                            .copy_from(source.start.cast::<f32>().add(first), count);
+                        continue;
+                    }
+                    let mut terms = source.start.add(at);
+                    if let Some((rescale, operand)) = self.scale.filter(|_| source.is_input) {
+                        rescale(spare, terms, operand, bytes);
+                        terms = spare;
+                    }
+                    (if position == 0 { loops.start } else { absorb })(partials, terms, unit);
+                }
+                if let [Destination { start, is_scratch: true, .. }] = *destinations {
+                    start.cast::<f32>().add(first).copy_from(partials.as_ptr(), count);
+                } else {
+                    (loops.finish)(spare, partials, wide.divisor as f32 * unit);
+                    destinations
+                        .iter()
+                        .for_each(|to| copy(to.store, to.start.add(at), spare, bytes));
+                }
             }
         }
     }

@@ -244,14 +244,23 @@ impl<'a> Run<'a> {
                     Place::Local(first) => Source {
                         start: self.address(first.plus(at), pass),
                         is_input: first.buffer == Buffer::Input,
+                        is_scratch: first.buffer == Buffer::Scratch,
                     },
                     Place::Link(receiver) => {
                         let message = links.message(receiver, message_bytes);
-                        Source { start: message.wrapping_add(into_message), is_input: false }
+                        Source {
+                            start: message.wrapping_add(into_message),
+                            is_input: false,
+                            is_scratch: false,
+                        }
                     }
                     Place::Remote(receiver) => {
                         let message = links.remote().message(receiver);
-                        Source { start: message.wrapping_add(into_message), is_input: false }
+                        Source {
+                            start: message.wrapping_add(into_message),
+                            is_input: false,
+                            is_scratch: false,
+                        }
                     }
                 });
             }
@@ -264,15 +273,17 @@ impl<'a> Run<'a> {
                             Buffer::Output => self.output_store,
                             _ => Store::Cached,
                         },
+                        is_scratch: first.buffer == Buffer::Scratch,
                     },
                     Place::Link(sender) => {
                         let sender = links.sender(sender);
                         let start = sender.slot(message_bytes).wrapping_add(into_message);
-                        Destination { start, store: sender.store() }
+                        Destination { start, store: sender.store(), is_scratch: false }
                     }
                     Place::Remote(sender) => Destination {
                         start: links.remote().slot(sender).wrapping_add(into_message),
                         store: Store::Cached,
+                        is_scratch: false,
                     },
                 });
             }

@@ -154,10 +154,12 @@ unsafe fn reduce(
     let mut sources = ArrayVec::<_, MAX_OPERANDS>::new();
     for term in terms {
         sources.push(match *term {
-            Term::Own(own) => Source { start: own.address(launch), is_input: own.is_input },
+            Term::Own(own) => {
+                Source { start: own.address(launch), is_input: own.is_input, is_scratch: false }
+            }
             Term::Message(receiver) => {
                 watch.until(links, |links| links.has_message(receiver, launch.fingerprint))?;
-                Source { start: links.message(receiver, bytes), is_input: false }
+                Source { start: links.message(receiver, bytes), is_input: false, is_scratch: false }
             }
         });
     }
@@ -165,7 +167,7 @@ unsafe fn reduce(
     unsafe {
         folder.fold(
             &sources,
-            &[Destination { start: to.address(launch), store: Store::Cached }],
+            &[Destination { start: to.address(launch), store: Store::Cached, is_scratch: false }],
             bytes,
         )
     };

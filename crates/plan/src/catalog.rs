@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::sync::{Arc, OnceLock};
 
 use crate::outcome::Outcome;
-use crate::verify::{Fault, ImpliedWait, Remark, verify_outcome};
+use crate::verify::{Fault, ImpliedWait, Remark, Summation, verify_outcome};
 use crate::{Footprint, Operand, Placement, Plan, Protocol, Shape, Step, StepId, Wait};
 
 /// That the verifier passed a plan for one placement.
@@ -29,6 +29,7 @@ pub struct Verified {
     /// The result that a custom plan states, and has been proved to give.
     pub outcome: Option<Outcome>,
     pub remarks: Vec<Remark>,
+    pub summation: Summation,
     pub(crate) code_words: OnceLock<usize>,
     /// Whether ranks may be lowered from different proofs.
     pub(crate) may_mix: OnceLock<bool>,
@@ -71,6 +72,7 @@ impl Verified {
             footprint: Footprint::of(&plan),
             digest: digest(&plan),
             checked: reports.iter().all(|report| report.checked),
+            summation: reports.iter().map(|r| r.summation).fold(Summation::None, Ord::max),
             proofs: reports.into_iter().map(|report| report.proof).collect(),
             outcome,
             remarks,

@@ -4,8 +4,8 @@ use oxccl_plan::builtin::{Algorithm, Builtin};
 use oxccl_plan::cost::Load;
 use oxccl_plan::lower::Usage;
 use oxccl_plan::topology::{Cluster, Distance, Path};
-use oxccl_plan::verify::{verify, verify_lowered};
-use oxccl_plan::{Collective, Placement, Plan};
+use oxccl_plan::verify::{Summation, verify, verify_lowered};
+use oxccl_plan::{Buffer, Collective, Operand, Placement, Plan};
 
 fn algorithms() -> impl Iterator<Item = Algorithm> {
     Algorithm::weighed().chain([Algorithm::Tree { arity: 3 }])
@@ -62,6 +62,9 @@ fn every_builtin_is_right_with_the_same_bits_on_all_ranks() {
         let report = verify(&assemble(&builtin), Placement::OutOfPlace);
         let report = report.unwrap_or_else(|fault| panic!("{builtin:?}: {fault}"));
         assert!(report.checked && report.remarks.is_empty(), "{builtin:?}: {:?}", report.remarks);
+        if builtin.algorithm.keeps_rank_order(builtin.collective) {
+            assert_ne!(report.summation, Summation::OutOfOrder, "{builtin:?}");
+        }
     }
 }
 
@@ -91,6 +94,43 @@ fn lowered_builtins_hold_over_three_passes_within_their_footprints() {
             let plan = Plan { shape: builtin.shape(), programs };
             let remarks = verify_lowered(&plan, &placements, 3, scaled);
             assert_eq!(remarks.map_err(|fault| fault.to_string()), Ok(vec![]), "{builtin:?}");
+        }
+    }
+}
+
+/// What lets an executor keep partial results wider than the elements.
+#[test]
+fn in_rank_order_only_scratch_holds_partial_results_and_it_holds_nothing_else() {
+    let is_scratch =
+        |operand: &Operand| operand.as_local().is_some_and(|chunk| chunk.buffer == Buffer::Scratch);
+    let mut builtins: Vec<_> = clusters().iter().flat_map(builtins).collect();
+    builtins.retain(|it| it.collective.reduces() && it.algorithm.keeps_rank_order(it.collective));
+    let usages = [Placement::InPlace, Placement::OutOfPlace]
+        .map(|placement| [false, true].map(|scaled| Usage { placement, scaled }));
+    for (builtin, usage) in
+        builtins.iter().flat_map(|it| usages.concat().into_iter().map(move |usage| (it, usage)))
+    {
+        let ranks = builtin.cluster.ranks();
+        for program in (0..ranks).map(|rank| builtin.lower(rank, usage)) {
+            let mut terms = 0;
+            for (_, step) in program.steps() {
+                let (resumes, pauses) =
+                    (is_scratch(&step.sources[0]), is_scratch(&step.destinations[0]));
+                let others = step.sources[1..].iter().chain(&step.destinations[1..]);
+                assert!(!others.into_iter().any(is_scratch), "{builtin:?}");
+                if step.sources.len() == 1 {
+                    assert!(!resumes && !pauses, "{builtin:?}");
+                    continue;
+                }
+                assert!(step.count == 1 && resumes == (terms > 0), "{builtin:?}");
+                terms += step.sources.len() as u32 - u32::from(resumes);
+                if pauses {
+                    let room = step.writes().next().unwrap().index..program.scratch_chunks;
+                    assert!(step.destinations.len() == 1 && room.start % 4 == 0 && room.len() >= 4);
+                } else {
+                    assert_eq!(std::mem::take(&mut terms), ranks, "{builtin:?}");
+                }
+            }
         }
     }
 }
@@ -143,10 +183,12 @@ fn data_enters_each_host_once() {
 
 #[test]
 fn rings_and_trees_keep_to_the_links() {
-    use Algorithm::{OneShot, Pairwise, TwoShot, TwoStep};
+    use Algorithm::{OneShot, Ordered, Pairwise, Star, TwoShot, TwoStep};
     for cluster in [sparse(1, 8), sparse(2, 8)] {
         let links = sparse_links(8);
-        let all_pairs = |b: &Builtin| matches!(b.algorithm, OneShot | TwoShot | Pairwise | TwoStep);
+        let all_pairs = |b: &Builtin| {
+            matches!(b.algorithm, OneShot | TwoShot | Pairwise | TwoStep | Ordered | Star)
+        };
         for builtin in builtins(&cluster).iter().filter(|builtin| !all_pairs(builtin)) {
             for (from, to, _) in messages(builtin) {
                 let joined = links[from as usize % 8][to as usize % 8] > 0;

@@ -4,7 +4,7 @@ use oxccl_plan::builtin::{Algorithm, Builtin};
 use oxccl_plan::catalog::{Entry, Verified};
 use oxccl_plan::cost::{Fabric, Medium};
 use oxccl_plan::select::{
-    BlockLimits, Call, Lists, Origin, PassedOver, Restrictions, Selector, Target,
+    BlockLimits, Call, Lists, Origin, PassedOver, Restrictions, Rounding, Selector, Target,
 };
 use oxccl_plan::topology::{Cluster, Machine};
 use oxccl_plan::{Capacity, Collective, Placement, Plan, Protocol};
@@ -15,8 +15,18 @@ const HOST: Target = Target::Host { capacity: CAPACITY };
 const GPU: Target = Target::Cuda { capacities: [CAPACITY; 3], channels: 4, code_words: 1 << 20 };
 
 fn entry(name: &str, collective: Collective, root: u32, instances: u32) -> Entry {
+    entry_of(Algorithm::Ring, name, collective, root, instances)
+}
+
+fn entry_of(
+    algorithm: Algorithm,
+    name: &str,
+    collective: Collective,
+    root: u32,
+    instances: u32,
+) -> Entry {
     let cluster = Cluster::one_host(RANKS);
-    let builtin = Builtin { algorithm: Algorithm::Ring, collective, cluster, root, instances };
+    let builtin = Builtin { algorithm, collective, cluster, root, instances };
     let programs = (0..RANKS).map(|rank| builtin.program(rank)).collect();
     let verified =
         Verified::new(Plan { shape: builtin.shape(), programs }, &[Placement::OutOfPlace]);
@@ -49,7 +59,7 @@ fn selector(ranks: u32, target: Target, entries: Vec<Entry>) -> Selector {
 }
 
 fn floats(collective: Collective, count: usize) -> Call {
-    Call { collective, count, element_bytes: 4, root: 0 }
+    Call { collective, count, element_bytes: 4, root: 0, rounding: Rounding::EachOperation }
 }
 
 #[test]
@@ -103,7 +113,13 @@ fn the_same_bytes_are_cut_alike_whatever_their_type() {
     for target in [HOST, GPU] {
         let selector = selector(RANKS, target, vec![entry("ring", Collective::AllGather, 0, 6)]);
         let [as_floats, as_bytes] = [(1001, 4), (4004, 1)].map(|(count, element_bytes)| {
-            let call = Call { collective: Collective::AllGather, count, element_bytes, root: 0 };
+            let call = Call {
+                collective: Collective::AllGather,
+                count,
+                element_bytes,
+                root: 0,
+                rounding: Rounding::Never,
+            };
             selector.choose(&call).unwrap().iter().map(|part| part.geometry).collect::<Vec<_>>()
         });
         assert_eq!(as_floats, as_bytes);
@@ -248,4 +264,47 @@ fn instances_fill_a_dgx1s_six_rings_evenly_and_keep_connections_few() {
     assert_eq!(instances(dgx1, None), (Algorithm::Ring, 12));
     let on = |hosts| instances(Cluster::regular(hosts, 8), Some(Algorithm::Hierarchical)).1;
     assert_eq!([2, 16, 64].map(on), [8, 4, 1]);
+}
+
+#[test]
+fn under_reproducible_every_part_keeps_rank_order() {
+    use Collective::{AllReduce, Reduce, ReduceScatter};
+    let algorithms = Lists::of_algorithms("Ring").unwrap();
+    let restrictions = Restrictions { algorithms, reproducible: true, ..Restrictions::default() };
+    for (hosts, size) in [(1, 2), (1, 4), (1, 17), (2, 4), (64, 8)] {
+        for (target, algorithm) in [(HOST, None), (GPU, None), (GPU, Some(Algorithm::Doubling))] {
+            let (cluster, plans) =
+                (Cluster::regular(hosts, size), vec![entry("ring", AllReduce, 0, 1)]);
+            let selector =
+                Selector { cluster, algorithm, restrictions, ..selector(1, target, plans) };
+            for collective in [AllReduce, ReduceScatter, Reduce] {
+                for count in [1, 1001, 100_003, 1 << 28] {
+                    let call = Call { rounding: Rounding::Once, ..floats(collective, count) };
+                    for part in selector.choose(&call).unwrap() {
+                        let Origin::Builtin(builtin) = part.origin else { panic!("a plan runs") };
+                        assert!(builtin.algorithm.keeps_rank_order(collective), "{builtin:?}");
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn the_verifier_tells_which_plans_keep_rank_order() {
+    let restrictions = Restrictions { reproducible: true, ..Restrictions::default() };
+    let selector = Selector { restrictions, ..selector(RANKS, GPU, vec![]) };
+    // A one-shot reduce starts with the root's input.
+    for (algorithm, root, rounding, expected) in [
+        (Algorithm::Star, 2, Rounding::EachOperation, None),
+        (Algorithm::Star, 2, Rounding::Once, Some(PassedOver::Rounds)),
+        (Algorithm::OneShot, 0, Rounding::EachOperation, None),
+        (Algorithm::OneShot, 1, Rounding::EachOperation, Some(PassedOver::Order)),
+        (Algorithm::Ring, 1, Rounding::EachOperation, Some(PassedOver::Order)),
+        (Algorithm::Ring, 1, Rounding::Never, None),
+    ] {
+        let plan = entry_of(algorithm, "plan", Collective::Reduce, root, 1);
+        let call = Call { root, rounding, ..floats(Collective::Reduce, 100) };
+        assert_eq!(selector.consider(&plan, &call).err(), expected, "{algorithm} to {root}");
+    }
 }

@@ -17,6 +17,7 @@ mod lifecycle;
 mod logging;
 mod memory;
 mod network;
+mod numbers;
 mod operations;
 mod plans;
 mod programs;

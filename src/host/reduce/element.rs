@@ -9,6 +9,18 @@ pub trait Element: Copy {
     fn prod(self, other: Self) -> Self;
 }
 
+pub trait Float: Element {
+    fn saturating_sum(self, other: Self) -> Self;
+}
+
+/// Arithmetic as the processor does it, whose NaN depends on the operands and on their order.
+pub trait Native: Copy {
+    /// Replaces any NaN by the one that has every bit set but the sign.
+    fn canonical(self) -> Self;
+    /// The sum, kept within `largest` of zero if both operands are finite.
+    fn sum_within(self, other: Self, largest: Self) -> Self;
+}
+
 pub trait Ordered: Element {
     fn max(self, other: Self) -> Self;
     fn min(self, other: Self) -> Self;
@@ -70,7 +82,28 @@ integers!(i32, u32: |dividend, divisor| {
 integers!(i64, u64: |dividend, divisor| dividend / Self::from(divisor));
 
 macro_rules! floats {
-    ($($type:ty),+) => {$(
+    ($($type:ty: $nan:expr),+) => {$(
+        impl Native for $type {
+            #[inline(always)]
+            fn canonical(self) -> Self {
+                // Among integers, since the compiler may take one NaN for another.
+                Self::from_bits(if self.is_nan() { $nan.cast_unsigned() } else { self.to_bits() })
+            }
+            #[inline(always)]
+            fn sum_within(self, other: Self, largest: Self) -> Self {
+                let sum = self + other;
+                let overflows = self.is_finite() & other.is_finite() & (sum.abs() > largest);
+                if overflows { largest.copysign(sum) } else { sum }
+            }
+        }
+
+        impl Float for $type {
+            #[inline(always)]
+            fn saturating_sum(self, other: Self) -> Self {
+                self.sum_within(other, Self::MAX).canonical()
+            }
+        }
+
         impl Element for $type {
             #[inline(always)]
             fn from_low_bits(bits: u64) -> Self {
@@ -78,11 +111,11 @@ macro_rules! floats {
             }
             #[inline(always)]
             fn sum(self, other: Self) -> Self {
-                self + other
+                (self + other).canonical()
             }
             #[inline(always)]
             fn prod(self, other: Self) -> Self {
-                self * other
+                (self * other).canonical()
             }
         }
 
@@ -92,15 +125,15 @@ macro_rules! floats {
             #[inline(always)]
             fn max(self, other: Self) -> Self {
                 let keep = other.is_nan() | (!self.is_nan() & self.total_cmp(&other).is_gt());
-                if keep { self } else { other }
+                if keep { self } else { other }.canonical()
             }
             #[inline(always)]
             fn min(self, other: Self) -> Self {
                 let keep = other.is_nan() | (!self.is_nan() & self.total_cmp(&other).is_lt());
-                if keep { self } else { other }
+                if keep { self } else { other }.canonical()
             }
         }
     )+};
 }
 
-floats!(f32, f64);
+floats!(f32: i32::MAX, f64: i64::MAX);

@@ -1,6 +1,7 @@
 //! Floats narrower than `f32`, and conversions that vectorise (those of the `half` crate branch).
 
-use super::element::{Element, Ordered};
+use super::element::Ordered;
+use super::narrow::Narrow;
 
 const SIGN: u32 = 1 << 31;
 const FRACTION_BITS: u32 = f32::MANTISSA_DIGITS - 1;
@@ -77,19 +78,54 @@ fn power_of_two(biased_exponent: u32) -> f32 {
     f32::from_bits(biased_exponent << FRACTION_BITS)
 }
 
-/// An `f32` has over twice the bits of these types, so rounding to it first changes no result.
-impl<T: Minifloat> Element for T {
+impl<T: Minifloat> Narrow for T {
+    type Wide = [f32; 1];
+
     #[inline(always)]
-    fn from_low_bits(bits: u64) -> Self {
+    fn largest() -> f32 {
+        Self::from_bits(Self::LARGEST_FINITE).to_f32()
+    }
+    #[inline(always)]
+    fn splat(bits: u64) -> Self {
         Self::from_bits(bits as u32)
     }
     #[inline(always)]
-    fn sum(self, other: Self) -> Self {
-        Self::from_f32(self.to_f32() + other.to_f32())
+    fn widen(self) -> [f32; 1] {
+        [self.to_f32()]
     }
     #[inline(always)]
-    fn prod(self, other: Self) -> Self {
-        Self::from_f32(self.to_f32() * other.to_f32())
+    fn narrow([value]: [f32; 1]) -> Self {
+        Self::from_f32(value)
+    }
+}
+
+/// Two in a word. Each becomes an `f32` where it lies, so that vectors need no shuffles.
+#[derive(Clone, Copy)]
+#[repr(C, packed(2))]
+pub struct Bf16x2(u32);
+
+impl Narrow for Bf16x2 {
+    type Wide = [f32; 2];
+
+    #[inline(always)]
+    fn largest() -> f32 {
+        Bf16::largest()
+    }
+    #[inline(always)]
+    fn splat(bits: u64) -> Self {
+        Self(u32::from(bits as u16) * 0x1_0001)
+    }
+    #[inline(always)]
+    fn widen(self) -> [f32; 2] {
+        [f32::from_bits(self.0 << 16), f32::from_bits(self.0 & 0xffff_0000)]
+    }
+    #[inline(always)]
+    fn narrow([low, high]: [f32; 2]) -> Self {
+        let round = |value: f32| {
+            let bits = value.to_bits();
+            if value.is_nan() { !SIGN } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) }
+        };
+        Self(round(low) >> 16 | round(high) & 0xffff_0000)
     }
 }
 
@@ -123,7 +159,7 @@ macro_rules! minifloat {
                 let chosen = if keep { self } else { other };
                 let saturates = Self::OVERFLOW < Self::LARGEST_NUMBER
                     && magnitude(chosen) == Self::LARGEST_NUMBER as $signed;
-                Self(chosen.0 - <$bits>::from(saturates))
+                Self(if is_nan(chosen) { Self::NAN as $bits } else { chosen.0 - <$bits>::from(saturates) })
             }
         }
 

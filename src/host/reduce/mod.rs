@@ -1,12 +1,13 @@
 //! Element-wise arithmetic on host memory, with the semantics of [`crate::arithmetic`].
 //!
 //! The loops are written once and compiled for each instruction set; the best set that the CPU has
-//! is chosen on first use. All give the same bits, apart from the sign and payload of a NaN.
+//! is chosen on first use. All give the same bits.
 
 mod bitwise;
 mod element;
 mod kernels;
 mod minifloat;
+mod narrow;
 #[cfg(test)]
 mod tests;
 #[cfg(target_arch = "x86_64")]
@@ -30,6 +31,23 @@ pub type Combine = unsafe fn(dst: *mut u8, a: *const u8, b: *const u8, bytes: us
 /// Each pointer is valid for `bytes`, a whole number of elements, and aligned to one. `dst` is
 /// exactly `src` or apart from it.
 pub type Rescale = unsafe fn(dst: *mut u8, src: *const u8, operand: u64, bytes: usize);
+
+/// Takes in the elements at `src`, each first multiplied by `unit`.
+///
+/// # Safety
+/// `src` is valid for as many elements as there are partial results, and aligned to one.
+pub type Absorb = unsafe fn(partials: &mut [f32], src: *const u8, unit: f32);
+
+/// For a type narrower than `f32`, the loops that keep partial results in `f32`.
+#[derive(Clone, Copy)]
+pub struct WideLoops {
+    /// Replaces the partial results.
+    pub start: Absorb,
+    pub add: Absorb,
+    pub multiply: Absorb,
+    /// Divides and rounds. `dst` is as the `src` of an [`Absorb`], and apart from the partials.
+    pub finish: unsafe fn(dst: *mut u8, partials: &[f32], divisor: f32),
+}
 
 /// An instruction set that the loops are compiled for.
 struct Level {
@@ -67,8 +85,14 @@ pub fn combine(data_type: DataType, operator: Operator) -> Combine {
         Operator::And => bitwise::AND,
         Operator::Or => bitwise::OR,
         Operator::Xor => bitwise::XOR,
+        Operator::SaturatingSum => BEST.kernels[data_type as usize].saturating_sum,
         _ => BEST.kernels[data_type as usize].combine[operator as usize],
     }
+}
+
+/// Present for the floats that are narrower than `f32`.
+pub fn wide(data_type: DataType) -> Option<WideLoops> {
+    BEST.kernels[data_type as usize].wide
 }
 
 /// Multiplies, as [`Operator::Prod`] does, by the element in the low bytes of the operand.

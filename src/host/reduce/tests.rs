@@ -3,9 +3,11 @@
 use std::io::Write;
 
 use super::*;
+use crate::arithmetic::Wide;
 use DataType::*;
 
-const OPERATORS: [Operator; 4] = [Operator::Sum, Operator::Prod, Operator::Max, Operator::Min];
+const OPERATORS: [Operator; 5] =
+    [Operator::Sum, Operator::Prod, Operator::Max, Operator::Min, Operator::SaturatingSum];
 
 fn supported_levels() -> impl Iterator<Item = &'static Level> {
     LEVELS.iter().filter(|level| (level.is_supported)())
@@ -40,9 +42,9 @@ fn float(data_type: DataType, bits: u64) -> f64 {
 
 fn nearest(data_type: DataType, value: f64) -> u64 {
     let (largest, saturates) = match data_type {
+        _ if value.is_nan() => return sign_bit(data_type) - 1,
         F64 => return value.to_bits(),
         F32 => return (value as f32).to_bits().into(),
-        _ if value.is_nan() => return mask(data_type),
         F16 => (0x7bff, false),
         Bf16 => (0x7f7f, false),
         F8E4M3 => (0x7e, true),
@@ -69,7 +71,7 @@ fn reference(data_type: DataType, operator: Operator, a: u64, b: u64) -> u64 {
     if data_type.is_integer() {
         let (a, b) = (integer(data_type, a), integer(data_type, b));
         let result = match operator {
-            Operator::Sum => a + b,
+            Operator::Sum | Operator::SaturatingSum => a + b,
             Operator::Prod => a.wrapping_mul(b),
             Operator::Max => a.max(b),
             Operator::Min => a.min(b),
@@ -80,7 +82,11 @@ fn reference(data_type: DataType, operator: Operator, a: u64, b: u64) -> u64 {
     let (a, b) = (float(data_type, a), float(data_type, b));
     let numbers = [a, b].into_iter().filter(|value| !value.is_nan());
     let result = match operator {
-        Operator::Sum => a + b,
+        Operator::SaturatingSum if a.is_finite() && b.is_finite() => {
+            let sum = nearest(data_type, a + b);
+            return sum - u64::from(float(data_type, sum).is_infinite());
+        }
+        Operator::Sum | Operator::SaturatingSum => a + b,
         Operator::Prod => a * b,
         Operator::Max => numbers.max_by(f64::total_cmp).unwrap_or(f64::NAN),
         Operator::Min => numbers.min_by(f64::total_cmp).unwrap_or(f64::NAN),
@@ -125,9 +131,8 @@ fn pack(data_type: DataType, values: &[u64]) -> Vec<u8> {
 fn assert_same(data_type: DataType, actual: &[u8], expected: &[u64], case: &str) {
     for (index, (actual, &expected)) in actual.chunks(data_type.bytes()).zip(expected).enumerate() {
         let actual = actual.iter().rfold(0, |bits, &byte| bits << 8 | u64::from(byte));
-        let is_nan = |bits| !data_type.is_integer() && float(data_type, bits).is_nan();
         assert!(
-            actual == expected || (is_nan(actual) && is_nan(expected)),
+            actual == expected,
             "{case} of {data_type:?}: element {index} is {actual:#x}, not {expected:#x}"
         );
     }
@@ -139,7 +144,8 @@ fn check_combine(data_type: DataType, a: &[u64], b: &[u64]) {
             a.iter().zip(b).map(|(&a, &b)| reference(data_type, operator, a, b)).collect();
         let (a, b) = (pack(data_type, a), pack(data_type, b));
         for level in supported_levels() {
-            let combine = level.kernels[data_type as usize].combine[operator as usize];
+            let kernels = &level.kernels[data_type as usize];
+            let combine = kernels.combine.get(operator as usize).unwrap_or(&kernels.saturating_sum);
             let mut dst = vec![0xa5; a.len()];
             // SAFETY: three separate buffers of one length.
             unsafe { combine(dst.as_mut_ptr(), a.as_ptr(), b.as_ptr(), a.len()) };
@@ -226,6 +232,50 @@ fn multiplying_is_a_product_with_the_operands_low_bytes() {
             let operand = factor | !mask(data_type);
             let product = |value| reference(data_type, Operator::Prod, value, factor);
             check_rescale(data_type, |kernels| kernels.multiply, operand, product);
+        }
+    }
+}
+
+#[test]
+fn wide_loops_round_once() {
+    for (level, data_type) in
+        supported_levels().flat_map(|l| [F16, Bf16, F8E4M3, F8E5M2].map(|t| (l, t)))
+    {
+        let (loops, samples) =
+            (level.kernels[data_type as usize].wide.unwrap(), samples(data_type));
+        // Not a round number, so that blocks of every width run.
+        let terms = |rank: u64| {
+            (0..4099).map(|at| samples[scramble(at * 3 + rank) as usize % 256]).collect::<Vec<_>>()
+        };
+        let terms = [0, 1, 2].map(terms);
+        for (absorb, operator, divisor) in [
+            (loops.add, Operator::Sum, 1),
+            (loops.add, Operator::Sum, 3),
+            (loops.multiply, Operator::Prod, 1),
+        ] {
+            // An average's sum has the digits of an `f32`, but never overflows.
+            let round = |value: f64| match value.abs() > 1.0 && divisor > 1 {
+                true => f64::from((value / 4.0) as f32) * 4.0,
+                false => f64::from(value as f32),
+            };
+            let apply = |a, b| round(if operator == Operator::Sum { a + b } else { a * b });
+            let expected = (0..terms[0].len()).map(|at| {
+                let total = terms.iter().map(|terms| float(data_type, terms[at])).reduce(apply);
+                nearest(data_type, round(total.unwrap() / f64::from(divisor)))
+            });
+            let (unit, packed) =
+                (Wide { divisor }.unit(), terms.each_ref().map(|terms| pack(data_type, terms)));
+            let (mut partials, mut result) =
+                (vec![f32::NAN; terms[0].len()], vec![0; packed[0].len()]);
+            // SAFETY: separate buffers of as many elements.
+            unsafe {
+                for (absorb, terms) in [loops.start, absorb, absorb].into_iter().zip(&packed) {
+                    absorb(&mut partials, terms.as_ptr(), unit);
+                }
+                (loops.finish)(result.as_mut_ptr(), &partials, divisor as f32 * unit);
+            }
+            let case = format!("{} {operator:?} by {divisor}", level.name);
+            assert_same(data_type, &result, &expected.collect::<Vec<_>>(), &case);
         }
     }
 }

@@ -9,7 +9,7 @@ use oxccl::arithmetic::DataType;
 use oxccl::control::Seat;
 use oxccl_plan::catalog::Entry;
 use oxccl_plan::registry::{HostCounts, Offer, Recipe, Row, Source, write_table};
-use oxccl_plan::select::{Call, Origin, Selector};
+use oxccl_plan::select::{Call, Origin, Rounding, Selector};
 use oxccl_plan::{Collective, Placement};
 
 use super::launch;
@@ -171,7 +171,13 @@ impl Tuner {
         workloads.dedup_by_key(|workload| workload.count);
         let mut winners: Vec<(u64, Offer)> = Vec::new();
         for workload in workloads {
-            let call = Call { collective, count: workload.count, element_bytes: 4, root: 0 };
+            let call = Call {
+                collective,
+                count: workload.count,
+                element_bytes: 4,
+                root: 0,
+                rounding: Rounding::EachOperation,
+            };
             let previous = winners.last().map(|(_, offer)| offer);
             let (usual, (best, offer)) = self.race(&workload, &call, previous)?;
             let (bytes, name) = (workload.bytes(), printable(&offer.to_string()));

@@ -7,7 +7,7 @@ use oxccl::config::Settings;
 use oxccl::plans::{self, Loaded};
 use oxccl::{comm, cuda, host};
 use oxccl_plan::registry::{Offer, Rule};
-use oxccl_plan::select::{Call, Part, PassedOver, Selector, Target};
+use oxccl_plan::select::{Call, Part, PassedOver, Rounding, Selector, Target};
 use oxccl_plan::topology::Cluster;
 use oxccl_plan::{Collective, Shape};
 
@@ -17,7 +17,8 @@ use crate::size::parse_bytes;
 /// Tell which plan or built-in a call gets, and why each other plan is passed over
 ///
 /// Reads the environment as the library does: MSCCL_XML_FILES, MSCCL_CONFIG, MSCCL_ALGO_DIR,
-/// OXCCL_PLANS, OXCCL_MACHINE, OXCCL_STRICT_PLANS and so on. Exits with 1 if the call would fail.
+/// OXCCL_PLANS, OXCCL_MACHINE, OXCCL_STRICT_PLANS and so on. Under OXCCL_REPRODUCIBLE, the call is
+/// taken to be a sum of floats. Exits with 1 if the call would fail.
 #[derive(clap::Args)]
 pub struct Explain {
     /// allreduce, allgather, reducescatter, alltoall, broadcast, reduce, gather, scatter or custom
@@ -44,8 +45,8 @@ fn parse_element_bytes(text: &str) -> Result<usize, &'static str> {
 }
 
 pub fn run(args: &Explain) -> Outcome {
-    let call = args.call()?;
     let settings = Settings::from_env()?;
+    let call = args.call(settings.reproducible)?;
     let loaded = plans::load(&settings.plan_sources, args.ranks);
     let cluster = Cluster::regular(args.hosts, args.ranks / args.hosts);
     let target = match cuda::Device::find(settings.device, None)? {
@@ -80,7 +81,7 @@ pub fn run(args: &Explain) -> Outcome {
 
 impl Explain {
     /// Rounds the size down to whole elements.
-    fn call(&self) -> Result<Call, String> {
+    fn call(&self, is_reproducible: bool) -> Result<Call, String> {
         let Self { collective, ranks, hosts, bytes, element_bytes, root } = *self;
         if !ranks.is_multiple_of(hosts) {
             return Err(format!("{hosts} hosts cannot share {ranks} ranks equally"));
@@ -93,9 +94,11 @@ impl Explain {
         }
         let segments = Shape { collective, ranks, root, chunks_per_segment: 1 }.widest_segments();
         let smallest = segments as usize * element_bytes;
+        let is_wide = is_reproducible && element_bytes < 4 && ranks > 2;
+        let rounding = if is_wide { Rounding::Once } else { Rounding::EachOperation };
         match bytes as usize / smallest {
             0 => Err(format!("the smallest {collective} that moves anything has {smallest} bytes")),
-            count => Ok(Call { collective, count, element_bytes, root }),
+            count => Ok(Call { collective, count, element_bytes, root, rounding }),
         }
     }
 }
@@ -119,6 +122,7 @@ fn passed_over(call: &Call, selector: &Selector, loaded: &Loaded) -> Vec<(String
             (Err(reason), _) => reasons.push((name, reason.to_string())),
         }
     }
+    reasons.extend(selector.displaced(call, None).map(|(name, why)| (name, why.to_string())));
     let other_counts = loaded.other_rank_counts.iter();
     let other_counts = other_counts.map(|(path, n)| (path, PassedOver::Ranks(*n).to_string()));
     let rejected = loaded.rejected.iter().map(|file| (&file.path, file.reason.to_string()));

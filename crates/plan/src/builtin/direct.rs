@@ -6,17 +6,17 @@ use super::{Seat, input, output, peer};
 use crate::{Block, Operand, Step};
 
 /// Every rank's contribution in rank order, this rank's being `own`.
-fn contributions(seat: Seat, own: Operand) -> impl Iterator<Item = Operand> {
+pub(super) fn contributions(seat: Seat, own: Operand) -> impl Iterator<Item = Operand> {
     (0..seat.ranks).map(move |rank| if rank == seat.rank { own } else { peer(rank) })
 }
 
 /// Sends each other rank the input chunk that bears its number.
-fn deal(seat: Seat) -> impl Iterator<Item = Step> {
+pub(super) fn deal(seat: Seat) -> impl Iterator<Item = Step> {
     seat.others().map(|rank| Step::new([input(rank)], [peer(rank)]))
 }
 
 /// Receives from each other rank the output chunk that bears its number.
-fn collect(seat: Seat) -> impl Iterator<Item = Step> {
+pub(super) fn collect(seat: Seat) -> impl Iterator<Item = Step> {
     seat.others().rev().map(|rank| Step::new([peer(rank)], [output(rank)]))
 }
 

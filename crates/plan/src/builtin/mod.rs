@@ -5,6 +5,7 @@
 
 mod direct;
 mod hierarchical;
+mod ordered;
 mod relay;
 mod ring;
 mod tree;
@@ -48,11 +49,15 @@ pub enum Algorithm {
     ThreeStep,
     /// The same with all data leaving a host at its first rank and entering at its second.
     Relay,
+    /// Each rank reduces one share in rank order, however many ranks there are.
+    Ordered,
+    /// One rank reduces everything in rank order, however many ranks there are.
+    Star,
 }
 
 impl Algorithm {
     /// All but the trees of some arity.
-    pub const PLAIN: [Self; 10] = [
+    pub const PLAIN: [Self; 12] = [
         Self::OneShot,
         Self::TwoShot,
         Self::Pairwise,
@@ -63,6 +68,8 @@ impl Algorithm {
         Self::Doubling,
         Self::ThreeStep,
         Self::Relay,
+        Self::Ordered,
+        Self::Star,
     ];
 
     /// Those that the cost model and tuning choose from.
@@ -76,7 +83,9 @@ impl Algorithm {
         match (self, collective) {
             (Self::OneShot, Gather | Scatter)
             | (Self::Pairwise | Self::TwoStep | Self::ThreeStep | Self::Relay, AllToAll)
-            | (Self::Hierarchical, AllReduce | AllGather | ReduceScatter) => true,
+            | (Self::Hierarchical, AllReduce | AllGather | ReduceScatter)
+            | (Self::Ordered, AllReduce | ReduceScatter | Reduce)
+            | (Self::Star, AllReduce | Reduce) => true,
             (Self::OneShot, AllReduce | AllGather | ReduceScatter | Broadcast | Reduce)
             | (Self::TwoShot, AllReduce) => fits_one_step,
             (Self::Ring, AllReduce | AllGather | ReduceScatter | Broadcast | Reduce)
@@ -86,6 +95,20 @@ impl Algorithm {
             }
             _ => false,
         }
+    }
+
+    /// Whether each result is reduced on one rank, in rank order, from inputs that came straight
+    /// there. Its scratch then holds nothing but partial results, with room for them in `f32`.
+    pub fn keeps_rank_order(self, collective: Collective) -> bool {
+        match self {
+            Self::OneShot => collective != Collective::Reduce,
+            _ => matches!(self, Self::TwoShot | Self::Ordered | Self::Star),
+        }
+    }
+
+    /// Whether it has no merit but its order, and so is chosen only where that matters.
+    pub(crate) fn is_for_rank_order(self) -> bool {
+        matches!(self, Self::Ordered | Self::Star)
     }
 }
 
@@ -105,6 +128,8 @@ impl fmt::Display for Algorithm {
             Self::TwoStep => "twostep",
             Self::ThreeStep => "threestep",
             Self::Relay => "relay",
+            Self::Ordered => "ordered",
+            Self::Star => "star",
         })
     }
 }
@@ -112,7 +137,7 @@ impl fmt::Display for Algorithm {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "expected oneshot, twoshot, ring, doubletree, pairwise, doubling, hierarchical, twostep, \
-     threestep, relay, tree, or tree:ARITY with an arity from 1 to {MAX_ARITY}"
+     threestep, relay, ordered, star, tree, or tree:ARITY with an arity from 1 to {MAX_ARITY}"
 )]
 pub struct UnknownAlgorithm;
 
@@ -146,10 +171,11 @@ pub struct Builtin {
 
 impl Builtin {
     pub fn shape(&self) -> Shape {
-        use Algorithm::{DoubleTree, Hierarchical, Ring, TwoShot};
+        use Algorithm::{DoubleTree, Hierarchical, Ordered, Ring, TwoShot};
         let (&Self { collective, root, .. }, ranks) = (self, self.cluster.ranks());
         let chunks = match (self.algorithm, collective) {
-            (TwoShot | Ring | Hierarchical, Collective::AllReduce) => ranks,
+            (TwoShot | Ring | Hierarchical, Collective::AllReduce)
+            | (Ordered, Collective::AllReduce | Collective::Reduce) => ranks,
             (DoubleTree, _) => 2,
             _ => 1,
         };
@@ -168,7 +194,7 @@ impl Builtin {
             if matches!(self.algorithm, ThreeStep | Relay) { self.cluster.ranks() } else { 0 };
         Footprint {
             message_chunks: self.bundle_chunks().max(1),
-            scratch_chunks: (2 * self.bundle_chunks() + staged) * self.instances,
+            scratch_chunks: (self.scratch_each() + staged) * self.instances,
             blocks: blocks * self.instances,
         }
     }
@@ -181,6 +207,17 @@ impl Builtin {
             }
             _ => 0,
         }
+    }
+
+    /// The scratch chunks of one instance.
+    fn scratch_each(&self) -> u32 {
+        2 * self.bundle_chunks() + self.partial_chunks()
+    }
+
+    /// The room for a partial result, of which its steps name only the first chunk.
+    pub(crate) fn partial_chunks(&self) -> u32 {
+        let takes_steps = self.cluster.ranks() as usize > MAX_OPERANDS;
+        if self.algorithm.is_for_rank_order() && takes_steps { ordered::PARTIAL_CHUNKS } else { 0 }
     }
 
     /// Its links are numbered below this.
@@ -196,9 +233,11 @@ impl Builtin {
     pub fn network_peers(&self) -> u32 {
         let other_hosts = self.cluster.host_count() - 1;
         match self.algorithm {
-            Algorithm::OneShot | Algorithm::TwoShot | Algorithm::Pairwise => {
-                self.cluster.ranks() - self.cluster.smallest_host()
-            }
+            Algorithm::OneShot
+            | Algorithm::TwoShot
+            | Algorithm::Pairwise
+            | Algorithm::Ordered
+            | Algorithm::Star => self.cluster.ranks() - self.cluster.smallest_host(),
             Algorithm::Ring => other_hosts.min(1),
             Algorithm::Tree { .. } | Algorithm::DoubleTree | Algorithm::Doubling => {
                 other_hosts.min(MAX_NETWORK_ARITY)
@@ -212,7 +251,7 @@ impl Builtin {
 
     pub fn program(&self, rank: u32) -> Program {
         let Self { ref cluster, root, instances, .. } = *self;
-        let scratch_each = 2 * self.bundle_chunks();
+        let scratch_each = self.scratch_each();
         let mut program = Program::default();
         for instance in 0..instances {
             let seat = Seat { rank, ranks: cluster.ranks(), root, cluster, instance, instances };
@@ -250,6 +289,8 @@ impl Builtin {
             (Algorithm::TwoStep, _) => hierarchical::two_step_all_to_all(seat),
             (Algorithm::ThreeStep, _) => relay::all_to_all(seat, |hosts| (hosts - 1, hosts - 1)),
             (Algorithm::Relay, _) => relay::all_to_all(seat, |_| (0, 1)),
+            (Algorithm::Ordered, collective) => vec![ordered::in_shares(collective, seat)],
+            (Algorithm::Star, collective) => vec![ordered::at_root(collective, seat)],
         }
     }
 }

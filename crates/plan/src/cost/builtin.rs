@@ -1,7 +1,7 @@
 //! The loads of the built-ins, by formula: counting them would take every rank's program.
 
 use super::{Load, Traffic};
-use crate::Collective::{AllReduce, Broadcast, Gather, Reduce, Scatter};
+use crate::Collective::{AllReduce, Broadcast, Gather, Reduce, ReduceScatter, Scatter};
 use crate::MAX_OPERANDS;
 use crate::builtin::{Algorithm, Builtin, MAX_ARITY, MAX_LOCAL_ARITY, MAX_NETWORK_ARITY};
 use crate::topology::Host;
@@ -18,6 +18,25 @@ fn depth(nodes: u32, arity: u32) -> u32 {
     std::iter::successors(Some(nodes - 1), |&node| Some(node.checked_sub(1)? / arity)).count()
         as u32
         - 1
+}
+
+impl Load {
+    /// This and then `next` in every pass, both with messages of one chunk.
+    fn then(self, next: Self) -> Self {
+        let add = |a: Traffic, b: Traffic| Traffic {
+            hops: a.hops + b.hops,
+            busiest: a.busiest + b.busiest,
+            mean: a.mean + b.mean,
+            ..a
+        };
+        Self {
+            local: add(self.local, next.local),
+            network: add(self.network, next.network),
+            crossing_chunks: self.crossing_chunks + next.crossing_chunks,
+            overlaps: false,
+            ..self
+        }
+    }
 }
 
 impl Builtin {
@@ -59,6 +78,30 @@ impl Builtin {
                 let network =
                     traffic(shots, shots * (ranks - smallest), all * (n * (n - 1) - pairs));
                 load(local, network, all * most(&|size| size * (n - size)), largest, false)
+            }
+            (Algorithm::Ordered, _) => {
+                let shots = Self { algorithm: Algorithm::TwoShot, ..self.clone() };
+                let one_shot = |collective| {
+                    Self { algorithm: Algorithm::OneShot, collective, ..self.clone() }.load()
+                };
+                match self.collective {
+                    AllReduce => shots.load(),
+                    Reduce => one_shot(ReduceScatter).then(one_shot(Gather)),
+                    collective => one_shot(collective),
+                }
+            }
+            (Algorithm::Star, collective) => {
+                let way =
+                    |algorithm, collective| Self { algorithm, collective, ..self.clone() }.load();
+                let up = way(Algorithm::OneShot, Reduce);
+                if collective == Reduce {
+                    return up;
+                }
+                // The root receives on the way up, and sends less than that on the way down.
+                let both = up.then(way(Algorithm::Tree { arity: MAX_ARITY }, Broadcast));
+                let local = Traffic { busiest: up.local.busiest, ..both.local };
+                let network = Traffic { busiest: up.network.busiest, ..both.network };
+                Load { local, network, crossing_chunks: up.crossing_chunks, ..both }
             }
             (Algorithm::Ring, Broadcast | Reduce) => {
                 load(traffic(ranks - hosts, 1, n - h), traffic(hosts - 1, 1, h - 1), 1, 1, true)

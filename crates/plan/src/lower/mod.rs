@@ -73,7 +73,9 @@ impl Builtin {
         let program = &self.program(rank);
         let order = &program.order();
         let (shape, written_for) = (self.shape(), Placement::OutOfPlace);
-        lower(&Source { shape, rank, program, order, written_for }, usage)
+        let mut lowered = lower(&Source { shape, rank, program, order, written_for }, usage);
+        lowered.scratch_chunks = lowered.scratch_chunks.max(self.partial_chunks() * self.instances);
+        lowered
     }
 }
 

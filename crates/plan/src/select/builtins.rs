@@ -33,7 +33,13 @@ impl Selector {
     pub(super) fn builtin(&self, call: &Call) -> Part {
         let spread = |algorithm, protocol| self.spread(call, algorithm, protocol);
         let usual = || match self.follows_thresholds() {
-            true => spread(self.algorithm_for_size(call), self.protocol(call)),
+            true => {
+                let algorithm = self.algorithm_for_size(call);
+                match self.check_order(algorithm, call) {
+                    Ok(()) => spread(algorithm, self.protocol(call)),
+                    Err(_) => self.cheapest(call, spread),
+                }
+            }
             false => self.cheapest(call, spread),
         };
         (self.algorithm.and_then(|forced| spread(forced, self.protocol(call))))
@@ -50,7 +56,8 @@ impl Selector {
         let usual = (!self.follows_thresholds())
             .then(|| self.cheapest(call, whole))
             .flatten()
-            .or_else(|| whole(self.fewest_hops(call.collective), self.protocol(call)));
+            .or_else(|| whole(self.fewest_hops(call.collective), self.protocol(call)))
+            .or_else(|| self.cheapest(call, whole));
         (self.algorithm.and_then(|forced| whole(forced, self.protocol(call))))
             .or_else(|| self.within_restrictions(call, usual, whole))
             .expect("every executor runs one block with one-chunk messages")
@@ -84,8 +91,7 @@ impl Selector {
         make: impl Fn(Algorithm, Protocol) -> Option<Part>,
     ) -> Option<Part> {
         let protocols = self.protocols(call.collective);
-        let parts =
-            Algorithm::weighed().filter(|&algorithm| self.suits(algorithm, call.collective));
+        let parts = self.weighed(call).filter(|&algorithm| self.suits(algorithm, call.collective));
         let parts = parts.flat_map(|algorithm| protocols.iter().map(move |&p| (algorithm, p)));
         let far =
             if self.cluster.host_count() > 1 { self.fabric.network } else { self.fabric.local };
@@ -97,6 +103,13 @@ impl Selector {
             Some((self.link_time(&part) + launches * second_launch, part))
         });
         timed.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, part)| part)
+    }
+
+    /// Those that are worth a look for this call.
+    pub(super) fn weighed(&self, call: &Call) -> impl Iterator<Item = Algorithm> + use<> {
+        let needs_rank_order = self.needs_rank_order(call);
+        Algorithm::weighed()
+            .filter(move |algorithm| needs_rank_order || !algorithm.is_for_rank_order())
     }
 
     /// Whether an algorithm is made for this kind of cluster.
@@ -117,6 +130,7 @@ impl Selector {
     /// One instance, if the algorithm serves the call.
     pub(super) fn instantiate(&self, call: &Call, algorithm: Algorithm) -> Option<Builtin> {
         let Call { collective, root, .. } = *call;
+        self.check_order(algorithm, call).ok()?;
         let cluster = algorithm.serves(collective, self.ranks()).then(|| self.cluster.clone())?;
         Some(Builtin { algorithm, collective, cluster, root, instances: 1 })
     }

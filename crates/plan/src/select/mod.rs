@@ -3,6 +3,7 @@
 //! Placement, alignment and grouping may differ between the ranks of one call, so they play no part.
 
 mod builtins;
+mod order;
 mod restrictions;
 mod rules;
 
@@ -12,6 +13,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+pub use order::Rounding;
 pub use restrictions::{BlockLimits, Lists, Restrictions};
 
 use crate::builtin::{Algorithm, Builtin};
@@ -35,6 +37,7 @@ pub struct Call {
     pub element_bytes: usize,
     /// Zero unless the collective is rooted.
     pub root: u32,
+    pub rounding: Rounding,
 }
 
 impl Call {
@@ -150,6 +153,10 @@ pub enum PassedOver {
     Setting(&'static str),
     #[error("it has {wanted} thread blocks, and NCCL_MAX_NCHANNELS or maxCTAs allows {most}")]
     Limit { wanted: u32, most: u32 },
+    #[error("it does not reduce in rank order, as OXCCL_REPRODUCIBLE requires")]
+    Order,
+    #[error("it rounds its partial results, which OXCCL_REPRODUCIBLE keeps in f32")]
+    Rounds,
     #[error("it is for root {0}")]
     Root(u32),
     #[error(
@@ -343,6 +350,7 @@ impl Selector {
         if call.collective == Collective::Custom && count % chunks as usize != 0 {
             return Err(PassedOver::Undivided { chunks, count });
         }
+        self.check_plan_order(&entry.verified, call)?;
         let geometry = self.fit(call, chunks, &entry.verified.footprint, entry.protocol)?;
         if let Target::Cuda { code_words: room, .. } = self.target
             && entry.verified.code_words() > room

@@ -1,4 +1,4 @@
-//! What NCCL's settings rule out.
+//! What settings rule out.
 
 use std::fmt;
 
@@ -108,12 +108,18 @@ pub struct Restrictions {
     pub algorithms: Lists,
     pub protocols: Lists,
     pub blocks: BlockLimits,
+    /// Whether a reduction that rounds must do so in rank order.
+    pub reproducible: bool,
 }
 
 impl Default for Restrictions {
     fn default() -> Self {
-        let blocks = BlockLimits::default();
-        Self { algorithms: Lists::all(ALGORITHMS), protocols: Lists::all(PROTOCOLS), blocks }
+        Self {
+            algorithms: Lists::all(ALGORITHMS),
+            protocols: Lists::all(PROTOCOLS),
+            blocks: BlockLimits::default(),
+            reproducible: false,
+        }
     }
 }
 

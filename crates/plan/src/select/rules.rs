@@ -1,7 +1,7 @@
 //! Selection among what the registry and plan tables offer.
 
 use super::{Call, Choice, Part, PassedOver, Selector, Target};
-use crate::builtin::{Algorithm, Builtin};
+use crate::builtin::Builtin;
 use crate::catalog::Entry;
 use crate::registry::{Offer, Recipe, Rule, Scope};
 use crate::{Collective, Protocol};
@@ -28,6 +28,7 @@ impl Selector {
         {
             return Err(PassedOver::Setting("NCCL_PROTO"));
         }
+        self.check_order(algorithm, call)?;
         let single = self.instantiate(call, algorithm).ok_or(PassedOver::Unserved(algorithm))?;
         let instances = recipe.instances.min(self.most_instances(call, &single, protocol));
         let part = self.part(call, Builtin { instances, ..single }, protocol)?;
@@ -59,7 +60,7 @@ impl Selector {
         let (call, collective) = (&call.as_all_ranks_see_it(), call.collective);
         let mut offers = Vec::new();
         for protocol in self.protocols(collective) {
-            for single in Algorithm::weighed().filter_map(|it| self.instantiate(call, it)) {
+            for single in self.weighed(call).filter_map(|it| self.instantiate(call, it)) {
                 let most = match self.target {
                     Target::Host { .. } => 1,
                     Target::Cuda { .. } => self.most_instances(call, &single, protocol),

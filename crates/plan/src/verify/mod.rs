@@ -35,7 +35,18 @@ pub struct Report {
     /// False for a custom plan that states no result to compare.
     pub checked: bool,
     pub remarks: Vec<Remark>,
+    pub summation: Summation,
     pub implied_waits: Vec<ImpliedWait>,
+}
+
+/// How a plan associates its sums, from the most predictable to the least.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Summation {
+    /// It only moves data.
+    None,
+    /// Each is `((r0 + r1) + r2) + ...`, over some or all of the ranks.
+    InRankOrder,
+    OutOfOrder,
 }
 
 /// Two steps of one rank that touch the same chunk, and that only messages through other ranks order.
@@ -83,7 +94,7 @@ pub(crate) fn verify_outcome(
 ) -> Result<Report, Fault> {
     let memory = Memory::new(plan, |_| placement, Rules::PLAN)?;
     outcome.map_or(Ok(()), |outcome| outcome::check_bounds(outcome, plan.shape))?;
-    let Findings { graph, ordered_by_messages, mut remarks } = prove(&memory, outcome)?;
+    let Findings { graph, ordered_by_messages, mut remarks, summation } = prove(&memory, outcome)?;
     if placement == Placement::OutOfPlace && memory.overwrites_input() {
         remarks.insert(0, Remark::OverwritesInput);
     }
@@ -95,7 +106,7 @@ pub(crate) fn verify_outcome(
         ImpliedWait { rank: later.rank, step: later.id, on: earlier.id }
     };
     let implied_waits = ordered_by_messages.iter().map(as_wait).collect();
-    Ok(Report { proof: Proof { placement, orders }, checked, remarks, implied_waits })
+    Ok(Report { proof: Proof { placement, orders }, checked, remarks, summation, implied_waits })
 }
 
 /// Verifies lowered programs as executors run them: `passes` times over with no barrier, on fresh
@@ -115,7 +126,7 @@ pub fn verify_lowered(
     assert!(passes > 0 && placements.len() == plan.shape.ranks as usize);
     let rules = Rules { passes, lowered: true, scaled: scaled && plan.shape.collective.reduces() };
     let memory = Memory::new(plan, |rank| placements[rank as usize], rules)?;
-    let Findings { graph, ordered_by_messages, remarks } = prove(&memory, None)?;
+    let Findings { graph, ordered_by_messages, remarks, .. } = prove(&memory, None)?;
     let Some(conflict) = ordered_by_messages.first() else { return Ok(remarks) };
     let cause = format!("only messages order it after {}", graph.name(conflict.earlier));
     Err(graph.fault(FaultKind::Race, conflict.later, cause))
@@ -136,6 +147,7 @@ struct Findings {
     graph: Graph,
     ordered_by_messages: Vec<Conflict>,
     remarks: Vec<Remark>,
+    summation: Summation,
 }
 
 fn prove(memory: &Memory, outcome: Option<&Outcome>) -> Result<Findings, Fault> {
@@ -147,5 +159,5 @@ fn prove(memory: &Memory, outcome: Option<&Outcome>) -> Result<Findings, Fault> 
         outcome::check(outcome, memory, &graph, &values, &mut budget)?;
     }
     let remarks = results::check(memory, &graph, &values, &mut budget)?;
-    Ok(Findings { graph, ordered_by_messages, remarks })
+    Ok(Findings { graph, ordered_by_messages, remarks, summation: values.summation() })
 }

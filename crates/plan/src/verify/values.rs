@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::graph::{Cause, Graph, Node};
 use super::memory::{Cell, Memory};
-use super::{Fault, FaultKind};
+use super::{Fault, FaultKind, Summation};
 use crate::{Buffer, Chunk, Link, Operand};
 
 /// A [`Term`] or a sum of two values. Equal for sums that differ only in the order of two operands,
@@ -29,6 +29,8 @@ struct Sum {
     operands: [Value; 2],
     term_count: u32,
     has_scratch: bool,
+    /// The rank of its last term, if it adds its terms one at a time by rising rank.
+    last_rank: Option<u32>,
 }
 
 pub struct Values<'a> {
@@ -82,6 +84,23 @@ impl<'a> Values<'a> {
         }
     }
 
+    /// Of all the sums that the plan forms.
+    pub fn summation(&self) -> Summation {
+        let of =
+            |sum: &Sum| sum.last_rank.map_or(Summation::OutOfOrder, |_| Summation::InRankOrder);
+        self.sums.iter().map(of).max().unwrap_or(Summation::None)
+    }
+
+    /// A [`Sum::last_rank`]. Terms are numbered before all sums.
+    fn last_rank(&self, [low, high]: [Value; 2]) -> Option<u32> {
+        let rank = |term: Value| self.memory.locate(term.0 / 2).0;
+        match (self.as_sum(low), self.as_sum(high)) {
+            (None, None) => (rank(low) != rank(high)).then(|| rank(low).max(rank(high))),
+            (None, Some(sum)) => (sum.last_rank? < rank(low)).then(|| rank(low)),
+            (Some(_), _) => None,
+        }
+    }
+
     fn as_sum(&self, value: Value) -> Option<&Sum> {
         let index = (value.0 as usize).checked_sub(2 * self.cells.len())?;
         Some(&self.sums[index])
@@ -94,7 +113,8 @@ impl<'a> Values<'a> {
         if sum == new {
             let has_scratch = self.has_scratch(a) || self.has_scratch(b);
             let term_count = self.term_count(a).saturating_add(self.term_count(b));
-            self.sums.push(Sum { operands, term_count, has_scratch });
+            let last_rank = self.last_rank(operands);
+            self.sums.push(Sum { operands, term_count, has_scratch, last_rank });
         }
         sum
     }

@@ -57,8 +57,13 @@ fn check_rounding(rank: &Rank) {
                 };
                 let bits = result.iter().rfold(0, |bits, &byte| bits << 8 | u64::from(byte));
                 let actual = data_type.decode(bits);
+                let is_the_nan = bits == u64::MAX >> (65 - 8 * data_type.bytes());
                 assert!(
-                    actual.to_bits() == expected.to_bits() || actual.is_nan() && expected.is_nan(),
+                    if expected.is_nan() {
+                        is_the_nan
+                    } else {
+                        actual.to_bits() == expected.to_bits()
+                    },
                     "{data_type:?} {op:?} of {a:e} and {b:e} is {actual:e}, not {expected:e}"
                 );
             }

@@ -32,7 +32,7 @@ fn on_gpus(ranks: usize) -> Job {
 }
 
 /// Whether a test may choose its machine. If not, says that it is skipped.
-fn is_simulated() -> bool {
+pub fn is_simulated() -> bool {
     let simulated = std::env::var_os("OXCCL_TEST_HARDWARE").is_none();
     if !simulated {
         skip("it needs a machine of its own choosing");

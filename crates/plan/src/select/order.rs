@@ -1,0 +1,64 @@
+//! What `OXCCL_REPRODUCIBLE` rules out.
+
+use super::{Call, Origin, PassedOver, Selector};
+use crate::builtin::Algorithm;
+use crate::catalog::Verified;
+use crate::verify::Summation;
+
+/// When a reduction rounds, and so how its bits depend on the algorithm.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Rounding {
+    /// Any order gives the same bits: integers, minimum and maximum.
+    Never,
+    EachOperation,
+    /// Partial results are wider than the elements, so they can neither be sent nor stored in the
+    /// output. Only under [`Restrictions::reproducible`](super::Restrictions::reproducible).
+    Once,
+}
+
+impl Selector {
+    fn cares_for_order(&self, call: &Call) -> bool {
+        self.restrictions.reproducible
+            && call.collective.reduces()
+            && call.rounding != Rounding::Never
+    }
+
+    /// Whether some built-ins would give the call other bits than it must have.
+    pub(super) fn needs_rank_order(&self, call: &Call) -> bool {
+        // Two operands give the same bits either way round.
+        self.cares_for_order(call) && (self.ranks() > 2 || call.rounding == Rounding::Once)
+    }
+
+    pub(super) fn check_order(&self, algorithm: Algorithm, call: &Call) -> Result<(), PassedOver> {
+        match self.needs_rank_order(call) && !algorithm.keeps_rank_order(call.collective) {
+            true => Err(PassedOver::Order),
+            false => Ok(()),
+        }
+    }
+
+    pub(super) fn check_plan_order(&self, plan: &Verified, call: &Call) -> Result<(), PassedOver> {
+        match (plan.summation, call.rounding) {
+            _ if !self.cares_for_order(call) => Ok(()),
+            (Summation::OutOfOrder, _) => Err(PassedOver::Order),
+            (Summation::InRankOrder, Rounding::Once) => Err(PassedOver::Rounds),
+            _ => Ok(()),
+        }
+    }
+
+    /// The name of the built-in that would have run, if it is passed over for its order. `algorithm`
+    /// is one that the call asks for.
+    pub fn displaced(
+        &self,
+        call: &Call,
+        algorithm: Option<Algorithm>,
+    ) -> Option<(String, PassedOver)> {
+        let free =
+            self.needs_rank_order(call).then_some(Call { rounding: Rounding::Never, ..*call })?;
+        let choice = match algorithm {
+            Some(_) => self.choose_builtin(&free, algorithm),
+            None => self.choose(&free).ok()?,
+        };
+        let Origin::Builtin(builtin) = &choice[0].origin else { return None };
+        self.check_order(builtin.algorithm, call).err().map(|reason| (choice[0].name(), reason))
+    }
+}

@@ -1,0 +1,116 @@
+//! What holds with no setting: the same bits on every rank and in every run, and averages in range.
+
+use super::*;
+
+const VALUES: usize = 1000;
+
+/// The sum of the same bf16 values alone, and at other places in two larger buffers.
+pub fn sums_inside_buffers(rank: &Rank, executor: Executor) -> [Vec<u8>; 3] {
+    let mut rng = seeded(164 << 8 | rank.index);
+    let values = Type::Bf16.pack((0..VALUES).map(|_| random_float(Type::Bf16, Op::Sum, &mut rng)));
+    let (large, huge) = executor.choose((1 << 20, 64 << 20), (1 << 16, 1 << 19));
+    [(values.len(), 0), (large, large / 4 - 1002), (huge, huge - values.len() - 6)].map(
+        |(bytes, at)| {
+            let mut input = vec![0; bytes];
+            input[at..][..values.len()].copy_from_slice(&values);
+            let reduction = Reduction { in_place: true, ..Reduction::new(Type::Bf16, Op::Sum) };
+            reduction.run(rank, &input)[at..][..values.len()].to_vec()
+        },
+    )
+}
+
+#[track_caller]
+fn assert_same_everywhere(seat: &Seat, bytes: &[u8], case: &str) {
+    assert!(seat.exchange(bytes).iter().all(|theirs| theirs == bytes), "ranks differ in {case}");
+}
+
+/// What adding `ranks` equal shares of `value` one by one would give if nothing saturated.
+fn unguarded_average(data_type: Type, value: f64, ranks: usize) -> f64 {
+    let round = |value| data_type.decode(data_type.encode(value));
+    (0..ranks).fold(0.0, |sum, _| round(sum + round(value * round(1.0 / ranks as f64))))
+}
+
+on_both_executors! {
+    fn sums_of_any_size_are_the_same_on_all_ranks_and_in_every_run(executor) {
+        Job::new(executor, 4).threads(true).launch(|seat| {
+            let runs = [(); 2].map(|()| {
+                let rank = Rank::join(seat);
+                let sums = sums_inside_buffers(&rank, executor).concat();
+                rank.destroy();
+                sums
+            });
+            assert!(runs[0] == runs[1]);
+            assert_same_everywhere(seat, &runs[0], "a sum");
+        });
+    }
+
+    /// Even for NaNs with a payload for each rank, and whether a rank works in place or not.
+    fn every_builtin_gives_all_ranks_the_same_bits(executor) {
+        Job::new(executor, 5).hosts_by_rank(&[0, 0, 1, 2, 1]).env("NCCL_SOCKET_IFNAME", "lo").launch(|seat| {
+            for algorithm in ["oneshot", "twoshot", "ring", "tree", "doubletree", "doubling", "hierarchical", "ordered", "star"] {
+                let (rank, mut results) = (join_with(seat, "OXCCL_ALGO", algorithm), Vec::new());
+                let mut rng = seeded(165 << 8 | seat.index);
+                for (data_type, op) in [(Type::F32, Op::Sum), (Type::F16, Op::Avg), (Type::F64, Op::Prod)] {
+                    let nan = the_nan(data_type) - 1 - seat.index as u64;
+                    let element = |at| if at % 9 == 0 { nan } else { random_float(data_type, op, &mut rng) };
+                    let input = data_type.pack((0..503).map(element));
+                    let runs = [0, 1].map(|run| {
+                        let in_place = seat.index % 2 == run;
+                        Reduction { in_place, ..Reduction::new(data_type, op) }.run(&rank, &input)
+                    });
+                    assert_eq!(rank.last_algorithm(), format!("builtin:{algorithm}"));
+                    assert!(runs[0] == runs[1], "runs of {algorithm} differ for {data_type:?}");
+                    results.extend(&runs[0]);
+                }
+                assert_same_everywhere(seat, &results, algorithm);
+                rank.destroy();
+            }
+        });
+    }
+
+    fn an_average_never_overflows(executor) {
+        const RANK_COUNTS: [usize; 3] = [8, 10, 11];
+        for data_type in [Type::F16, Type::Bf16, Type::F32, Type::F64] {
+            let largest = data_type.decode(super::corners::largest(data_type));
+            let overflows = |&ranks: &usize| unguarded_average(data_type, largest, ranks).is_infinite();
+            assert!(RANK_COUNTS.iter().any(overflows), "these counts prove nothing of {data_type:?}");
+        }
+        Job::new(executor, 11).threads(true).gpus(2).run(|all| {
+            for rank in RANK_COUNTS.into_iter().filter_map(|ranks| first_ranks(all, ranks)) {
+                for data_type in [Type::F16, Type::Bf16, Type::F32, Type::F64] {
+                    let largest = data_type.decode(super::corners::largest(data_type));
+                    let values = [60_000.0, largest, -largest];
+                    let input = data_type.pack(values.map(|value| data_type.encode(value)));
+                    let found = Reduction::new(data_type, Op::Avg).run(&rank, &input);
+                    // Each rank's turn may cost half a unit in the last place.
+                    let unit = data_type.decode(data_type.encode(1.0) + 1) - 1.0;
+                    for (bits, value) in unpack(data_type, &found).into_iter().zip(values) {
+                        let error = (data_type.decode(bits) / value - 1.0).abs();
+                        assert!(error <= unit * rank.ranks as f64 / 2.0, "{data_type:?} {value}: {bits:#x}");
+                    }
+                }
+                rank.destroy();
+            }
+        });
+    }
+
+    fn masks_combine_bit_by_bit_and_no_other_operator_stands_in(executor) {
+        Job::new(executor, 5).threads(true).run(|rank| {
+            // A bit of its own, one that all have, and one that the first two have.
+            let mask = 1 << rank.index | 0x100 | u32::from(rank.index < 2) << 31;
+            let [input, output] = [mask, 0].map(|word| Buffer::new(&rank.device, &word.to_ne_bytes()));
+            let reduce = |data_type: Type, op| {
+                call!(ncclAllReduce(input.at(0), output.at(0), 1, data_type as i32, op, rank.comm, rank.device.stream))
+            };
+            for op in [-1, 5, BIT_AND - 1, BIT_XOR + 1] {
+                assert_failure(reduce(Type::U32, op), INVALID_ARGUMENT, &["operator", &op.to_string()]);
+            }
+            assert_failure(reduce(Type::F32, BIT_OR), INVALID_ARGUMENT, &["bitwise or", "f32"]);
+            assert_eq!(output.read(), [0; 4]);
+            for (op, expected) in [(BIT_OR, 0x8000_011f_u32), (BIT_AND, 0x100), (BIT_XOR, 0x11f)] {
+                assert_success(reduce(Type::U32, op), op);
+                assert_eq!(output.read(), expected.to_ne_bytes());
+            }
+        });
+    }
+}

@@ -1,0 +1,91 @@
+//! Arithmetic on floats narrower than `f32`, by way of `f32`.
+
+use std::mem::MaybeUninit;
+use std::slice;
+
+use super::element::{Element, Float, Native};
+
+/// One or more such floats, side by side.
+pub trait Narrow: Copy {
+    /// An array with an `f32` for each.
+    type Wide: Copy + Default + AsRef<[f32]> + AsMut<[f32]>;
+    const LANES: usize = size_of::<Self::Wide>() / size_of::<f32>();
+
+    /// The largest finite value.
+    fn largest() -> f32;
+    /// The float in the low bits, in every lane.
+    fn splat(bits: u64) -> Self;
+    fn widen(self) -> Self::Wide;
+    /// Rounds to nearest, ties to even. Any NaN becomes the one with every bit set but the sign.
+    fn narrow(wide: Self::Wide) -> Self;
+}
+
+/// An `f32` has over twice the bits of these types, so rounding to it first changes no result.
+#[inline(always)]
+fn compute<T: Narrow>(a: T, b: T, function: impl Fn(f32, f32) -> f32) -> T {
+    let (mut a, b) = (a.widen(), b.widen());
+    for (a, &b) in a.as_mut().iter_mut().zip(b.as_ref()) {
+        *a = function(*a, b);
+    }
+    T::narrow(a)
+}
+
+impl<T: Narrow> Element for T {
+    #[inline(always)]
+    fn from_low_bits(bits: u64) -> Self {
+        Self::splat(bits)
+    }
+    #[inline(always)]
+    fn sum(self, other: Self) -> Self {
+        compute(self, other, |a, b| a + b)
+    }
+    #[inline(always)]
+    fn prod(self, other: Self) -> Self {
+        compute(self, other, |a, b| a * b)
+    }
+}
+
+impl<T: Narrow> Float for T {
+    #[inline(always)]
+    fn saturating_sum(self, other: Self) -> Self {
+        compute(self, other, |a, b| a.sum_within(b, Self::largest()))
+    }
+}
+
+/// An [`Absorb`](super::Absorb) by `function`. Returns how many partial results it covered.
+#[inline(always)]
+pub unsafe fn absorb<T: Narrow>(
+    partials: &mut [f32],
+    src: *const u8,
+    unit: f32,
+    function: impl Fn(f32, f32) -> f32,
+) -> usize {
+    // SAFETY: the caller vouches for an element for each partial result.
+    let blocks = unsafe { slice::from_raw_parts(src.cast::<T>(), partials.len() / T::LANES) };
+    for (partials, block) in partials.chunks_exact_mut(T::LANES).zip(blocks) {
+        for (partial, &term) in partials.iter_mut().zip(block.widen().as_ref()) {
+            *partial = function(*partial, term * unit);
+        }
+    }
+    blocks.len() * T::LANES
+}
+
+/// Rounds what `function` makes of the partial results. Returns how many it covered.
+#[inline(always)]
+pub unsafe fn round<T: Narrow>(
+    dst: *mut u8,
+    partials: &[f32],
+    function: impl Fn(f32) -> f32,
+) -> usize {
+    // SAFETY: the caller vouches for an element for each partial result.
+    let blocks: &mut [MaybeUninit<T>] =
+        unsafe { slice::from_raw_parts_mut(dst.cast(), partials.len() / T::LANES) };
+    for (block, partials) in blocks.iter_mut().zip(partials.chunks_exact(T::LANES)) {
+        let mut wide = T::Wide::default();
+        for (lane, &partial) in wide.as_mut().iter_mut().zip(partials) {
+            *lane = function(partial);
+        }
+        block.write(T::narrow(wide));
+    }
+    blocks.len() * T::LANES
+}
