@@ -58,6 +58,7 @@ constexpr u32 kSomePeer = 0xffffffff;
 struct Signals {
   u64 halt;      // A peer << 32, and a Halt. Never cleared.
   u64 launches;  // A copy of RankState's.
+  u64 mismatch;  // For that Halt: the fingerprint that came << 32, and the one that was expected.
 };
 
 // What the blocks of one rank share. Starts as zeros.
@@ -66,6 +67,7 @@ struct RankState {
   u32 departed;    // Blocks that have finished the current launch.
   u64 launches;    // Those that were tallied and have finished.
   u64 generation;  // Advances when all of them have.
+  u32 mismatches;  // Only the first is reported.
   u64 progress[kMaxBlocks];
 };
 
@@ -119,6 +121,7 @@ static_assert(sizeof(Job) == 80);
 struct Transfer {
   Address address;
   u64 bytes;
+  u64 fingerprint;  // Of 32 bits.
 };
 
 // A stream of bytes that goes through planes of evenly spaced rows.

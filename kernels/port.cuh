@@ -40,6 +40,18 @@ OXCCL_INLINE void stamp(const Port& port, Address slot, u32 fingerprint) {
   store_relaxed_sys(slot - kHeadBytes, next_message(port) << 32 | fingerprint);
 }
 
+// Returns once the rank is halted. One thread speaks, so that the peer and the fingerprints agree.
+OXCCL_INLINE void report_mismatch(const Track& track, u32 peer, u32 found, u32 expected) {
+  if (atomicAdd(&deref<RankState>(track.state).mismatches, 1) == 0) {
+    store_relaxed_sys(track.signals + offsetof(Signals, mismatch), u64(found) << 32 | expected);
+    // The fingerprints land before the halt does.
+    fence_sys();
+    halt(track, Halt::Mismatch, peer);
+  }
+  while (!is_halted(track)) {
+  }
+}
+
 // Whether the message in a ready slot belongs to this call. If not, the rank is halted.
 OXCCL_INLINE bool check_stamp(const Track& track, const Port& port, Address slot, u32 fingerprint) {
   u64 found;
@@ -47,7 +59,7 @@ OXCCL_INLINE bool check_stamp(const Track& track, const Port& port, Address slot
     found = load_relaxed_sys(slot - kHeadBytes);
     return u32(found >> 32) == u32(next_message(port));
   });
-  if (arrived && u32(found) != fingerprint) halt(track, Halt::Mismatch, port.peer);
+  if (arrived && u32(found) != fingerprint) report_mismatch(track, port.peer, u32(found), fingerprint);
   return arrived && u32(found) == fingerprint;
 }
 

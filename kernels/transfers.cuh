@@ -23,8 +23,8 @@ class Cursor {
   OXCCL_INLINE Address address() const { return rest_.address; }
   OXCCL_INLINE u32 bytes() const { return u32(min(rest_.bytes, u64(port().message_bytes))); }
 
-  // Both ends must name the same length.
-  OXCCL_INLINE u32 fingerprint() const { return fingerprint_; }
+  // Both ends must have the same.
+  OXCCL_INLINE u32 fingerprint() const { return u32(rest_.fingerprint); }
   OXCCL_INLINE bool starts_transfer() const { return starts_transfer_; }
   OXCCL_INLINE void abandon() { rest_.bytes = 0; }
 
@@ -37,25 +37,22 @@ class Cursor {
  private:
   OXCCL_INLINE void skip(u32 messages) {
     const u64 bytes = min(rest_.bytes, u64(messages) * port().message_bytes);
-    rest_ = {rest_.address + bytes, rest_.bytes - bytes};
+    rest_.address += bytes;
+    rest_.bytes -= bytes;
   }
 
   OXCCL_INLINE void next_transfer(const Work& work) {
     while (rest_.bytes == 0 && started_ < queue_.transfers) {
       rest_ = read<Transfer>(work, queue_.offset, started_++);
       view_ = rest_.bytes & kStrided ? u32(rest_.address) : 0;
-      if (view_ != 0) rest_ = {0, rest_.bytes & ~kStrided};
-      fingerprint_ = u32(rest_.bytes) ^ u32(rest_.bytes >> 32) * kOddScramble;
+      if (view_ != 0) rest_ = {0, rest_.bytes & ~kStrided, rest_.fingerprint};
       starts_transfer_ = true;
       skip(port().stripe);
     }
     if (!is_done()) ask_for_message(port());
   }
 
-  static constexpr u32 kOddScramble = 0x9e3779b1;
-
   Queue queue_;
-  u32 fingerprint_ = 0;
   bool starts_transfer_ = false;
   u32 started_ = 0;
   u32 view_ = 0;

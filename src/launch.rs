@@ -47,19 +47,44 @@ pub struct Launch {
     pub fingerprint: u32,
 }
 
+// A fingerprint's top bits tell what it stands for. Below these, it is the length of a transfer.
+const OF_LONG_TRANSFER: u32 = 0b100 << 29;
+const OF_SHAPED_TRANSFER: u32 = 0b101 << 29;
+const OF_CALL: u32 = 0b110 << 29;
+
 /// The same for the same `arguments` in every process.
 pub fn fingerprint(arguments: impl Hash) -> u32 {
     let hash = rustc_hash::FxBuildHasher.hash_one(arguments);
-    (hash ^ hash >> 32) as u32
+    OF_CALL | (hash ^ hash >> 32) as u32
 }
 
-/// For a message from `peer` whose fingerprint is not the call's.
+fn fingerprint_as(kind: u32, arguments: impl Hash) -> u32 {
+    kind | fingerprint(arguments) & u32::MAX >> 3
+}
+
+/// For a message from `peer` whose fingerprint is `found`, where `expected` was.
 #[cold]
-pub fn mismatch(peer: u32) -> Error {
-    let message = format!(
-        "rank {peer} made a different call: its collective, count, type, operator, root or plan \
-         is not this rank's"
-    );
+pub fn mismatch(peer: u32, found: u32, expected: u32) -> Error {
+    let describe = |fingerprint| match fingerprint {
+        ..OF_LONG_TRANSFER => Some(format!("{fingerprint} bytes")),
+        OF_LONG_TRANSFER..OF_SHAPED_TRANSFER => Some("2 GiB or more".into()),
+        OF_SHAPED_TRANSFER..OF_CALL => Some("part of a tensor".into()),
+        OF_CALL.. => None,
+    };
+    let message = match (describe(found), describe(expected)) {
+        (Some(sent), Some(room)) => {
+            let room = match expected {
+                _ if sent != room => &room,
+                OF_SHAPED_TRANSFER.. => "a part of another shape or type",
+                _ => "another length",
+            };
+            format!("rank {peer} sent {sent}, but the matching receive is for {room}")
+        }
+        _ => format!(
+            "rank {peer} made a different call: its collective, count, type, operator, root or \
+             plan is not this rank's"
+        ),
+    };
     Error::new(Code::InvalidUsage, message)
 }
 
@@ -79,11 +104,23 @@ pub struct Transfer {
     pub bytes: usize,
     /// `None` if the bytes lie together. The other end's may differ.
     pub strides: Option<Strides>,
+    /// Both ends must have the same.
+    pub fingerprint: u32,
 }
 
 impl Transfer {
+    #[inline]
     pub fn new(direction: Direction, peer: u32, View { address, bytes, strides }: View) -> Self {
-        Self { direction, peer, address, bytes, strides }
+        let fingerprint = match u32::try_from(bytes) {
+            Ok(bytes @ ..OF_LONG_TRANSFER) => bytes,
+            _ => fingerprint_as(OF_LONG_TRANSFER, bytes),
+        };
+        Self { direction, peer, address, bytes, strides, fingerprint }
+    }
+
+    /// For part of a tensor, whose `shape` the other end must name too.
+    pub fn shaped(self, shape: &[usize]) -> Self {
+        Self { fingerprint: fingerprint_as(OF_SHAPED_TRANSFER, (self.bytes, shape)), ..self }
     }
 
     pub fn view(&self) -> View {

@@ -35,6 +35,7 @@ mod descriptor;
 pub mod error;
 #[doc(hidden)]
 pub mod ffi;
+mod guest;
 #[doc(hidden)]
 pub mod host;
 mod interrupt;
@@ -44,6 +45,7 @@ mod memory;
 mod operations;
 #[doc(hidden)]
 pub mod plans;
+mod shared_file;
 #[doc(hidden)]
 pub mod topology;
 #[doc(hidden)]

@@ -18,6 +18,8 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
 use crate::config::LogSettings;
+use crate::descriptor::above_stdio;
+use crate::guest::signals::Harmless;
 
 #[derive(Clone)]
 struct Log {
@@ -76,14 +78,19 @@ impl Log {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let path = settings.file.as_deref().map(|name| expand(name, &host, std::process::id()));
         // Appending lets ranks share one file without overwriting each other's lines.
-        let file = path.map(|path| (File::options().create(true).append(true).open(&path), path));
+        let open = |path: &str| -> std::io::Result<_> {
+            let file = File::options().create(true).append(true).open(path)?;
+            Ok(Arc::new(File::from(above_stdio(file.into())?)))
+        };
+        let file = path.map(|path| (open(&path), path));
+        let stderr = || BoxMakeWriter::new(|| Harmless(std::io::stderr()));
         let (writer, unopened) = match file {
-            Some((Ok(file), _)) => (BoxMakeWriter::new(Arc::new(file)), None),
-            Some((Err(cause), path)) => (BoxMakeWriter::new(std::io::stderr), Some((path, cause))),
+            Some((Ok(file), _)) => (BoxMakeWriter::new(move || Harmless(file.clone())), None),
+            Some((Err(cause), path)) => (stderr(), Some((path, cause))),
             // NCCL logs to standard output, but a warning that nobody asked for must not mix with
             // a program's results.
-            None if asked_for => (BoxMakeWriter::new(std::io::stdout), None),
-            None => (BoxMakeWriter::new(std::io::stderr), None),
+            None if asked_for => (BoxMakeWriter::new(|| Harmless(std::io::stdout())), None),
+            None => (stderr(), None),
         };
         let subscriber = tracing_subscriber::fmt()
             .with_max_level(level)

@@ -18,6 +18,7 @@ use crate::config::Preferences;
 use crate::control::{Call, History, Membership};
 use crate::cuda::{AbortHandle, Device};
 use crate::error::{Code, Error, Result, fail};
+use crate::guest::{StandardFloats, forks};
 use crate::launch::Transfer;
 
 const LIVE: u64 = u64::from_le_bytes(*b"oxccl:on");
@@ -71,6 +72,8 @@ pub struct Communicator {
     children: Mutex<Vec<&'static Self>>,
     /// The process that made it. A fork's copy shares its links and kernels, and must leave them be.
     owner: u32,
+    /// Says the same, cheaply enough for every call.
+    fork_depth: u32,
     aborted: Arc<AtomicBool>,
     /// Kernels watch a word of their own.
     kernel_abort: OnceLock<AbortHandle>,
@@ -96,6 +99,7 @@ impl Communicator {
             preferences: OnceLock::new(),
             children: Mutex::default(),
             owner: std::process::id(),
+            fork_depth: forks::depth(),
             aborted: Arc::default(),
             kernel_abort: OnceLock::new(),
             failure: OnceLock::new(),
@@ -203,10 +207,8 @@ impl Communicator {
         if let Some(handle) = state.engine.abort_handle() {
             let kernels = self.kernel_abort.get_or_init(|| handle);
             // Asking for a fault also tells the other ranks of it.
-            state
-                .membership
-                .history()
-                .finish_when(|| kernels.is_idle() & kernels.fault().is_none());
+            let probe = || Some(kernels.finished()).filter(|_| kernels.fault().is_none());
+            state.membership.history().follow_launches(probe);
         }
         self.history.get_or_init(|| Arc::downgrade(state.membership.history()));
         *place = Some(Box::new(state));
@@ -240,6 +242,10 @@ impl Communicator {
         self.lineage.get().filter(|_| !self.is_forked_copy())?.membership().ok()
     }
 
+    pub(super) fn announced_launches(&self) -> u64 {
+        self.kernel_abort.get().map_or(0, AbortHandle::announced)
+    }
+
     pub(super) fn has_captured(&self) -> bool {
         self.kernel_abort.get().is_some_and(AbortHandle::has_captured)
     }
@@ -267,6 +273,9 @@ impl Communicator {
         &self,
         suits: impl Fn(Phase) -> bool,
     ) -> Result<MappedMutexGuard<'_, State>> {
+        if self.fork_depth != forks::depth() {
+            return Err(inherited());
+        }
         let state = self.state.lock();
         if let Some(failure) = self.failure.get() {
             return Err(failure.clone());
@@ -298,6 +307,8 @@ impl Communicator {
     pub unsafe fn call(&'static self, request: &Request, stream: usize) -> Result<()> {
         let mut state = self.lock()?;
         let State { engine, planner, operators, membership, .. } = &mut *state;
+        let computes_floats = request.collective.reduces() && !request.data_type.is_integer();
+        let _floats = computes_floats.then(StandardFloats::enter);
         let arithmetic = operators.resolve(request.operator, request.data_type)?;
         if request.count == 0 {
             return Ok(());
@@ -309,7 +320,8 @@ impl Communicator {
         }
         let Request { collective, count, data_type, operator, root, .. } = *request;
         let call =
-            Call::new(collective, count, data_type, operator, root, recipe.launches[0].fingerprint);
+            Call::new(collective, count, data_type, operator, root, recipe.launches[0].fingerprint)
+                .barrier_if(request.plan == PlanChoice::Barrier);
         if group::is_open() {
             group::add(self, stream, |batch| {
                 batch.launches.extend_from_slice(&recipe.launches);
@@ -431,6 +443,11 @@ impl Communicator {
         }
         self.destroy()
     }
+}
+
+#[cold]
+fn inherited() -> Error {
+    Error::new(Code::InvalidUsage, "the communicator belongs to the process that forked this one")
 }
 
 fn destroyed() -> Error {

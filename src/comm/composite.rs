@@ -74,8 +74,9 @@ impl Communicator {
 
     pub fn barrier(&'static self, stream: usize) -> Result<()> {
         let address = notepad(&*self.lock()?).1;
+        let request = own_request(Collective::AllReduce, address, 1, 0);
         // SAFETY: the notepad lasts as long as the communicator can run anything.
-        unsafe { self.call(&own_request(Collective::AllReduce, address, 1, 0), stream) }
+        unsafe { self.call(&Request { plan: PlanChoice::Barrier, ..request }, stream) }
     }
 
     /// Waits until all calls have run.

@@ -13,10 +13,14 @@ use super::communicator::State;
 use super::engine::Engine;
 use super::init::in_progress;
 use super::{Communicator, Init};
+use crate::control::spawn;
 use crate::error::{Code, Error, OrSystem, Result, catch, fail};
-use crate::launch::{Batch, Direction};
+use crate::guest::StandardFloats;
+use crate::guest::signals::Blocked;
+use crate::launch::{Batch, Direction, mismatch};
 use crate::view::LocalCopy;
 
+const INIT_THREAD: &str = "oxccl-init";
 const START_THREAD: &str = "start a thread for init";
 
 /// The end of a communicator's life, which waits for the work before it.
@@ -187,12 +191,8 @@ fn start_inits(inits: Vec<Init>) -> Result<()> {
     if inits.is_empty() || inits.iter().any(|init| init.communicator.is_blocking()) {
         return run_inits(inits);
     }
-    init_thread().spawn(|| run_inits(inits)).or_cannot(START_THREAD)?;
+    spawn(INIT_THREAD, || drop(run_inits(inits))).or_cannot(START_THREAD)?;
     Err(in_progress())
-}
-
-fn init_thread() -> std::thread::Builder {
-    std::thread::Builder::new().name("oxccl-init".into())
 }
 
 fn run_inits(inits: Vec<Init>) -> Result<()> {
@@ -226,12 +226,9 @@ fn side_by_side<T: Send>(
     };
     std::thread::scope(|scope| {
         for rank in ranks {
-            record(
-                init_thread()
-                    .spawn_scoped(scope, || attempt(rank))
-                    .map(drop)
-                    .or_cannot(START_THREAD),
-            );
+            let _blocked = Blocked::all();
+            let thread = std::thread::Builder::new().name(INIT_THREAD.into());
+            record(thread.spawn_scoped(scope, || attempt(rank)).map(drop).or_cannot(START_THREAD));
         }
         attempt(last);
     });
@@ -254,6 +251,8 @@ unsafe fn submit(mut batches: Vec<(&'static Communicator, Batch)>) -> Result<()>
     if let Some(entry) = new_plan {
         admit(&mut group, &entry)?;
     }
+    let has_collectives = logs.iter().any(|(.., batch)| !batch.collectives.is_empty());
+    let _floats = has_collectives.then(StandardFloats::enter);
     let mut failure = None;
     let on_failure = |communicator: &Communicator, error| {
         failure.get_or_insert(communicator.settle(error));
@@ -316,6 +315,9 @@ fn pair_own_transfers(rank: u32, state: &mut State, batch: &mut Batch) -> Result
         let (sent, expected) = (send.bytes, receive.bytes);
         if sent != expected {
             fail!(InvalidUsage, "rank {rank} sends itself {sent} bytes, but receives {expected}");
+        }
+        if send.fingerprint != receive.fingerprint {
+            return Err(mismatch(rank, send.fingerprint, receive.fingerprint));
         }
         if send.strides.or(receive.strides).is_some() {
             batch.copies.push(LocalCopy { from: Some(send.view()), to: receive.view() });

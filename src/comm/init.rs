@@ -15,6 +15,7 @@ use crate::config::{DeviceKind, Preferences, Settings};
 use crate::control::{Application, Peers, Seat, UniqueId};
 use crate::cuda::Device;
 use crate::error::{Code, Error, Result, fail};
+use crate::guest::StandardFloats;
 use crate::host::reduce::instruction_set;
 use crate::{log, plans};
 
@@ -116,7 +117,7 @@ impl Init {
     }
 
     pub(super) fn run(self) -> Result<()> {
-        let communicator = self.communicator;
+        let (communicator, _floats) = (self.communicator, StandardFloats::enter());
         log::scoped(|| self.join_and_set_up()).map_err(|error| communicator.fail(error))
     }
 
@@ -213,9 +214,14 @@ fn agree(
         ("the plans loaded", summary(&loaded.files())),
         ("OXCCL_PLANS", digest(&loaded.rules)),
     ];
-    let all: Vec<Vec<String>> = peers.all_gather(&terms.iter().map(|t| t.1.clone()).collect())?;
+    let (names, values): (Vec<_>, Vec<_>) = terms.into_iter().unzip();
+    require_equal(&names, &peers.all_gather(&values)?)
+}
+
+/// `all` has each rank's values. Another version may have other terms, so the version comes first.
+fn require_equal(names: &[&str], all: &[Vec<String>]) -> Result<()> {
     for (rank, values) in all.iter().enumerate() {
-        for (((name, _), value), first) in terms.iter().zip(values).zip(&all[0]) {
+        for ((name, value), first) in names.iter().zip(values).zip(&all[0]) {
             if value != first {
                 fail!(
                     InvalidUsage,
@@ -246,4 +252,17 @@ fn summary(entries: &[Entry]) -> String {
             .update(format!("{protocol}{bytes:?}{machine:?}").as_bytes());
     }
     format!("{} (digest {})", entries.len(), &hasher.finalize().to_hex()[..16])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_of_another_version_is_named_whatever_else_it_sends() {
+        let all = ["0.1.0 host", "0.1.0 host", "0.2.0 new terms"];
+        let all = all.map(|values| values.split(' ').map(String::from).collect());
+        let error = require_equal(&["version", "kind"], &all).unwrap_err();
+        assert_eq!(error.to_string(), "ranks differ in version: 0.1.0 on rank 0, 0.2.0 on rank 2");
+    }
 }

@@ -22,6 +22,7 @@ impl Communicator {
                 history.give_up_comparing();
             }
             start(history, calls, transfers);
+            history.finish_with(self.announced_launches());
         } else if self.failure().is_none() {
             history.finish();
         }

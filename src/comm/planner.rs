@@ -12,6 +12,7 @@ use super::routines::Routines;
 use super::{PlanChoice, Request, estimate, loaded, names};
 use crate::arithmetic::{AVERAGE, Arithmetic, DataType, Scale, operator_kind};
 use crate::error::{Code, Error, Result, fail};
+use crate::guest::StandardFloats;
 use crate::launch::{Batch, Launch, fingerprint};
 use crate::log;
 
@@ -133,6 +134,7 @@ impl Planner {
 
     /// The microseconds that the cost model expects a batch to take.
     pub fn time(&self, batch: &Batch) -> f64 {
+        let _floats = StandardFloats::enter();
         let Maker { rank, selector, routines } = &self.maker;
         estimate::time(batch, *rank, selector, routines)
     }
@@ -168,6 +170,8 @@ impl Planner {
 impl Maker {
     #[cold]
     fn recipe(&mut self, key: Key, arithmetic: Arithmetic) -> Result<Recipe> {
+        // The cost model must round alike on all ranks.
+        let _floats = StandardFloats::enter();
         let Key { collective, count, data_type, operator, root, .. } = key;
         let (call, ranks) = (
             Call {
@@ -203,7 +207,8 @@ impl Maker {
             Origin::Builtin(_) => None,
         };
         let forced =
-            matches!(key.plan, PlanChoice::Builtin | PlanChoice::Tree(_)).then_some(key.plan);
+            matches!(key.plan, PlanChoice::Builtin | PlanChoice::Barrier | PlanChoice::Tree(_))
+                .then_some(key.plan);
         let fingerprint =
             fingerprint((collective, call.bytes(ranks), root, operation, plan, forced));
         let (mut launches, mut bindings) = (Vec::new(), Vec::new());
@@ -242,7 +247,9 @@ impl Maker {
     fn choose(&self, call: &Call, plan: PlanChoice) -> Result<Choice> {
         let named = match plan {
             PlanChoice::Automatic => None,
-            PlanChoice::Builtin => return Ok(self.selector.choose_builtin(call, None)),
+            PlanChoice::Builtin | PlanChoice::Barrier => {
+                return Ok(self.selector.choose_builtin(call, None));
+            }
             PlanChoice::Tree(arity) => {
                 return Ok(self.selector.choose_builtin(call, Some(Algorithm::Tree { arity })));
             }

@@ -20,6 +20,8 @@ pub enum PlanChoice {
     Loaded(i32),
     /// Any built-in, whatever plans there are.
     Builtin,
+    /// The same, for the all-reduce that a barrier is.
+    Barrier,
     /// The built-in tree of this arity.
     Tree(u32),
 }

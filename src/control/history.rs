@@ -21,7 +21,8 @@ pub const WINDOW: u64 = 1024;
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Signature {
     count: u64,
-    /// From the lowest: a byte each for collective, type and operator, one spare, and the root.
+    /// From the lowest: a byte each for collective, type, operator and whether it is a barrier, and
+    /// the root.
     packed: u64,
 }
 
@@ -33,6 +34,14 @@ impl Signature {
     fn collective(self) -> Collective {
         let is_meant = |collective: &Collective| *collective as usize == self.byte(0);
         Collective::ALL.into_iter().find(is_meant).unwrap_or(Collective::Custom)
+    }
+
+    fn is_barrier(self) -> bool {
+        self.byte(3) != 0
+    }
+
+    fn name(self) -> String {
+        if self.is_barrier() { "barrier".into() } else { self.collective().to_string() }
     }
 
     fn data_type(self) -> DataType {
@@ -55,7 +64,7 @@ impl Signature {
         let reduces = self.collective().reduces();
         let is_typed = reduces || bytes(self) != bytes(other);
         let fields = [
-            (true, "collective", both(|call| call.collective().to_string())),
+            (true, "collective", both(Self::name)),
             (is_typed, "type", both(Self::type_name)),
             (is_typed, "count", both(|call| call.count.to_string())),
             (reduces, "operator", both(|call| call.operator().into())),
@@ -68,6 +77,9 @@ impl Signature {
 
 impl fmt::Display for Signature {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_barrier() {
+            return out.write_str(&self.name());
+        }
         write!(out, "{} of {} {}", self.collective(), self.count, self.type_name())
     }
 }
@@ -95,6 +107,13 @@ impl Call {
             | u64::from(operator_kind(operator)) << 16
             | u64::from(root) << 32;
         Self { signature: Signature { count: count as u64, packed }, fingerprint }
+    }
+
+    /// A barrier runs as an all-reduce, but the user made no such call.
+    #[inline]
+    pub fn barrier_if(mut self, is_barrier: bool) -> Self {
+        self.signature.packed |= u64::from(is_barrier) << 24;
+        self
     }
 }
 
@@ -142,7 +161,10 @@ struct Traffic {
     last: AtomicU64,
 }
 
-type Probe = Box<dyn Fn() -> bool + Send>;
+type Probe = Box<dyn Fn() -> Option<u64> + Send>;
+
+/// How many launches it takes to finish so many calls, and so many transfers.
+type Milestone = [AtomicU64; 3];
 
 #[derive(Default)]
 pub struct History {
@@ -154,7 +176,9 @@ pub struct History {
     traffic: OnceLock<Box<[Traffic]>>,
     is_incomparable: AtomicBool,
     is_interrupted: AtomicBool,
-    is_idle: Mutex<Option<Probe>>,
+    finished_launches: Mutex<Option<Probe>>,
+    /// The latest, by their launches.
+    milestones: OnceLock<Box<[Milestone]>>,
 }
 
 impl History {
@@ -197,16 +221,28 @@ impl History {
         }
     }
 
-    /// For work that ends in the background, and is recorded once it is under way. `is_idle` says
-    /// whether all of it has ended, and must not block.
-    pub fn finish_when(&self, is_idle: impl Fn() -> bool + Send + 'static) {
-        *self.is_idle.lock() = Some(Box::new(is_idle));
+    /// For work that ends in the background, and is recorded once it is under way. `probe` says
+    /// how many launches have finished, unless one has failed, and must not block.
+    pub fn follow_launches(&self, probe: impl Fn() -> Option<u64> + Send + 'static) {
+        self.milestones.get_or_init(|| (0..WINDOW).map(|_| Milestone::default()).collect());
+        *self.finished_launches.lock() = Some(Box::new(probe));
+    }
+
+    /// All that was started finishes with the first so many `launches`.
+    #[inline]
+    pub fn finish_with(&self, launches: u64) {
+        let Some(milestones) = self.milestones.get() else { return };
+        let [needed, calls, transfers] = &milestones[(launches % WINDOW) as usize];
+        needed.store(launches, Relaxed);
+        // Release: a reader never pairs these with the fewer launches that were here before.
+        calls.store(self.calls.started.load(Relaxed), Release);
+        transfers.store(self.transfers.started.load(Relaxed), Release);
     }
 
     /// Outstanding work is about to be cut short, so its end must not count as finishing.
     pub fn interrupt(&self) {
         self.refresh();
-        self.is_idle.lock().take();
+        self.finished_launches.lock().take();
         self.is_interrupted.store(true, Relaxed);
     }
 
@@ -226,13 +262,18 @@ impl History {
     }
 
     fn refresh(&self) {
-        let probe = self.is_idle.lock();
-        let started =
-            [&self.calls, &self.transfers].map(|counter| (counter, counter.read().started));
-        if probe.as_ref().is_some_and(|is_idle| is_idle()) {
-            started
-                .iter()
-                .for_each(|(counter, count)| _ = counter.finished.fetch_max(*count, Relaxed));
+        let probe = self.finished_launches.lock();
+        let is_busy = self.calls.read().is_busy() || self.transfers.read().is_busy();
+        let Some(finished) = probe.as_ref().and_then(|probe| probe()).filter(|_| is_busy) else {
+            return;
+        };
+        for [needed, calls, transfers] in self.milestones.get().into_iter().flatten() {
+            // Acquire: see `finish_with`.
+            let counts = [calls, transfers].map(|count| count.load(Acquire));
+            if needed.load(Relaxed) <= finished {
+                self.calls.finished.fetch_max(counts[0], Relaxed);
+                self.transfers.finished.fetch_max(counts[1], Relaxed);
+            }
         }
     }
 
@@ -301,6 +342,17 @@ mod tests {
         assert_eq!(differ(bytes, call(AllGather, 8, DataType::U8, 0, 0)).unwrap(), "count 32 8");
         let from = |root| call(Broadcast, 1, DataType::U8, 0, root);
         assert_eq!(differ(from(0), from(70_000)).unwrap(), "root 0 70000");
+    }
+
+    #[test]
+    fn calls_finish_with_their_launches_though_later_ones_wait() {
+        let history = History::new(2);
+        history.follow_launches(|| Some(2 * WINDOW + 1));
+        for launches in (2..).step_by(2).take(WINDOW as usize + 3) {
+            history.start(call(AllReduce, 1, DataType::F32, 0, 0));
+            history.finish_with(launches);
+        }
+        assert_eq!(history.progress()[0], Progress { started: WINDOW + 3, finished: WINDOW });
     }
 
     #[test]

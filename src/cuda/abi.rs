@@ -19,7 +19,7 @@ pub const INLINE_WORDS: usize = 254;
 pub const PARCEL_WORDS: usize = 508;
 pub const WORD_BYTES: usize = size_of::<u64>();
 pub const PACK_BYTES: usize = 16;
-pub const RANK_STATE_BYTES: usize = (3 + MAX_BLOCKS as usize) * WORD_BYTES;
+pub const RANK_STATE_BYTES: usize = (4 + MAX_BLOCKS as usize) * WORD_BYTES;
 
 /// The low bits of an operand's word, for a link. Those for a buffer are its `Buffer` value.
 pub const PLACE_LINK: u64 = 3;
@@ -85,7 +85,7 @@ records! {
     View[40] { first: Address, row_bytes: u64, row_stride: u64, rows: u64, plane_stride: u64 }
     CopyList[16] { signals: Address, copies: u64 }
     LocalCopy[88] { from: View, to: View, bytes: u64 }
-    Signals[16] { halt: u64, launches: u64 }
+    Signals[24] { halt: u64, launches: u64, mismatch: u64 }
     BlockCode[8] { offset: u32, steps: u32 }
     StepCode[16] {
         count: u32,
@@ -114,7 +114,7 @@ records! {
         padding: u8,
         wide_divisor: u32,
     }
-    Transfer[16] { address: Address, bytes: u64 }
+    Transfer[24] { address: Address, bytes: u64, fingerprint: u64 }
     Queue[16] { port: Address, offset: u32, transfers: u32 }
     Track[40] {
         state: Address,

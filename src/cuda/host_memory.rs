@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use cudarc::driver::sys::CU_MEMHOSTREGISTER_DEVICEMAP;
-use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 use super::abi::Address;
 use super::device::Device;
 use super::driver::api;
 use crate::error::{OrSystem, Result};
+use crate::shared_file::{back, create_file};
 
 /// The largest page size that Linux uses for base pages.
 pub const PAGE_BYTES: usize = 64 << 10;
@@ -58,8 +58,8 @@ impl HostMemory {
     /// Zeros, with the file through which others can map them.
     pub fn create(device: Device, bytes: usize) -> Result<(Self, OwnedFd)> {
         let bytes = bytes.next_multiple_of(PAGE_BYTES);
-        let file = memfd_create("oxccl", MemfdFlags::CLOEXEC).or_cannot("create shared memory")?;
-        ftruncate(&file, bytes as u64).or_cannot("size shared memory")?;
+        let file = create_file("oxccl")?;
+        back(&file, 0, bytes)?;
         Ok((Self::map(device, file.as_fd(), 0, bytes)?, file))
     }
 

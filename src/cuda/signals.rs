@@ -91,7 +91,12 @@ impl Signals {
             Error::new(Code::Timeout, message)
         };
         let error = match word as u32 {
-            halt::MISMATCH => mismatch(rank),
+            halt::MISMATCH => {
+                // Relaxed: the kernel stored it before the halt, which `is_halted` has acquired.
+                let both =
+                    self.pages.word(offset_of!(abi::Signals, mismatch)).load(Ordering::Relaxed);
+                mismatch(rank, (both >> 32) as u32, both as u32)
+            }
             halt::NO_MESSAGE => stall("send"),
             halt::NO_ROOM => stall("receive"),
             _ => return Ok(()),
@@ -148,9 +153,14 @@ impl AbortHandle {
         self.0.upgrade().inspect(|signals| signals.abort());
     }
 
-    /// Whether all launches have finished. Replays count only if they use the network.
-    pub fn is_idle(&self) -> bool {
-        self.0.upgrade().is_none_or(|signals| signals.finished() >= signals.announced())
+    /// How many launches have been enqueued. Replays count only if they use the network.
+    pub fn announced(&self) -> u64 {
+        self.0.upgrade().map_or(0, |signals| signals.announced())
+    }
+
+    /// How many of those have finished: all, once the executor is gone.
+    pub fn finished(&self) -> u64 {
+        self.0.upgrade().map_or(u64::MAX, |signals| signals.finished())
     }
 
     /// Whether any launch has gone into a graph.

@@ -33,7 +33,8 @@ pub fn push_transfers(words: &mut Words, transfers: &[Transfer]) -> u32 {
             (address, bytes) = (words.end().into(), bytes | STRIDED);
             words.push(describe(transfer.view()));
         }
-        words.set(offset, index, abi::Transfer { address, bytes });
+        let fingerprint = transfer.fingerprint.into();
+        words.set(offset, index, abi::Transfer { address, bytes, fingerprint });
     }
     offset
 }

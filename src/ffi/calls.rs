@@ -13,6 +13,7 @@ use super::boundary::exports;
 use crate::comm::{PlanChoice, Request, buffer_bytes, group};
 use crate::error::{Code, Error, Result, fail};
 use crate::launch::{Direction, Transfer};
+use crate::view::View;
 
 /// The arguments of any collective, unchecked.
 pub(super) struct Unchecked {
@@ -157,7 +158,7 @@ unsafe fn transfer(
     if bytes > 0 {
         non_null("the buffer", buffer)?;
     }
-    let transfer = Transfer { direction, peer, address: buffer as usize, bytes, strides: None };
+    let transfer = Transfer::new(direction, peer, View::flat(buffer as usize, bytes));
     // SAFETY: the buffer is valid until the transfer has run.
     unsafe { comm.transfer(transfer, stream as usize) }
 }

@@ -24,7 +24,7 @@ use super::wait::Backoff;
 use super::watch::Watch;
 use crate::config::Settings;
 use crate::control::Peers;
-use crate::error::{Error, Result, catch};
+use crate::error::{Error, Result, catch, fail};
 use crate::launch::{Batch, Launch, fingerprint};
 use crate::transport::Network;
 
@@ -151,11 +151,21 @@ impl Executor {
             (code.blocks.len(), code.scratch_chunks * launch.geometry.slice_bytes);
         let lines = scratch_bytes.div_ceil(size_of::<CacheLine>());
         if lines > self.scratch.len() {
-            self.scratch.resize(lines, CacheLine([0; _]));
+            self.grow_scratch(lines)?;
         }
         self.lendable = lendable;
         self.cursors.clear();
         self.cursors.resize(blocks, Cursor::default());
+        Ok(())
+    }
+
+    #[cold]
+    fn grow_scratch(&mut self, lines: usize) -> Result<()> {
+        if self.scratch.try_reserve(lines - self.scratch.len()).is_err() {
+            let bytes = lines * size_of::<CacheLine>();
+            fail!(System, "cannot allocate {bytes} bytes of scratch memory");
+        }
+        self.scratch.resize(lines, CacheLine([0; _]));
         Ok(())
     }
 

@@ -142,7 +142,7 @@ impl Links {
     pub fn has_message(&self, receiver: u32, fingerprint: u32) -> Result<bool> {
         let (receiver, _) = &self.receivers[receiver];
         match receiver.poll() {
-            Some(found) if found != fingerprint => Err(mismatch(receiver.peer)),
+            Some(found) if found != fingerprint => Err(mismatch(receiver.peer, found, fingerprint)),
             found => Ok(found.is_some()),
         }
     }

@@ -1,43 +1,15 @@
-//! Nameless files in memory, and mappings of them.
+//! Mappings of files in memory.
 
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 
-use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
-use rustix::io::retry_on_intr;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
-use rustix::process::{Resource, getrlimit};
 
-use crate::descriptor::above_stdio;
-use crate::error::{OrSystem, Result, fail};
+use crate::error::{OrSystem, Result};
 
 /// The largest page size that Linux uses for base pages.
 pub const MAP_ALIGNMENT: usize = 64 << 10;
 pub const HUGE_PAGE_BYTES: usize = 2 << 20;
-
-pub fn create_file(name: &str) -> Result<OwnedFd> {
-    memfd_create(name, MemfdFlags::CLOEXEC).and_then(above_stdio).or_cannot("create shared memory")
-}
-
-/// Gives the range memory. Unlike truncating, this cannot undo what another rank grew meanwhile.
-pub fn back(file: &OwnedFd, offset: usize, bytes: usize) -> Result<()> {
-    let end = (offset + bytes) as u64;
-    // Growing past the limit would raise SIGXFSZ.
-    if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < end) {
-        fail!(
-            System,
-            "shared memory needs a sparse file of {end} bytes, but `ulimit -f` allows {limit}"
-        );
-    }
-    retry_on_intr(|| fallocate(file, FallocateFlags::empty(), offset as u64, bytes as u64))
-        .or_cannot("grow shared memory")
-}
-
-/// Frees the range's memory, whoever has it mapped.
-pub fn punch(file: &OwnedFd, offset: usize, bytes: usize) {
-    let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-    let _ = fallocate(file, hole, offset as u64, bytes as u64);
-}
 
 /// Its owner sees to it that no pointer into it outlives it.
 pub struct Mapping {

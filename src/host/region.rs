@@ -13,10 +13,11 @@ use oxccl_plan::MAX_CHANNELS;
 use rustix::mm::ProtFlags;
 
 use super::link::{Berth, Layout, Plane, Receiver, Sender, Spares};
-use super::mapping::{MAP_ALIGNMENT, Mapping, back, create_file, punch};
+use super::mapping::{MAP_ALIGNMENT, Mapping};
 use super::wait::Doorbell;
 use crate::control::Peers;
 use crate::error::Result;
+use crate::shared_file::{back, create_file, may_stay_sparse, punch};
 
 /// The channel of sends and receives, after all that a plan may use.
 pub const TRANSFER_CHANNEL: u32 = MAX_CHANNELS;
@@ -45,6 +46,8 @@ pub struct Region {
     header: Mapping,
     plane_bytes: usize,
     planes: Vec<Option<Mapping>>,
+    /// If not, a link gets all of its memory when it is opened.
+    is_sparse: bool,
 }
 
 impl Region {
@@ -60,9 +63,19 @@ impl Region {
             Some(own) if apart => own,
             created => peers.share_fd(created.as_ref().map(AsFd::as_fd))?,
         };
+        back(&file, 0, header_bytes)?;
         let header = map(&file, 0, header_bytes)?;
         let planes = (0..=TRANSFER_CHANNEL).map(|_| None).collect();
-        Ok(Self { file, ranks, seat, layout, header, plane_bytes, planes })
+        Ok(Self {
+            file,
+            ranks,
+            seat,
+            layout,
+            header,
+            plane_bytes,
+            planes,
+            is_sparse: may_stay_sparse(),
+        })
     }
 
     pub fn seat_of(&self, rank: u32) -> Option<usize> {
@@ -120,14 +133,22 @@ impl Region {
 
     fn berth(&mut self, link: u32, peer: usize, channel: u32) -> Result<Berth> {
         assert!(peer < self.ranks.len() && peer != self.seat);
+        // Transfers come first, so that the file is only as long as plans make it.
+        let plane = (channel + 1) % (TRANSFER_CHANNEL + 1);
+        let offset = self.header.bytes() + plane as usize * self.plane_bytes;
+        if !self.is_sparse {
+            // Every buffer that this end can be handed starts in a link, or among spares.
+            for link in [link, self.link(self.seat, self.seat)] {
+                back(
+                    &self.file,
+                    offset + link as usize * self.layout.bytes(),
+                    self.layout.bytes(),
+                )?;
+            }
+        }
         let mapping = match &mut self.planes[channel as usize] {
             Some(mapping) => mapping,
-            unmapped => {
-                // Transfers come first, so that the file is only as long as plans make it.
-                let plane = (channel + 1) % (TRANSFER_CHANNEL + 1);
-                let offset = self.header.bytes() + plane as usize * self.plane_bytes;
-                unmapped.insert(map(&self.file, offset, self.plane_bytes)?)
-            }
+            unmapped => unmapped.insert(map(&self.file, offset, self.plane_bytes)?),
         };
         // SAFETY: the mapping has a link for each pair, and the ends are dropped with the region.
         let plane =

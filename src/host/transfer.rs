@@ -14,7 +14,7 @@ use super::loans::heap;
 use super::region::TRANSFER_CHANNEL;
 use super::views::{Walk, copy_along};
 use crate::error::Result;
-use crate::launch::{Direction, Transfer, fingerprint};
+use crate::launch::{Direction, Transfer};
 
 struct Queue {
     /// A sender or a receiver, as the transfers' direction says.
@@ -75,7 +75,7 @@ impl Queue {
         let transfer = self.transfers[0];
         let bytes = layout.message_bytes.min(transfer.bytes - self.moved);
         let (local, fingerprint) =
-            ((transfer.address + self.moved) as *mut u8, fingerprint(transfer.bytes));
+            ((transfer.address + self.moved) as *mut u8, transfer.fingerprint);
         // A view that does not lie together is packed straight into a slot, and unpacked from one.
         let walk = transfer.strides.map(|_| Walk::new(transfer.view(), self.moved));
         match (transfer.direction, self.end) {

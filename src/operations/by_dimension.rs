@@ -70,7 +70,9 @@ impl AllToAll<'_> {
                 let strides =
                     Strides { row_bytes, row_stride: row_bytes * ranks, rows, plane_stride: 0 };
                 let view = move |peer| View::strided(start + peer * row_bytes, 1, strides);
-                (0..ranks).map(move |peer| Transfer::new(direction, peer as u32, view(peer)))
+                let part = &part;
+                (0..ranks)
+                    .map(move |peer| Transfer::new(direction, peer as u32, view(peer)).shaped(part))
             });
             let exchange = Exchange { transfers: transfers.collect(), copies: Vec::new() };
             // SAFETY: the views tile the buffers, for which the caller vouches.

@@ -51,6 +51,18 @@ pub struct Halo {
     pub received: Borders,
 }
 
+/// The same rectangle of every plane of a tensor.
+struct Window {
+    view: View,
+    shape: [usize; 4],
+}
+
+impl Window {
+    fn transfer(&self, direction: Direction, peer: u32) -> Transfer {
+        Transfer::new(direction, peer, self.view).shaped(&self.shape)
+    }
+}
+
 /// A size that would overflow is the largest there is, which no buffer holds.
 pub fn output_shape(shape: [usize; 4], received_widths: [usize; 4]) -> [usize; 4] {
     let ([batch, channels, height, width], [top, bottom, left, right]) = (shape, received_widths);
@@ -86,20 +98,23 @@ impl Halo {
         if output_bytes == 0 {
             return Ok(exchange);
         }
-        if let Some(to) = self.target((Middle, Middle)) {
-            exchange.copies.push(LocalCopy { from: self.source((Middle, Middle)), to });
+        if let Some(Window { view: to, .. }) = self.target((Middle, Middle)) {
+            let from = self.source((Middle, Middle)).map(|window| window.view);
+            exchange.copies.push(LocalCopy { from, to });
         }
         for (direction, bands) in DIRECTIONS.into_iter().enumerate() {
-            if let Some((peer, view)) = sent.ranks[direction].zip(self.source(bands)) {
-                exchange.transfers.push(Transfer::new(Direction::Send, peer, view));
+            if let Some((peer, window)) = sent.ranks[direction].zip(self.source(bands)) {
+                exchange.transfers.push(window.transfer(Direction::Send, peer));
             }
             // A rank may be the neighbour in several directions, so receives go in its sends' order.
             let opposite = (direction + 4) % DIRECTIONS.len();
             match (received.ranks[opposite], self.target(DIRECTIONS[opposite])) {
-                (Some(peer), Some(view)) => {
-                    exchange.transfers.push(Transfer::new(Direction::Receive, peer, view));
+                (Some(peer), Some(window)) => {
+                    exchange.transfers.push(window.transfer(Direction::Receive, peer));
                 }
-                (None, Some(to)) => exchange.copies.push(LocalCopy { from: None, to }),
+                (None, Some(Window { view: to, .. })) => {
+                    exchange.copies.push(LocalCopy { from: None, to })
+                }
                 (_, None) => {}
             }
         }
@@ -107,7 +122,7 @@ impl Halo {
     }
 
     /// The part of the input that goes in a direction.
-    fn source(&self, (rows, columns): (Band, Band)) -> Option<View> {
+    fn source(&self, (rows, columns): (Band, Band)) -> Option<Window> {
         let ([_, _, height, width], [top, bottom, left, right]) = (self.shape, self.sent.widths);
         let range = |band, size, before, after| match band {
             Before => 0..before,
@@ -120,7 +135,7 @@ impl Halo {
     }
 
     /// The part of the output that comes from a direction.
-    fn target(&self, (rows, columns): (Band, Band)) -> Option<View> {
+    fn target(&self, (rows, columns): (Band, Band)) -> Option<Window> {
         let ([_, _, height, width], [top, bottom, left, right]) =
             (self.shape, self.received.widths);
         let range = |band, size, before, after| match band {
@@ -133,14 +148,14 @@ impl Halo {
         self.window(self.output, output_shape(self.shape, self.received.widths), rows, columns)
     }
 
-    /// The same rectangle of every plane, unless it is empty.
+    /// Unless it is empty.
     fn window(
         &self,
         tensor: usize,
         [batch, channels, height, width]: [usize; 4],
         rows: Range<usize>,
         columns: Range<usize>,
-    ) -> Option<View> {
+    ) -> Option<Window> {
         (!rows.is_empty() && !columns.is_empty()).then(|| {
             let element = self.data_type.bytes();
             let row_stride = width * element;
@@ -151,7 +166,8 @@ impl Halo {
                 plane_stride: height * row_stride,
             };
             let corner = tensor + rows.start * row_stride + columns.start * element;
-            View::strided(corner, batch * channels, strides)
+            let shape = [batch, channels, rows.len(), columns.len()];
+            Window { view: View::strided(corner, batch * channels, strides), shape }
         })
     }
 }

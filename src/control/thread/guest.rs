@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::io;
-use std::mem::{ManuallyDrop, MaybeUninit};
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 use std::thread::JoinHandle;
@@ -11,6 +11,8 @@ use std::time::{Duration, Instant};
 
 use super::{Command, HUB, Hub, LEAVE_PATIENCE, hub};
 use crate::descriptor::above_stdio;
+use crate::guest::forks;
+use crate::guest::signals::Blocked;
 
 type Numbers = BTreeSet<RawFd>;
 
@@ -63,6 +65,7 @@ pub fn watch_forks() {
         HELD_OVER_FORK.with(|held| held.set(None));
     }
     extern "C" fn in_child() {
+        forks::note_in_child();
         let Some((mut hub, mut numbers)) = HELD_OVER_FORK.with(|held| held.take()) else { return };
         std::mem::forget((hub.running.take(), hub.ended.take()));
         for number in std::mem::take(&mut *numbers) {
@@ -79,16 +82,8 @@ pub fn watch_forks() {
 
 /// Starts a thread on which none of the program's signal handlers runs.
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read. The new thread inherits the mask.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
-    let thread = std::thread::Builder::new().name(name.into()).spawn(body);
-    // SAFETY: the call above filled the set.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
-    thread
+    let _blocked = Blocked::all();
+    std::thread::Builder::new().name(name.into()).spawn(body)
 }
 
 /// Many programs exit without destroying their communicators, and that is no death. This runs after

@@ -11,7 +11,8 @@ use rustix::mm::ProtFlags;
 
 use super::{Lendable, Offer, Reach};
 use crate::error::{OrSystem, Result, fail};
-use crate::host::mapping::{HUGE_PAGE_BYTES, MAP_ALIGNMENT, Mapping, back, create_file, punch};
+use crate::host::mapping::{HUGE_PAGE_BYTES, MAP_ALIGNMENT, Mapping};
+use crate::shared_file::{back, create_file, punch};
 
 struct File {
     descriptor: OwnedFd,

@@ -201,9 +201,10 @@ impl Receiver {
         let Some(length) = length.map_err(|cause| failure(&self.name, &cause))? else {
             return Ok(false);
         };
-        // SAFETY: a message of this length has put its head in the slot.
-        if length != room.bytes || unsafe { head_of(room).read() } != fingerprint {
-            return Err(mismatch(self.peer));
+        // SAFETY: the slot is ours, and a message has put its head there.
+        let found = unsafe { head_of(room).read() };
+        if length != room.bytes || found != fingerprint {
+            return Err(mismatch(self.peer, found, fingerprint));
         }
         self.arrived = Some(body.cast::<u8>() as usize);
         Ok(true)

@@ -73,7 +73,8 @@ fn a_receive_of_another_size_is_an_error() {
                     ok!(ncclSend(buffer.at(0), sent, kind, 1, comm, stream));
                 } else {
                     ok!(ncclRecv(buffer.at(0), expected, kind, 0, comm, stream));
-                    assert_halted(rank, INVALID_USAGE, &["rank 0 made a different call"]);
+                    let words = [&format!("rank 0 sent {sent} bytes"), &format!("for {expected}")];
+                    assert_halted(rank, INVALID_USAGE, &words.map(String::as_str));
                     assert!(buffer.read() == [1; 20_000]);
                 }
                 // The sender's kernel has long ended, and it hears of it all the same.
