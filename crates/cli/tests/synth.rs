@@ -53,6 +53,7 @@ fn one_command_gives_a_plan_that_runs() {
         ("dgx1 allgather --chunks 6 --steps 3 --rounds 7", "allgather -n 8"),
         ("DGX-1 all_to_all -c 3 -s 2 -r 8", "alltoall -n 8"),
         ("ring allreduce -n 5 --instances 2 --protocol ll", "allreduce -n 5"),
+        ("ring allreduce -n 4", "allreduce -n 4"),
         ("hubandspoke allreduce -n 4 -c 1 -s 2", "allreduce -n 4"),
         ("amd4 reducescatter -c 2 --dialect rccl", "reducescatter -n 4"),
         ("line broadcast -n 4 -c 3 --root 1", "broadcast -n 4"),
@@ -61,6 +62,7 @@ fn one_command_gives_a_plan_that_runs() {
         ("ring scatter -n 4 -c 2 --root 1", "scatter -n 4"),
         ("line alltoall -n 3 --hosts 2", "alltoall -n 6"),
         ("line allreduce -n 2 --hosts 2 --network hubandspoke", "allreduce -n 4"),
+        ("dgx1 allgather --hosts 3 --network hubandspoke", "allgather -n 24"),
     ];
     for (synth, bench) in cases {
         let folder = Folder::new();

@@ -41,12 +41,12 @@ fn show(outcome: Option<Outcome>) {
 }
 
 /// Rank `r` is on host `r % 2`.
-fn job(executor: Executor, ranks: usize) -> Job {
+pub fn job(executor: Executor, ranks: usize) -> Job {
     let hosts: Vec<_> = (0..ranks).map(|rank| rank % 2).collect();
     Job::new(executor, ranks).hosts_by_rank(&hosts).env("NCCL_NET", "IB")
 }
 
-fn join(seat: &Seat) -> Rank {
+pub fn join(seat: &Seat) -> Rank {
     set("NCCL_IB_HCA", &format!("=rxe{}", seat.index % 2));
     Rank::join(seat)
 }

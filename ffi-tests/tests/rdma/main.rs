@@ -4,6 +4,7 @@
 mod client;
 mod collectives;
 mod failures;
+mod limits;
 mod links;
 mod machine;
 mod setup;

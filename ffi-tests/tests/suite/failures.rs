@@ -1,4 +1,4 @@
-//! Ranks that die, stop, leave or disagree. The time bounds are tested on virtual time, in the
+//! Ranks that die, stop, leave or abort. The time bounds are tested on virtual time, in the
 //! library's own tests; here the job's deadline is what a hang runs into.
 
 use std::process::Command;
@@ -11,12 +11,14 @@ use oxccl_ffi_tests::namespaces::ip;
 use oxccl_ffi_tests::*;
 
 const SHRINK_ABORT: i32 = 1;
+/// The promised second, and as much again for a busy machine.
+const ABORT_BOUND: Duration = Duration::from_secs(2);
 
-fn job(executor: Executor, hosts: &[usize]) -> Job {
+pub fn job(executor: Executor, hosts: &[usize]) -> Job {
     Job::new(executor, hosts.iter().sum()).hosts(hosts).deadline(Duration::from_secs(90))
 }
 
-fn await_error(rank: &Rank) -> Code {
+pub fn await_error(rank: &Rank) -> Code {
     loop {
         match rank.async_error() {
             SUCCESS => thread::sleep(Duration::from_millis(5)),
@@ -26,7 +28,7 @@ fn await_error(rank: &Rank) -> Code {
 }
 
 /// Makes a call that cannot finish, waits for it to end, and gives the communicator's error.
-fn attempt(rank: &Rank, case: Case) -> Code {
+pub fn attempt(rank: &Rank, case: Case) -> Code {
     let call = case.prepare(rank);
     let code = call.try_issue();
     rank.device.synchronize();
@@ -39,12 +41,12 @@ fn all_reduce() -> Case {
     Case::new(Collective::AllReduce)
 }
 
-fn signal(process: u32, signal: i32) {
+pub fn signal(process: u32, signal: i32) {
     // SAFETY: the process is a rank of this job.
     assert_eq!(unsafe { libc::kill(process as i32, signal) }, 0);
 }
 
-fn process_ids(seat: &Seat) -> Vec<u32> {
+pub fn process_ids(seat: &Seat) -> Vec<u32> {
     let all = seat.exchange(&std::process::id().to_ne_bytes());
     all.into_iter().map(|bytes| u32::from_ne_bytes(bytes.try_into().unwrap())).collect()
 }
@@ -55,19 +57,38 @@ fn await_file(name: &str) {
     }
 }
 
-fn lose_a_rank_and_shrink(job: Job, victim: usize) {
+/// Makes right calls until one fails, and gives the communicator's error.
+fn loop_until_failure(rank: &Rank) -> Code {
+    loop {
+        let call = all_reduce().prepare(rank);
+        let code = call.try_issue();
+        rank.device.synchronize();
+        match rank.async_error() {
+            SUCCESS if code == SUCCESS => call.check(),
+            error => return error,
+        }
+    }
+}
+
+/// The victim dies while all ranks loop, or else between two calls.
+fn lose_a_rank_and_shrink(job: Job, victim: usize, all_loop: bool) {
     let outcome = job.losing(victim).launch(|seat| {
         let rank = Rank::join(seat);
         all_reduce().run(&rank);
         seat.barrier();
         if seat.index == victim {
-            Seat::die();
+            thread::spawn(move || {
+                thread::sleep(Duration::from_millis(if all_loop { 50 } else { 0 }));
+                Seat::die()
+            });
         }
         let started = Instant::now();
-        // The last rank makes no call, and hears of it all the same.
-        let code = if seat.index + 1 < seat.ranks {
+        let code = if all_loop {
+            loop_until_failure(&rank)
+        } else if seat.index != victim && seat.index + 1 < seat.ranks {
             attempt(&rank, all_reduce())
         } else {
+            // The last rank makes no call, and hears of it all the same.
             await_error(&rank)
         };
         assert_failure(code, REMOTE_ERROR, &[&format!("rank {victim} has died")]);
@@ -88,7 +109,8 @@ fn lose_a_rank_and_shrink(job: Job, victim: usize) {
 
 on_both_executors! {
     fn survivors_hear_of_a_killed_rank_and_shrink(executor) {
-        lose_a_rank_and_shrink(job(executor, &[4]), 2);
+        lose_a_rank_and_shrink(job(executor, &[4]), 2, true);
+        lose_a_rank_and_shrink(job(executor, &[1; 4]), 2, true);
     }
 
     fn a_rank_that_leaves_fails_only_those_that_wait_for_it(executor) {
@@ -118,56 +140,96 @@ on_both_executors! {
         }
     }
 
-    fn a_mismatched_call_is_named_on_every_rank(executor) {
-        let usual = all_reduce();
-        let cases = [
-            (Case { count: 1000, ..usual }, "count is 1000 on rank 2, but 1024"),
-            (Case { data_type: Type::I32, ..usual }, "type is i32 on rank 2, but f32"),
-            (Case { op: Op::Max, ..usual }, "operator is max on rank 2, but sum"),
-            (Case::new(Collective::AllGather), "collective is allgather on rank 2, but allreduce"),
-        ];
-        for (odd, words) in cases.into_iter().take(executor.choose(4, 1)) {
-            job(executor, &[4]).launch(|seat| {
-                let rank = Rank::join(seat);
-                usual.run(&rank);
-                let calls = [usual, odd].map(|case| case.prepare(&rank));
+    fn a_timeout_names_the_idle_rank_and_the_stopped_one(executor) {
+        job(executor, &[3, 2]).launch(|seat| {
+            let (id, processes) = (seat.unique_id(), process_ids(seat));
+            crate::startup::set("OXCCL_TIMEOUT", "3");
+            let mut comm = null_mut();
+            ok!(ncclCommInitRank(&mut comm, 5, id, seat.index as i32));
+            let rank = Rank::at(seat, comm);
+            all_reduce().run(&rank);
+            seat.barrier();
+            if seat.index == 4 {
+                signal(processes[4], libc::SIGSTOP);
+            }
+            let code = if [1, 4].contains(&seat.index) { await_error(&rank) } else { attempt(&rank, all_reduce()) };
+            let words = ["OXCCL_TIMEOUT", "waiting for ranks [1, 4]", "rank 1 is idle", "rank 4 does not answer"];
+            assert_failure(code, TIMEOUT, &words);
+            if seat.index == 0 {
+                signal(processes[4], libc::SIGCONT);
+            }
+            seat.barrier();
+        });
+    }
+
+    /// Rank 2 is stopped meanwhile, so an abort that needed an answer from it would not return.
+    fn ranks_abort_stalled_communicators_in_opposite_orders(executor) {
+        for hosts in [&[3][..], &[1; 3]] {
+            job(executor, hosts).launch(|seat| {
+                let (mut ranks, processes) = ([Rank::join(seat), Rank::join(seat)], process_ids(seat));
+                ranks.iter().for_each(|rank| all_reduce().run(rank));
                 seat.barrier();
-                // The usual call is the majority's only once two ranks have made it.
-                thread::sleep(Duration::from_millis(if seat.index == 2 { 300 } else { 0 }));
-                calls[usize::from(seat.index == 2)].try_issue();
-                rank.device.synchronize();
-                assert_failure(await_error(&rank), INVALID_USAGE, &["call 2"]);
-                assert_failure(calls[0].try_issue(), INVALID_USAGE, &[words]);
-                seat.barrier();
+                if seat.index == 2 {
+                    signal(processes[2], libc::SIGSTOP);
+                    for rank in &ranks {
+                        let code = attempt(rank, all_reduce());
+                        assert_failure(code, REMOTE_ERROR, &["rank"]);
+                    }
+                    return;
+                }
+                ranks.rotate_left(seat.index);
+                let (call, comms) = (all_reduce().prepare(&ranks[1]), ranks.each_ref().map(|rank| rank.comm as usize));
+                let watchdog = thread::spawn(move || {
+                    thread::sleep(Duration::from_millis(200));
+                    for comm in comms {
+                        let started = Instant::now();
+                        ok!(ncclCommAbort(comm as Comm));
+                        assert!(started.elapsed() < ABORT_BOUND, "abort took {:?}", started.elapsed());
+                    }
+                });
+                assert!(call.try_issue() != SUCCESS || !seat.device.is_host());
+                seat.device.synchronize();
+                watchdog.join().unwrap();
+                fs::write(format!("aborted {}", seat.index), "").unwrap();
+                if seat.index == 0 {
+                    await_file("aborted 1");
+                    signal(processes[2], libc::SIGCONT);
+                }
             });
         }
     }
 
-    fn two_roots_that_never_stall_are_found(executor) {
-        job(executor, &[2]).launch(|seat| {
-            let rank = Rank::join(seat);
-            let case = Case { count: 4, root: seat.index, ..Case::new(Collective::Broadcast) };
-            assert_failure(attempt(&rank, case), INVALID_USAGE, &["call 1", "root is 1 on rank 1, but 0 on rank 0"]);
-        });
-    }
-
-    fn a_timeout_says_who_is_waited_for(executor) {
-        job(executor, &[3]).launch(|seat| {
-            let id = seat.unique_id();
-            // SAFETY: no other thread reads the environment yet.
-            unsafe { std::env::set_var("OXCCL_TIMEOUT", "3") };
-            let mut comm = null_mut();
-            ok!(ncclCommInitRank(&mut comm, 3, id, seat.index as i32));
-            let rank = Rank::at(seat, comm);
-            let code = if seat.index == 1 { await_error(&rank) } else { attempt(&rank, all_reduce()) };
-            assert_failure(code, TIMEOUT, &["OXCCL_TIMEOUT", "waiting for rank 1", "rank 1 is idle"]);
+    fn status_singles_out_the_rank_that_skipped_a_call(executor) {
+        job(executor, &[4, 4]).launch(|seat| {
+            let (rank, processes) = (Rank::join(seat), process_ids(seat));
+            (0..49).for_each(|_| Case { count: 8, ..all_reduce() }.run(&rank));
+            if seat.index == 7 {
+                let status = |extra: &[&str]| {
+                    let mut command = Command::new(built("oxccl"));
+                    let output = command.args(["status", &processes[0].to_string()]).args(extra).output();
+                    String::from_utf8(output.unwrap().stdout).unwrap()
+                };
+                while !status(&[]).contains("waiting for rank 7; ranks [0-6] are in call 50 (allreduce of 1024 f32)") {
+                    thread::sleep(Duration::from_millis(20));
+                }
+                let (table, json) = (status(&[]), status(&["--json"]));
+                for (index, row) in table.lines().skip(2).take(8).enumerate() {
+                    let start = format!("{index} host{} {} {} 49", index / 4, processes[index], 50 - index / 7);
+                    assert!(row.split_whitespace().take(5).eq(start.split(' ')), "{table}");
+                    assert_eq!(row.contains("straggler"), index == 7, "{table}");
+                }
+                assert!(table.contains("straggler") && json.contains(r#""stragglers":[7]"#), "{json}");
+                assert!(json.contains(r#""started":50"#), "{json}");
+            }
+            all_reduce().run(&rank);
+            rank.destroy();
         });
     }
 }
 
 #[test]
 fn survivors_on_other_hosts_hear_of_a_killed_rank_zero() {
-    lose_a_rank_and_shrink(job(Executor::Host, &[2, 1, 3]), 0);
+    lose_a_rank_and_shrink(job(Executor::Host, &[2, 1, 3]), 0, false);
 }
 
 #[test]
@@ -223,34 +285,5 @@ fn a_host_that_falls_silent_is_lost_on_both_sides() {
             &["is lost", "10.0.0.", "OXCCL_HOST_TIMEOUT"],
         );
         seat.barrier();
-    });
-}
-
-#[test]
-fn status_singles_out_the_rank_that_skipped_a_call() {
-    job(Executor::Host, &[2, 2]).launch(|seat| {
-        let (rank, processes) = (Rank::join(seat), process_ids(seat));
-        (0..49).for_each(|_| Case { count: 8, ..all_reduce() }.run(&rank));
-        if seat.index == 3 {
-            let status = |extra: &[&str]| {
-                let mut command = Command::new(built("oxccl"));
-                let output =
-                    command.args(["status", &processes[0].to_string()]).args(extra).output();
-                String::from_utf8(output.unwrap().stdout).unwrap()
-            };
-            while !status(&[]).contains("ranks [0-2] are in call 50 (allreduce of 1024 f32)") {
-                thread::sleep(Duration::from_millis(20));
-            }
-            let (table, json) = (status(&[]), status(&["--json"]));
-            let row = table.lines().find(|row| row.contains("straggler")).unwrap();
-            let start = ["3", "host1", &processes[3].to_string(), "49", "49"];
-            assert!(row.split_whitespace().take(5).eq(start), "{table}");
-            assert!(
-                json.contains(r#""stragglers":[3]"#) && json.contains(r#""started":50"#),
-                "{json}"
-            );
-        }
-        all_reduce().run(&rank);
-        rank.destroy();
     });
 }

@@ -10,7 +10,7 @@ use oxccl_ffi_tests::*;
 const NO_COLOR: i32 = -1;
 const SHRINK_ABORT: i32 = 1;
 /// The oldest `ncclConfig_t`: its size, magic number and version, and `blocking`.
-const NON_BLOCKING: [u64; 3] = [24, 21400 << 32 | 0xcafe_beef, 0];
+pub const NON_BLOCKING: [u64; 3] = [24, 21400 << 32 | 0xcafe_beef, 0];
 
 /// Checks that `comm` is rank `index` of `ranks` and works, and destroys it.
 #[track_caller]

@@ -1,5 +1,6 @@
-//! The library inside someone else's process: its limits, its exit, its forks and its watchdog.
+//! The library inside someone else's process: its threads, signals, streams, exit and forks.
 
+use std::path::PathBuf;
 use std::process::Command;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicPtr, Ordering};
@@ -13,18 +14,41 @@ fn job(ranks: usize) -> Job {
     Job::new(Executor::Host, ranks).deadline(Duration::from_secs(60))
 }
 
-fn limit(resource: libc::__rlimit_resource_t, value: u64) {
-    let limit = libc::rlimit { rlim_cur: value, rlim_max: value };
-    // SAFETY: the pointer is to a local.
-    assert_eq!(unsafe { libc::setrlimit(resource, &limit) }, 0);
-}
-
-fn init_all(comms: &mut [Comm]) -> Code {
+pub fn init_all(comms: &mut [Comm]) -> Code {
     call!(ncclCommInitAll(comms.as_mut_ptr(), comms.len() as i32, null()))
 }
 
-fn receive_byte(byte: &mut u8, peer: i32, comm: Comm) -> Code {
+pub fn receive_byte(byte: &mut u8, peer: i32, comm: Comm) -> Code {
     call!(ncclRecv(byte, 1, Type::U8 as i32, peer, comm, null_mut()))
+}
+
+/// Runs `body` in a child, and gives its process id.
+pub fn fork(body: impl FnOnce()) -> u32 {
+    // SAFETY: the job's other threads hold no lock that `body` needs.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        body();
+        // SAFETY: ends the child.
+        unsafe { libc::_exit(0) }
+    }
+    child.try_into().unwrap()
+}
+
+/// Gives the child's wait status.
+pub fn wait_for(child: u32) -> i32 {
+    let mut status = -1;
+    // SAFETY: the pointer is to a local.
+    assert_eq!(unsafe { libc::waitpid(child as i32, &mut status, 0) }, child as i32);
+    status
+}
+
+/// A rank's descriptor of its host's shared memory.
+pub fn shared_file(process: u32) -> PathBuf {
+    let files = fs::read_dir(format!("/proc/{process}/fd")).unwrap();
+    let is_ours = |path: &PathBuf| {
+        fs::read_link(path).is_ok_and(|to| to.to_string_lossy().contains("memfd:oxccl"))
+    };
+    files.map(|entry| entry.unwrap().path()).find(is_ours).unwrap()
 }
 
 #[test]
@@ -69,40 +93,23 @@ fn groups_work_in_exit_handlers() {
 }
 
 #[test]
-fn a_file_size_limit_is_an_error_on_all_ranks_and_not_a_signal() {
-    job(2).launch(|seat| {
-        let rank = Rank::join(seat);
-        if seat.index == 0 {
-            limit(libc::RLIMIT_FSIZE, 100_000);
-            assert_failure(receive_byte(&mut 0, 1, rank.comm), SYSTEM_ERROR, &["ulimit -f"]);
-        } else {
-            assert_failure(receive_byte(&mut 0, 0, rank.comm), REMOTE_ERROR, &["rank 0"]);
-        }
-    });
-}
-
-#[test]
-fn init_of_many_ranks_ends_when_one_runs_out_of_descriptors() {
-    job(1).launch(|_| {
-        nccl();
-        limit(libc::RLIMIT_NOFILE, 32);
-        assert_failure(init_all(&mut [null_mut(); 40]), SYSTEM_ERROR, &["open files"]);
-    });
-}
-
-#[test]
 fn closed_standard_streams_stay_closed() {
-    job(2).launch(|seat| {
-        let id = seat.unique_id();
-        // SAFETY: nothing in a rank reads its standard input.
-        let is_open = || unsafe { libc::fcntl(0, libc::F_GETFD) } != -1;
-        // SAFETY: as above.
-        unsafe { libc::close(0) };
-        let mut comm = null_mut();
-        ok!(ncclCommInitRank(&mut comm, 2, id, seat.index as i32));
-        assert!(!is_open());
-        Case::new(Collective::AllReduce).run(&Rank::at(seat, comm));
-    });
+    for apart in ["0", "1"] {
+        let job = job(2).env("NCCL_SHM_DISABLE", apart).env("NCCL_DEBUG_FILE", "log");
+        job.launch(|seat| {
+            // SAFETY: nothing in a rank reads its standard input.
+            let is_open = || unsafe { libc::fcntl(0, libc::F_GETFD) } != -1;
+            // SAFETY: as above.
+            unsafe { libc::close(0) };
+            let rank = Rank::join(seat);
+            Case::new(Collective::AllReduce).run(&rank);
+            // The library's threads may be about to move a descriptor that they have just got.
+            while is_open() {
+                thread::sleep(Duration::from_millis(1));
+            }
+            rank.destroy();
+        });
+    }
 }
 
 #[test]
@@ -111,11 +118,7 @@ fn a_copy_of_the_descriptor_such_as_a_fork_holds_keeps_no_memory() {
     job(2).launch(|seat| {
         let rank = Rank::join(seat);
         Case { count: 1 << 20, ..Case::new(Collective::AllReduce) }.run(&rank);
-        let mut paths = fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path());
-        let is_ours = |path: &std::path::PathBuf| {
-            fs::read_link(path).is_ok_and(|to| to.to_string_lossy().contains("memfd:oxccl"))
-        };
-        let copy = fs::File::open(paths.find(is_ours).unwrap()).unwrap();
+        let copy = fs::File::open(shared_file(std::process::id())).unwrap();
         assert!(copy.metadata().unwrap().blocks() > 0);
         rank.destroy();
         seat.barrier();
@@ -137,19 +140,100 @@ fn preloading_starts_no_thread_opens_no_file_and_keeps_the_exit_status() {
     assert_eq!(plain[1..], preloaded[1..]);
 }
 
-on_both_executors! {
-    fn a_forked_child_that_aborts_its_copy_harms_nobody(executor) {
-        Job::new(executor, 2).deadline(Duration::from_secs(60)).run(|rank| {
-            let mut status = -1;
-            // SAFETY: the child makes one call and ends, and the parent waits for that child.
-            unsafe {
-                match libc::fork() {
-                    0 => libc::_exit((nccl().ncclCommAbort)(rank.comm)),
-                    child => libc::waitpid(child, &mut status, 0),
-                };
+#[test]
+fn the_library_outlasts_dlclose_while_its_thread_runs() {
+    job(1).launch(|_| {
+        // SAFETY: the signature is the header's.
+        unsafe {
+            let library = libloading::Library::new(built("liboxccl.so")).unwrap();
+            let make_id = library.get::<extern "C" fn(*mut UniqueId) -> Code>("ncclGetUniqueId");
+            assert_eq!(make_id.unwrap()(&mut UniqueId([0; 128])), SUCCESS);
+            library.close().unwrap();
+        }
+        assert!(fs::read_to_string("/proc/self/maps").unwrap().contains("liboxccl.so"));
+        // The library's handlers for a fork are still there to be called.
+        assert_eq!(wait_for(fork(|| ())), 0);
+    });
+}
+
+#[test]
+fn a_thread_with_a_small_stack_loads_a_plan_and_makes_every_call() {
+    let plan = repository().join("examples/plans/allreduce_ring_4.xml");
+    job(4).hosts(&[3, 1]).env("MSCCL_XML_FILES", plan).env("NCCL_DEBUG", "TRACE").launch(|seat| {
+        let (id, index) = (seat.unique_id(), seat.index);
+        nccl();
+        let work = move || {
+            let (mut comm, device) = (null_mut(), Device::open(Executor::Host, index, 4));
+            ok!(ncclCommInitRank(&mut comm, 4, id, index as i32));
+            let rank = Rank { index, ranks: 4, comm, device };
+            for collective in Collective::STANDARD {
+                Case { op: Op::Avg, count: 50_001, ..Case::new(collective) }.run(&rank);
             }
-            assert_eq!(status, 0);
-            Case::new(Collective::AllReduce).run(rank);
+            crate::transfers::random_exchange(&rank, &mut crate::properties::seeded(51), 100_000);
+            rank.destroy();
+        };
+        // What musl gives a thread.
+        thread::Builder::new().stack_size(128 << 10).spawn(work).unwrap().join().unwrap();
+    });
+}
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn the_programs_floating_point_mode_changes_no_result_and_is_kept() {
+    /// Flushes subnormals, rounds towards zero, and traps on all but inexact results.
+    const MODE: u32 = 0xf040;
+    const STATUS_FLAGS: u32 = 0x3f;
+    fn swap_mode(mode: u32) -> u32 {
+        let mut before = 0;
+        // SAFETY: the test computes with no float while the mode is set.
+        unsafe {
+            std::arch::asm!("stmxcsr [{}]", "ldmxcsr [{}]", in(reg) &mut before, in(reg) &mode)
+        };
+        before
+    }
+    let [one, most, infinity] = [1.0, f32::MAX, f32::INFINITY].map(f32::to_bits);
+    // Each rank's input, and the sum: of subnormals, rounded up, and overflowing.
+    let [first, second, sums] =
+        [[1, one, most], [2, (0.75 * f32::EPSILON).to_bits(), most], [3, one + 1, infinity]];
+    job(2).hosts(&[1, 1]).launch(|seat| {
+        let usual = (seat.index == 1).then(|| swap_mode(MODE));
+        let (rank, mut values) = (Rank::join(seat), [first, second][seat.index]);
+        let at = values.as_mut_ptr().cast();
+        ok!(ncclAllReduce(at, at, 3, Type::F32 as i32, Op::Sum as i32, rank.comm, null_mut()));
+        rank.destroy();
+        assert!(usual.is_none_or(|usual| swap_mode(usual) & !STATUS_FLAGS == MODE));
+        assert_eq!(values, sums);
+    });
+}
+
+on_both_executors! {
+    fn a_forked_child_cannot_use_its_copy_and_harms_nobody_by_aborting_it(executor) {
+        Job::new(executor, 2).deadline(Duration::from_secs(60)).run(|rank| {
+            let call = Case::new(Collective::AllReduce).prepare(rank);
+            let child = fork(|| {
+                assert_failure(call.try_issue(), INVALID_USAGE, &["fork"]);
+                ok!(ncclCommAbort(rank.comm));
+            });
+            assert_eq!(wait_for(child), 0);
+            call.run();
+        });
+    }
+
+    fn a_program_may_exit_while_another_thread_is_in_a_call(executor) {
+        crate::failures::job(executor, &[2, 1]).launch(|seat| {
+            let rank = Rank::join(seat);
+            Case::new(Collective::AllReduce).run(&rank);
+            let buffer = Buffer::new(&rank.device, &[0]);
+            if seat.index == 0 {
+                thread::spawn(|| {
+                    thread::sleep(Duration::from_millis(100));
+                    std::process::exit(0)
+                });
+            }
+            let peer = i32::from(seat.index == 0);
+            call!(ncclRecv(buffer.at(0), 1, Type::U8 as i32, peer, rank.comm, rank.device.stream));
+            assert_failure(crate::failures::await_error(&rank), REMOTE_ERROR, &["rank 0 exited"]);
+            rank.device.synchronize();
         });
     }
 }

@@ -45,6 +45,19 @@ on_both_executors! {
         });
     }
 
+    /// With nothing set, a machine's one GPU serves them all, or else its memory.
+    fn four_ranks_need_no_gpu_each(executor) {
+        if executor == Executor::Host && fs::exists("/dev/nvidiactl").unwrap() {
+            return skip("this machine has a GPU");
+        }
+        Job::new(executor, 4).gpus(1).env("OXCCL_DEVICE", "").run(|rank| {
+            let mut device = 7;
+            ok!(ncclCommCuDevice(rank.comm, &mut device));
+            assert_eq!(device, executor.choose(-1, 0));
+            Collective::STANDARD.into_iter().for_each(|collective| Case::new(collective).run(rank));
+        });
+    }
+
     fn library_memory_serves_as_buffers(executor) {
         Job::new(executor, 2).run(|rank| {
             for count in [1, 1 << 20] {

@@ -200,6 +200,20 @@ fn the_first_plan_whose_range_holds_the_call_serves_it() {
 }
 
 #[test]
+fn twenty_plans_load_at_once_and_a_bad_one_is_named_with_its_line() {
+    let range = |at: usize| format!(r#"minBytes="{}" maxBytes="{}""#, 800 * at, 800 * at + 799);
+    let add = |job: Job, at| job.file(&format!("plans/{at}.xml"), allreduce(&range(at)));
+    let job = (0..20).fold(two_ranks(), add).env("MSCCL_ALGO_DIR", "plans");
+    let job = job.file("plans/bad.xml", allreduce("").replacen("rrcs", "rcrs", 1));
+    let outcome = job.run(|rank| {
+        (0..20)
+            .for_each(|at| assert_eq!(served_by(floats(200 * at + 2), rank), format!("{at}.xml")));
+    });
+    let output = outcome.unwrap().output;
+    assert!(output.contains("plans/bad.xml: invalid at line 5"), "{output}");
+}
+
+#[test]
 fn a_config_file_replaces_a_plans_range() {
     let config =
         r#"<msccl_algos><load path="a.xml" minBytes="4000" maxBytes="8000"/></msccl_algos>"#;

@@ -147,16 +147,21 @@ fn many_ranks() {
     random_calls(Job::new(Executor::Host, 70).threads(true), 17, 40, 1 << 20);
 }
 
-/// More calls than 16 bits can count. Each result depends on the one before.
+/// More calls than 16 bits can count, each of several cache lines that depend on the call before.
+/// Nothing on the host promises that a line arrives whole, so LL128 gives way, and says so.
 #[test]
-fn a_long_run_of_small_calls() {
-    Job::new(Executor::Host, 2).run(|rank| {
-        let (mut value, kind, op) = (0u64, Type::U64 as i32, Op::Max as i32);
-        for round in 0..70_000 {
-            value += u64::from(round % 2 == rank.index);
-            let at = (&raw mut value).cast();
-            ok!(ncclAllReduce(at, at, 1, kind, op, rank.comm, rank.device.stream));
-            assert_eq!(value, round as u64 + 1);
-        }
-    });
+fn a_long_run_of_small_calls_that_ask_for_ll128() {
+    for (hosts, rounds) in [(&[2][..], 70_000), (&[1, 1], 10_000)] {
+        let job = Job::new(Executor::Host, 2).hosts(hosts).env("NCCL_PROTO", "LL128");
+        let outcome = job.env("NCCL_DEBUG", "INFO").run(|rank| {
+            let (mut values, kind, op) = ([0u64; 48], Type::U64 as i32, Op::Max as i32);
+            for round in 0..rounds {
+                values.iter_mut().skip((round + rank.index) % 2).step_by(2).for_each(|v| *v += 1);
+                let at = values.as_mut_ptr().cast();
+                ok!(ncclAllReduce(at, at, values.len(), kind, op, rank.comm, rank.device.stream));
+                assert_eq!(values, [round as u64 + 1; 48]);
+            }
+        });
+        assert!(outcome.is_none_or(|ran| ran.output.contains("one link layout for all protocols")));
+    }
 }

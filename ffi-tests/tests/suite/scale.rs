@@ -29,14 +29,17 @@ fn microseconds() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_micros() as u64
 }
 
+/// From this line of `/proc/self/status`.
+pub fn kibibytes(field: &str) -> u64 {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    line.split_whitespace().next().unwrap().parse().unwrap()
+}
+
 /// Open descriptors, and KiB of private and of shared memory.
 fn resources() -> [u64; 3] {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let field = |name| {
-        let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
-        line.split_whitespace().next().unwrap().parse().unwrap()
-    };
-    [fs::read_dir("/proc/self/fd").unwrap().count() as u64, field("RssAnon:"), field("RssShmem:")]
+    let descriptors = fs::read_dir("/proc/self/fd").unwrap().count() as u64;
+    [descriptors, kibibytes("RssAnon:"), kibibytes("RssShmem:")]
 }
 
 fn start_and_all_reduce(ranks: usize, hosts: usize) {
@@ -84,4 +87,40 @@ fn up_to_256_ranks_on_one_host() {
 #[test]
 fn up_to_256_ranks_on_hosts_of_eight() {
     [16, 64, 256].into_iter().for_each(|ranks| start_and_all_reduce(ranks, ranks / 8));
+}
+
+#[test]
+fn twenty_communicators_are_light_and_grow_with_use() {
+    const COMMUNICATORS: u64 = 20;
+    let outcome = Job::new(Executor::Host, 8).launch(|seat| {
+        let ids: Vec<_> = (0..COMMUNICATORS).map(|_| seat.unique_id()).collect();
+        nccl();
+        let (before, started) = (resources(), microseconds());
+        let create_and_use = |id| {
+            let mut comm = null_mut();
+            ok!(ncclCommInitRank(&mut comm, 8, id, seat.index as i32));
+            let rank = Rank::at(seat, comm);
+            Case { count: 1, ..Case::new(Collective::AllReduce) }.run(&rank);
+            rank
+        };
+        let ranks: Vec<_> = ids.into_iter().map(create_and_use).collect();
+        let (after, milliseconds) =
+            (resources(), (microseconds() - started) / 1000 / COMMUNICATORS);
+        let [descriptors, private, shared] =
+            [0, 1, 2].map(|kind| after[kind].saturating_sub(before[kind]) / COMMUNICATORS);
+        let report = format!(
+            "each of {COMMUNICATORS} communicators: {milliseconds} ms, {descriptors} descriptors, \
+             {private} KiB private, {shared} KiB shared"
+        );
+        assert!(descriptors <= 8 && private + shared <= 512, "{report}");
+        seat.barrier();
+        Case { count: 1 << 18, ..Case::new(Collective::AllReduce) }.run(&ranks[0]);
+        assert!(resources()[2] >= after[2] + 1024);
+        if seat.index == 0 {
+            println!("{report}");
+        }
+        ranks.into_iter().for_each(Rank::destroy);
+    });
+    let lines = outcome.iter().flat_map(|outcome| outcome.output.lines());
+    lines.filter(|line| line.starts_with("each of")).for_each(|line| println!("{line}"));
 }

@@ -1,5 +1,6 @@
 //! Counts at both ends of the range.
 
+use std::ptr::null_mut;
 use std::slice;
 
 use oxccl_ffi_tests::*;
@@ -75,5 +76,48 @@ fn a_count_past_2_to_the_31() {
         }
         assert!(holds(COUNT - 1, 12));
         assert_eq!(memory[COUNT - 1..], [pattern(3)[(COUNT - 1) % ours.len()], 0xa5]);
+        drop(memory);
+        all_gather_past_4_gibibytes(rank);
     });
+}
+
+/// Only the segment that crosses 4 GiB has memory of its own where it arrives. Each of the others is
+/// one period of memory, mapped over and over.
+fn all_gather_past_4_gibibytes(rank: &Rank) {
+    // A prime number of the largest pages.
+    const PERIOD: usize = 61 << 16;
+    const COUNT: usize = (1usize << 31).next_multiple_of(PERIOD);
+    let pattern = |owner: usize| {
+        let mut bytes = vec![0; PERIOD];
+        fastrand::Rng::with_seed(owner as u64).fill(&mut bytes);
+        bytes
+    };
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    // SAFETY: a fresh mapping, whose parts are then replaced by files of their length.
+    let output = unsafe {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        let start = libc::mmap(null_mut(), 2 * COUNT, access, flags, -1, 0);
+        assert_ne!(start, libc::MAP_FAILED);
+        libc::madvise(start, 2 * COUNT, libc::MADV_HUGEPAGE);
+        for segment in (0..2).filter(|&segment| (rank.index, segment) != (0, 1)) {
+            let file = libc::memfd_create(c"period".as_ptr(), 0);
+            let contents = if segment == rank.index { pattern(segment) } else { vec![0; PERIOD] };
+            assert_eq!(libc::write(file, contents.as_ptr().cast(), PERIOD), PERIOD as isize);
+            for at in (segment * COUNT..).step_by(PERIOD).take(COUNT / PERIOD) {
+                let flags = libc::MAP_SHARED | libc::MAP_FIXED | libc::MAP_POPULATE;
+                assert_eq!(
+                    libc::mmap(start.add(at), PERIOD, access, flags, file, 0),
+                    start.add(at)
+                );
+            }
+        }
+        slice::from_raw_parts_mut(start.cast::<u8>(), 2 * COUNT)
+    };
+    let (start, kind) = (output.as_mut_ptr(), Type::U8 as i32);
+    let own = start.wrapping_add(rank.index * COUNT);
+    ok!(ncclAllGather(own, start, COUNT, kind, rank.comm, null_mut()));
+    for (owner, segment) in output.chunks(COUNT).enumerate() {
+        let (expected, periods) = (pattern(owner), if rank.index < owner { COUNT } else { 1 });
+        assert!(segment.chunks(PERIOD).take(periods).all(|part| part == expected));
+    }
 }

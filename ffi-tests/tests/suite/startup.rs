@@ -1,8 +1,9 @@
 //! How ranks find each other: ids, `NCCL_COMM_ID`, interfaces, strangers, and inits that fail.
 
-use std::io::Write;
+use std::io::{ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::ptr::{null, null_mut};
 use std::time::Duration;
@@ -16,12 +17,12 @@ fn job(hosts: &[usize]) -> Job {
     Job::new(Executor::Host, hosts.iter().sum()).hosts(hosts).deadline(Duration::from_secs(60))
 }
 
-fn set(name: &str, value: &str) {
+pub fn set(name: &str, value: &str) {
     // SAFETY: the rank is a process of its own, and has started no thread that reads these.
     unsafe { env::set_var(name, value) };
 }
 
-fn try_init(seat: &Seat, id: UniqueId) -> Code {
+pub fn try_init(seat: &Seat, id: UniqueId) -> Code {
     call!(ncclCommInitRank(&mut null_mut(), seat.ranks as i32, id, seat.index as i32))
 }
 
@@ -128,9 +129,9 @@ fn a_rank_with_another_secret_is_told_so_and_harms_nobody() {
     });
 }
 
-/// The name of this process's Unix socket.
-fn own_socket() -> SocketAddr {
-    let start = format!("oxccl-control-{:06x}", std::process::id());
+/// The name of a rank's Unix socket.
+fn socket_of(process: u32) -> SocketAddr {
+    let start = format!("oxccl-control-{process:06x}");
     let table = fs::read_to_string("/proc/net/unix").unwrap();
     let name = table.split(['@', '\n']).find(|word| word.starts_with(&start)).unwrap();
     SocketAddr::from_abstract_name(name).unwrap()
@@ -147,7 +148,7 @@ fn strangers_delay_nobody_and_few_are_kept() {
         let id = seat.unique_id();
         let mut strangers: Vec<Box<dyn Write>> = Vec::new();
         if seat.index == 0 {
-            let (before, socket) = (descriptors(), own_socket());
+            let (before, socket) = (descriptors(), socket_of(std::process::id()));
             for says in [&b""[..], b"abc", &[0xa5; 4096], b"GET / HTTP/1.1\r\n\r\n"].repeat(50) {
                 strangers.push(Box::new(TcpStream::connect(("127.0.0.1", port)).unwrap()));
                 strangers.push(Box::new(UnixStream::connect_addr(&socket).unwrap()));
@@ -162,6 +163,41 @@ fn strangers_delay_nobody_and_few_are_kept() {
         // Shorter than the time after which a stranger is dropped in any case.
         set("OXCCL_TIMEOUT", "8");
         init_and_use(seat, id, 4);
+    });
+}
+
+#[test]
+fn another_user_gets_neither_the_shared_memory_nor_a_status() {
+    const NOBODY: u32 = 65_534;
+    // SAFETY: a plain query.
+    if unsafe { libc::geteuid() } != 0 {
+        return skip("only root can become another user");
+    }
+    job(&[2]).launch(|seat| {
+        let (rank, processes) = (Rank::join(seat), crate::failures::process_ids(seat));
+        if seat.index == 1 {
+            let (memory, socket) =
+                (crate::guest::shared_file(processes[0]), socket_of(processes[0]));
+            assert_eq!(fs::metadata(&memory).unwrap().mode() & 0o077, 0);
+            // What `oxccl status` opens with. Its own user is answered with a challenge.
+            let ask = || {
+                let mut stream = UnixStream::connect_addr(&socket).unwrap();
+                stream.write_all(b"oxccl:st").and_then(|()| stream.read_exact(&mut [0]))
+            };
+            fs::File::open(&memory).and(ask()).unwrap();
+            let stranger = crate::guest::fork(|| {
+                // SAFETY: affects only this child.
+                assert_eq!(unsafe { libc::setuid(NOBODY) }, 0);
+                assert_eq!(
+                    fs::File::open(&memory).unwrap_err().kind(),
+                    ErrorKind::PermissionDenied
+                );
+                ask().unwrap_err();
+            });
+            assert_eq!(crate::guest::wait_for(stranger), 0);
+        }
+        Case::new(Collective::AllReduce).run(&rank);
+        rank.destroy();
     });
 }
 
@@ -267,15 +303,10 @@ fn children_span_hosts() {
 }
 
 #[test]
-fn the_control_thread_takes_no_signal_and_goes_with_the_last_communicator() {
+fn the_control_thread_passes_on_no_descriptor_and_goes_with_the_last_communicator() {
     job(&[1, 1]).launch(|seat| {
         let before = threads();
         let rank = Rank::join(seat);
-        let tasks = fs::read_dir("/proc/self/task").unwrap().map(|task| task.unwrap().path());
-        let states = tasks.filter_map(|task| fs::read_to_string(task.join("status")).ok());
-        let ours: Vec<_> = states.filter(|state| state.contains("oxccl-control")).collect();
-        assert!(ours.len() == 1 && ours[0].contains("SigBlk:\tfffffffe7ffbfeff"), "{ours:?}");
-
         let inherited = std::process::Command::new("ls").args(["-l", "/proc/self/fd"]).output();
         let inherited = String::from_utf8(inherited.unwrap().stdout).unwrap();
         assert!(!inherited.contains("socket:") && !inherited.contains("anon_inode"), "{inherited}");

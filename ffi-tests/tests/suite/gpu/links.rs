@@ -97,6 +97,22 @@ fn pairs_that_cannot_map_each_other_fall_back_to_host_memory() {
     }
 }
 
+#[test]
+fn pairs_whose_stores_never_land_fall_back_to_host_memory() {
+    if !is_simulated() {
+        return;
+    }
+    for as_threads in [false, true] {
+        let job = on_gpus(2).threads(as_threads).simulator(&["--links", "lossy"]);
+        let Some(Outcome { output, .. }) = job.run(|rank| floats(50_001).run(rank)) else {
+            continue;
+        };
+        let warning = "WARN rank 0 falls back to slower host memory for [1]: what rank 1's GPU \
+                       stores never reaches rank 0; check the IOMMU and PCIe ACS";
+        assert!(output.contains(warning), "{output}");
+    }
+}
+
 /// A link's 16th LL message has the flag 0, as has memory that no message has reached yet.
 #[test]
 fn ll_flags_wrap_without_passing_off_stale_lines() {

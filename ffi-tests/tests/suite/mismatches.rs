@@ -1,0 +1,208 @@
+//! Ranks that make different calls, or come with different settings.
+
+use std::time::Duration;
+use std::{mem, thread};
+
+use oxccl_ffi_tests::api::*;
+use oxccl_ffi_tests::*;
+
+use crate::failures::{attempt, await_error, job};
+use crate::startup::{set, try_init};
+
+/// Gives each case a communicator that has made one call, and a thread. A verdict can take
+/// seconds, so they wait side by side. `body` must free no GPU memory, which waits for the others.
+fn side_by_side<T: Sync>(
+    executor: Executor,
+    seat: &Seat,
+    cases: &[T],
+    body: impl Fn(&Rank, &T) + Sync,
+) {
+    let join = |_| {
+        let rank = Rank::join(seat);
+        Case::new(Collective::AllReduce).run(&rank);
+        rank.comm as usize
+    };
+    let comms: Vec<_> = cases.iter().map(join).collect();
+    let (index, ranks, body) = (seat.index, seat.ranks, &body);
+    seat.barrier();
+    thread::scope(|scope| {
+        for (case, comm) in cases.iter().zip(comms) {
+            scope.spawn(move || {
+                let device = Device::open(executor, index, ranks);
+                body(&Rank { index, ranks, comm: comm as Comm, device }, case);
+            });
+        }
+    });
+    seat.barrier();
+}
+
+/// What two ranks exchange. The first only sends, and the second only receives.
+enum Pair {
+    Bytes([usize; 2]),
+    /// The bottom row of a tensor of each shape.
+    Halo([[usize; 4]; 2]),
+    /// Each splits its shape along the last dimension. Here both send and receive.
+    ByDimension([[usize; 2]; 2]),
+}
+
+impl Pair {
+    fn issue(&self, rank: &Rank, from: Address, to: Address) -> Code {
+        let (kind, comm, stream) = (Type::U8 as i32, rank.comm, rank.device.stream);
+        match (self, rank.index) {
+            (Self::Bytes([sent, _]), 0) => call!(ncclSend(from, *sent, kind, 1, comm, stream)),
+            (Self::Bytes([_, room]), _) => call!(ncclRecv(to, *room, kind, 0, comm, stream)),
+            (Self::Halo(shapes), index) => {
+                let (mut below, mut above) = ([-1; 8], [-1; 8]);
+                if index == 0 {
+                    below[4] = 1;
+                } else {
+                    above[0] = 0;
+                }
+                let [shape, bottom, top] = [&shapes[index], &[0, 1, 0, 0], &[1, 0, 0, 0]];
+                call!(oxcclHaloExchange(
+                    from,
+                    to,
+                    shape.as_ptr(),
+                    kind,
+                    below.as_ptr(),
+                    above.as_ptr(),
+                    bottom.as_ptr(),
+                    top.as_ptr(),
+                    comm,
+                    stream
+                ))
+            }
+            (Self::ByDimension(shapes), index) => {
+                call!(oxcclAlltoAllByDim(
+                    from,
+                    to,
+                    2,
+                    shapes[index].as_ptr(),
+                    1,
+                    0,
+                    kind,
+                    comm,
+                    stream
+                ))
+            }
+        }
+    }
+}
+
+on_both_executors! {
+    fn a_mismatched_call_is_named_on_every_rank(executor) {
+        let (sum, broadcast) = (Case::new(Collective::AllReduce), Case::new(Collective::Broadcast));
+        // The usual call, and rank 2's. No call stands for a barrier.
+        let cases = [
+            (sum, Some(Case { count: 1000, ..sum }), "count is 1000 on rank 2, but 1024"),
+            (sum, Some(Case { data_type: Type::I32, ..sum }), "type is i32 on rank 2, but f32"),
+            (sum, Some(Case { op: Op::Max, ..sum }), "operator is max on rank 2, but sum"),
+            (broadcast, Some(Case { root: 1, ..broadcast }), "root is 1 on rank 2, but 0"),
+            (sum, Some(Case::new(Collective::AllGather)), "collective is allgather on rank 2, but allreduce"),
+            (sum, None, "collective is barrier on rank 2, but allreduce"),
+        ];
+        // Simulated kernels that wait take whole cores, so there the layouts share the cases.
+        for (hosts, share) in [&[4][..], &[2, 1, 1]].into_iter().zip(cases.chunks(3)) {
+            job(executor, hosts).env("NCCL_BUFFSIZE", "32768").launch(|seat| {
+                side_by_side(executor, seat, executor.choose(&cases[..], share), |rank, &(usual, odd, words)| {
+                    let calls = (usual.prepare(rank), odd.map(|odd| odd.prepare(rank)));
+                    // The usual call is the majority's only once two ranks have made it.
+                    thread::sleep(Duration::from_millis(if rank.index == 2 { 300 } else { 0 }));
+                    let code = match (rank.index, &calls.1) {
+                        (2, Some(odd)) => odd.try_issue(),
+                        (2, None) => call!(oxcclBarrier(rank.comm, rank.device.stream)),
+                        _ => calls.0.try_issue(),
+                    };
+                    let needs_the_odd_rank = rank.index == 2 || usual.collective.reduces();
+                    assert!(code != SUCCESS || !needs_the_odd_rank || !rank.device.is_host());
+                    rank.device.synchronize();
+                    assert_failure(await_error(rank), INVALID_USAGE, &["call 2", words]);
+                    assert_failure(calls.0.try_issue(), INVALID_USAGE, &["call 2", words]);
+                    mem::forget(calls);
+                });
+            });
+        }
+    }
+
+    fn two_roots_that_never_stall_are_found(executor) {
+        job(executor, &[2]).launch(|seat| {
+            let rank = Rank::join(seat);
+            let case = Case { count: 4, root: seat.index, ..Case::new(Collective::Broadcast) };
+            assert_failure(attempt(&rank, case), INVALID_USAGE, &["call 1", "root is 1 on rank 1, but 0 on rank 0"]);
+        });
+    }
+
+    fn a_receive_of_another_size_or_shape_is_named_on_both_ranks(executor) {
+        let cases = [
+            (Pair::Bytes([100, 101]), "rank 0 sent 100 bytes, but the matching receive is for 101 bytes"),
+            (Pair::Bytes([9000, 8]), "sent 9000 bytes, but the matching receive is for 8 bytes"),
+            (Pair::Bytes([8, 3 << 30]), "sent 8 bytes, but the matching receive is for 2 GiB or more"),
+            (Pair::Halo([[1, 2, 3, 4], [1, 4, 3, 2]]), "rank 0 sent part of a tensor, but the matching receive is for a part of another shape"),
+            (Pair::ByDimension([[2, 8], [4, 4]]), "a part of another shape"),
+        ];
+        for hosts in [&[2][..], &[1, 1]] {
+            job(executor, hosts).env("NCCL_BUFFSIZE", "32768").launch(|seat| {
+                side_by_side(executor, seat, &cases, |rank, (pair, words)| {
+                    let buffers = [(); 2].map(|()| Buffer::new(&rank.device, &[0; 90_000]));
+                    let code = pair.issue(rank, buffers[0].at(0), buffers[1].at(0));
+                    assert!(code != SUCCESS || rank.index == 0 || !rank.device.is_host());
+                    rank.device.synchronize();
+                    let code = await_error(rank);
+                    assert_failure(code, if code == REMOTE_ERROR { code } else { INVALID_USAGE }, &[words]);
+                    mem::forget(buffers);
+                });
+            });
+        }
+    }
+
+    fn a_setting_that_selection_uses_must_be_the_same(executor) {
+        job(executor, &[2, 1]).launch(|seat| {
+            for (name, value) in [
+                ("NCCL_PROTO", "LL"),
+                ("NCCL_ALGO", "Ring"),
+                ("NCCL_BUFFSIZE", "65536"),
+                ("NCCL_MIN_NCHANNELS", "2"),
+                ("NCCL_MAX_NCHANNELS", "2"),
+                ("NCCL_SHM_DISABLE", "1"),
+                ("OXCCL_ALGO", "ring"),
+                ("OXCCL_MACHINE", "ndv4"),
+                ("OXCCL_STRICT_PLANS", "1"),
+            ] {
+                set(name, if seat.index == 2 { value } else { "" });
+                let words = [&format!("ranks differ in {name}"), "on rank 0", value, "on rank 2"];
+                assert_failure(try_init(seat, seat.unique_id()), INVALID_USAGE, &words);
+                set(name, "");
+            }
+        });
+    }
+
+    /// Across hosts the cost model chooses, from what each rank has found of its cores and links.
+    fn ranks_that_differ_in_what_may_differ_choose_alike(executor) {
+        job(executor, &[2, 1]).launch(|seat| {
+            if seat.index == 1 {
+                keep_to_one_core();
+                set("NCCL_P2P_DISABLE", "1");
+                set("NCCL_CUMEM_ENABLE", "0");
+                set("NCCL_NSOCKS_PERTHREAD", "3");
+            }
+            let (rank, mut chosen) = (Rank::join(seat), String::new());
+            for power in 0..=executor.choose(10, 8) {
+                for collective in [Collective::AllReduce, Collective::AllGather] {
+                    Case { count: 1 << (2 * power), ..Case::new(collective) }.run(&rank);
+                    chosen += &rank.last_algorithm();
+                }
+            }
+            assert!(seat.exchange(chosen.as_bytes()).iter().all(|theirs| theirs == chosen.as_bytes()));
+            rank.destroy();
+        });
+    }
+}
+
+fn keep_to_one_core() {
+    // SAFETY: the set is plain data, and the core is one that this thread is allowed.
+    unsafe {
+        let mut cores: libc::cpu_set_t = mem::zeroed();
+        libc::CPU_SET(libc::sched_getcpu() as usize, &mut cores);
+        assert_eq!(libc::sched_setaffinity(0, size_of_val(&cores), &cores), 0);
+    }
+}
