@@ -4,6 +4,7 @@ mod arguments;
 mod builtins;
 mod clients;
 mod corpus;
+mod docs;
 mod exports;
 mod extras;
 mod failures;
