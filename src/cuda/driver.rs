@@ -57,7 +57,9 @@ macro_rules! functions {
 
         impl $table {
             /// Fails with the name of a missing function.
-            fn resolve(library: &'static Library) -> std::result::Result<Self, &'static str> {
+            fn resolve(
+                library: &std::mem::ManuallyDrop<Library>,
+            ) -> std::result::Result<Self, &'static str> {
                 Ok(Self {$(
                     // SAFETY: the declared type is the one in the library's header.
                     $name: *unsafe { library.get(concat!(stringify!($name), "\0").as_bytes()) }
@@ -204,13 +206,13 @@ fn driver() -> &'static Driver {
 }
 
 /// A library that stays loaded, since it runs threads of its own.
-pub(super) fn open(name: &str) -> Option<&'static Library> {
+pub(super) fn open(name: &str) -> Option<std::mem::ManuallyDrop<Library>> {
     // SAFETY: NVIDIA's libraries may be loaded at any time.
-    Some(Box::leak(Box::new(unsafe { Library::new(name) }.ok()?)))
+    unsafe { Library::new(name) }.ok().map(std::mem::ManuallyDrop::new)
 }
 
 fn load() -> Result<Option<Driver>> {
-    let Some(library) = open("libcuda.so.1") else { return Ok(None) };
+    let Some(library) = &open("libcuda.so.1") else { return Ok(None) };
     let too_old = |name| Error::new(Code::Cuda, format!("the CUDA driver is too old for {name}"));
     // SAFETY: the flags must be zero.
     let started = unsafe { (Start::resolve(library).map_err(too_old)?.cuInit)(0) };

@@ -66,7 +66,7 @@ fn succeeded(status: c_int) -> Option<()> {
 }
 
 fn survey() -> Option<Vec<Gpu>> {
-    let api = Api::resolve(driver::open("libnvidia-ml.so.1")?).ok()?;
+    let api = Api::resolve(&driver::open("libnvidia-ml.so.1")?).ok()?;
     let mut count = 0;
     // SAFETY: NVML counts its users, so a program that uses it too is not disturbed.
     unsafe {

@@ -17,6 +17,7 @@ mod language;
 mod lifecycle;
 mod limits;
 mod logging;
+mod memcheck;
 mod memory;
 mod mismatches;
 mod network;

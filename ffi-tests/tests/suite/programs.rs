@@ -24,7 +24,7 @@ fn a_prefix_may_have_spaces_or_a_tilde() {
     assert!(commands.contains("'/home/a b/my prefix/lib/libnccl.so.2'"), "{commands}");
 }
 
-fn install() -> TempDir {
+pub fn install() -> TempDir {
     let prefix = TempDir::new().unwrap();
     make(&["install", &format!("PREFIX={}", prefix.path().display())]);
     assert!(prefix.path().join("lib/liboxccl_net_ib.so").is_file());
@@ -56,7 +56,7 @@ fn pkg_config(prefix: &Path, package: &str) -> String {
 }
 
 /// `flags` are the compiler and its arguments. pkg-config gives the rest.
-fn compile(prefix: &Path, source: &str, flags: &[&str]) -> PathBuf {
+pub fn compile(prefix: &Path, source: &str, flags: &[&str]) -> PathBuf {
     let program = prefix.join("program");
     let mut command = Command::new(flags[0]);
     command.args([
@@ -132,9 +132,8 @@ fn the_prefix_describes_itself() {
     assert_eq!(pkg_config(prefix.path(), "nccl >= 2.32").trim(), expected);
 }
 
-#[test]
-fn the_example_runs_on_gpusim_with_either_header() {
-    let Some(toolkit) = Executor::Cuda.is_available().then(cuda_toolkit).flatten() else { return };
+pub fn compile_example(prefix: &Path) -> PathBuf {
+    let toolkit = cuda_toolkit().unwrap();
     // The wheels have no unversioned name for the runtime.
     let libraries =
         ["lib64", "lib"].iter().flat_map(|folder| toolkit.join(folder).read_dir()).flatten();
@@ -142,9 +141,16 @@ fn the_example_runs_on_gpusim_with_either_header() {
     let runtime = libraries.map(|entry| entry.unwrap().path()).find(is_runtime).unwrap();
     let include = format!("-isystem{}/include", toolkit.display());
     let link = format!("-Wl,-rpath,{},{}", runtime.parent().unwrap().display(), runtime.display());
+    compile(prefix, "examples/allreduce.c", &["cc", &include, &link])
+}
 
+#[test]
+fn the_example_runs_on_gpusim_with_either_header() {
+    if !Executor::Cuda.is_available() {
+        return;
+    }
     for prefix in install_with_either_header() {
-        let program = compile(prefix.path(), "examples/allreduce.c", &["cc", &include, &link]);
+        let program = compile_example(prefix.path());
         let mut command = Executor::Cuda.command(&["--gpus".into(), "3".into()], &program);
         // The library must find the GPUs by itself.
         let output = run_to_success(command.env_remove("OXCCL_DEVICE"), DEADLINE);
