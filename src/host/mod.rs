@@ -3,6 +3,7 @@
 //! Nothing here blocks except the outermost loop, so one thread can serve all of a plan's blocks
 //! and all the communicators of a group.
 
+mod alarm;
 mod code;
 mod copy;
 mod executor;

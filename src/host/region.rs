@@ -7,11 +7,12 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU32, Ordering, fence};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use oxccl_plan::MAX_CHANNELS;
 use rustix::mm::ProtFlags;
 
+use super::alarm::Alarm;
 use super::link::{Berth, Layout, Plane, Receiver, Sender, Spares};
 use super::mapping::{MAP_ALIGNMENT, Mapping};
 use super::wait::Doorbell;
@@ -30,8 +31,7 @@ fn map(file: &OwnedFd, offset: usize, bytes: usize) -> Result<Mapping> {
 
 #[repr(C)]
 struct Roll {
-    /// One more than the first rank to fail, or zero.
-    failed: AtomicU32,
+    alarm: Alarm,
     /// How many ranks have left.
     departed: AtomicU32,
 }
@@ -89,19 +89,12 @@ impl Region {
 
     /// Tells the ranks that wait for this one that it will never come.
     pub fn record_failure(&self) {
-        // Relaxed: the word is the whole message.
-        let (word, rank) = (&self.roll().failed, self.ranks[self.seat]);
-        let _ = word.compare_exchange(0, rank + 1, Ordering::Relaxed, Ordering::Relaxed);
-        // Release: the word precedes whatever the program now does to buffers that are still lent.
-        fence(Ordering::Release);
+        self.roll().alarm.raise(self.ranks[self.seat]);
     }
 
     /// If there is none, all loans read so far were intact.
     pub fn failed_rank(&self) -> Option<u32> {
-        // Acquire: our loads from a loan precede that of the word.
-        fence(Ordering::Acquire);
-        // Relaxed: as above.
-        self.roll().failed.load(Ordering::Relaxed).checked_sub(1)
+        self.roll().alarm.raised_by()
     }
 
     /// `peer` is a seat.
