@@ -121,22 +121,26 @@ struct SliceTile {
 // As move_data, for a step of one chunk with several sources.
 OXCCL_INLINE bool move_wide(const Track& track, const Job& job, const Operand* operands,
                             u32 sources, u32 end, Extent extent) {
-  const u32 packs = extent.packs(), element_bits = 8 * element_bytes(job.type);
-  const bool pauses = operands[sources].place == Place::Scratch;
+  const u32 packs = extent.packs();
+  // These are read from shared memory at each use, since no register is free to hold them.
+  const auto element_bits = [&] { return 8 * element_bytes(job.type); };
+  const auto part_at = [&](u32 shift) { return shift / element_bits() * job.slice_bytes; };
+  const auto pauses = [&] { return operands[sources].place == Place::Scratch; };
+  const auto tile_packs = [&] {
+    return with_wire(job, [](auto wire) { return decltype(wire)::kTilePacks; });
+  };
 #pragma unroll 1
   for (u32 i = sources; i < end && job.protocol == Protocol::LL; ++i) {
     const Operand& to = operands[i];
     if (to.place == Place::Link) LL::seal(to.slot, packs, to.slot_bytes);
   }
-  const u32 tile_packs = with_wire(job, [](auto wire) { return decltype(wire)::kTilePacks; });
 #pragma unroll 1
-  for (u32 index = threadIdx.x / kWarp; index * tile_packs < packs; index += blockDim.x / kWarp) {
+  for (u32 index = threadIdx.x / kWarp; index * tile_packs() < packs; index += blockDim.x / kWarp) {
     const SliceTile tile = {job, index};
     Packs result = {};
 #pragma unroll 1
-    for (u32 shift = 0; shift < 32; shift += element_bits) {
-      // Scratch has room for whole packs.
-      const u32 part = shift / element_bits * job.slice_bytes, part_bytes = packs * kPackBytes;
+    for (u32 shift = 0; shift < 32; shift += element_bits()) {
+      const u32 part_bytes = packs * kPackBytes;  // Scratch has room for whole packs.
       Packs partials = {};
 #pragma unroll 1
       for (u32 i = 0; i < sources; ++i) {
@@ -145,7 +149,7 @@ OXCCL_INLINE bool move_wide(const Track& track, const Job& job, const Operand* o
         Packs terms = {};
         if (from.place != Place::Link) {
           const u32 bytes = resumes ? part_bytes : extent.slice_bytes;
-          tile.read(from.slices.first + (resumes ? part : 0), bytes, terms);
+          tile.read(from.slices.first + (resumes ? part_at(shift) : 0), bytes, terms);
         } else if (!with_wire(job, [&](auto wire) {
                      return wire.receive(track, from.slot, index, packs, terms);
                    })) {
@@ -159,14 +163,14 @@ OXCCL_INLINE bool move_wide(const Track& track, const Job& job, const Operand* o
           partial = i == 0 ? term : __float_as_uint(both);
         });
       }
-      if (pauses) {
-        tile.write(operands[sources].slices.first + part, part_bytes, partials);
+      if (pauses()) {
+        tile.write(operands[sources].slices.first + part_at(shift), part_bytes, partials);
       } else {
         round_part(job, partials, shift, result);
       }
     }
 #pragma unroll 1
-    for (u32 i = sources; i < end && !pauses; ++i) {
+    for (u32 i = sources; i < end && !pauses(); ++i) {
       const Operand& to = operands[i];
       if (to.place == Place::Link) {
         with_wire(job, [&](auto wire) { wire.send(to.slot, index, packs, result); });
