@@ -38,6 +38,8 @@ pub struct Settings {
     pub strict_plans: bool,
     /// `OXCCL_REPRODUCIBLE`: a reduction's bits depend only on its inputs.
     pub reproducible: bool,
+    /// `OXCCL_TRACE`: the file that calls are recorded in.
+    pub trace: Option<String>,
     /// `OXCCL_TIMEOUT`: for init and for a stalled call.
     pub timeout: Option<Duration>,
     /// `NCCL_ALGO`
@@ -105,6 +107,7 @@ impl Settings {
             algorithm: parsed("OXCCL_ALGO", str::parse)?,
             strict_plans: parsed("OXCCL_STRICT_PLANS", parse_switch)?.unwrap_or(false),
             reproducible: parsed("OXCCL_REPRODUCIBLE", parse_switch)?.unwrap_or(false),
+            trace: text("OXCCL_TRACE"),
             timeout: parsed(TIMEOUT, parse_seconds)?,
             algorithms: parsed("NCCL_ALGO", Lists::of_algorithms)?,
             protocols: parsed("NCCL_PROTO", Lists::of_protocols)?,

@@ -9,6 +9,7 @@ use oxccl_plan::{Geometry, Link, Schedule};
 use crate::arithmetic::Arithmetic;
 use crate::control::Call;
 use crate::error::{Code, Error};
+use crate::trace::Note;
 use crate::view::{LocalCopy, Strides, View};
 
 /// A schedule with a number, by which an executor finds what it has compiled from it.
@@ -143,4 +144,6 @@ pub struct Batch {
     pub collectives: Vec<Call>,
     /// For each of those calls whose plan has yet to be admitted, that plan.
     pub new_plans: Vec<Entry>,
+    /// All of its calls, if the communicator is traced.
+    pub notes: Vec<Note>,
 }

@@ -48,6 +48,7 @@ pub mod plans;
 mod shared_file;
 #[doc(hidden)]
 pub mod topology;
+mod trace;
 #[doc(hidden)]
 pub mod transport;
 mod view;

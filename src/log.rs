@@ -114,7 +114,7 @@ impl Log {
 }
 
 /// Fills in `%h` (host name), `%p` (process id) and `%%`.
-fn expand(pattern: &str, host: &str, process: u32) -> String {
+pub fn expand(pattern: &str, host: &str, process: u32) -> String {
     let fill = |part: &str| part.replace("%p", &process.to_string()).replace("%h", host);
     pattern.split("%%").map(fill).collect::<Vec<_>>().join("%")
 }

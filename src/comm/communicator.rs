@@ -12,7 +12,7 @@ use super::family::Lineage;
 use super::operators::Operators;
 use super::planner::Planner;
 use super::registrations::Registrations;
-use super::{PlanChoice, Request, group, loaded};
+use super::{PlanChoice, Request, group, loaded, notes};
 use crate::arithmetic::{DataType, Scale};
 use crate::config::Preferences;
 use crate::control::{Call, History, Membership};
@@ -20,6 +20,7 @@ use crate::cuda::{AbortHandle, Device};
 use crate::error::{Code, Error, Result, fail};
 use crate::guest::{StandardFloats, forks};
 use crate::launch::Transfer;
+use crate::trace::Trace;
 
 const LIVE: u64 = u64::from_le_bytes(*b"oxccl:on");
 const DESTROYED: u64 = u64::from_le_bytes(*b"oxccl:no");
@@ -42,10 +43,21 @@ pub(super) struct State {
     pub planner: Planner,
     pub operators: Operators,
     pub phase: Phase,
+    /// After the engine, whose last calls it has yet to record.
+    pub trace: Option<Arc<Trace>>,
     /// A host engine's. A GPU's is pinned.
     pub notepad: Box<[AtomicU64; super::composite::NOTEPAD_WORDS]>,
     /// Last, as the engine may post mail while it is dropped.
     pub membership: Arc<Membership>,
+}
+
+impl State {
+    /// Returns once all submitted work has run.
+    pub fn drain(&mut self) -> Result<()> {
+        self.engine.drain()?;
+        self.trace.iter().for_each(|trace| trace.catch_up());
+        Ok(())
+    }
 }
 
 /// What an `ncclComm_t` points to.
@@ -306,7 +318,7 @@ impl Communicator {
     #[inline]
     pub unsafe fn call(&'static self, request: &Request, stream: usize) -> Result<()> {
         let mut state = self.lock()?;
-        let State { engine, planner, operators, membership, .. } = &mut *state;
+        let State { engine, planner, operators, membership, trace, .. } = &mut *state;
         let computes_floats = request.collective.reduces() && !request.data_type.is_integer();
         let _floats = computes_floats.then(StandardFloats::enter);
         let arithmetic = operators.resolve(request.operator, request.data_type)?;
@@ -326,12 +338,24 @@ impl Communicator {
             group::add(self, stream, |batch| {
                 batch.launches.extend_from_slice(&recipe.launches);
                 batch.collectives.push(call);
+                if trace.is_some() {
+                    batch.notes.push(notes::of_collective(request, recipe, self.ranks()));
+                }
             });
             return Ok(());
         }
+        let span = trace.as_ref().map(|trace| {
+            let note = notes::of_collective(request, recipe, self.ranks());
+            trace.begin(&[note], membership.history().started(), stream)
+        });
         self.log_submitting(membership.history(), &[call], &[]);
         // SAFETY: the launches stay within the buffers that the caller vouches for.
-        unsafe { engine.submit(&recipe.launches, stream, |error| self.settle(error)) }?;
+        let outcome =
+            unsafe { engine.submit(&recipe.launches, stream, |error| self.settle(error)) };
+        if let Some(span) = span {
+            span.end(outcome.as_ref().err());
+        }
+        outcome?;
         self.log_submitted(membership.history(), &[call], &[]);
         Ok(())
     }
@@ -358,13 +382,19 @@ impl Communicator {
     /// # Safety
     /// The transfer's buffer is valid until it has run.
     pub unsafe fn transfer(&'static self, transfer: Transfer, stream: usize) -> Result<()> {
-        drop(self.lock()?);
+        let is_traced = self.lock()?.trace.is_some();
         if transfer.bytes == 0 {
             return Ok(());
         }
-        self.set_last_algorithm(c"builtin:sendrecv");
+        let name = c"builtin:sendrecv";
+        self.set_last_algorithm(name);
         group::start();
-        group::add(self, stream, |batch| batch.transfers.push(transfer));
+        group::add(self, stream, |batch| {
+            batch.transfers.push(transfer);
+            if is_traced {
+                batch.notes.push(notes::of_transfer(&transfer, name));
+            }
+        });
         // SAFETY: this closes the outermost group only if that holds nothing but this transfer.
         unsafe { group::end() }
     }
@@ -386,7 +416,7 @@ impl Communicator {
     pub(super) fn finalize(&self) -> Result<()> {
         let mut state = self.lock_if(|phase| phase != Phase::Finalized)?;
         state.phase = Phase::Finalized;
-        state.engine.drain().map_err(|error| self.settle(error))
+        state.drain().map_err(|error| self.settle(error))
     }
 
     /// Waits for outstanding work, then frees the state.

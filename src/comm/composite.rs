@@ -7,7 +7,7 @@ use oxccl_plan::Collective;
 
 use super::communicator::State;
 use super::engine::Engine;
-use super::{Communicator, PlanChoice, Request, group};
+use super::{Communicator, PlanChoice, Request, group, notes};
 use crate::arithmetic::{DataType, Operator};
 use crate::error::{Result, fail};
 use crate::launch::Transfer;
@@ -58,13 +58,14 @@ impl Communicator {
         Exchange { transfers, copies }: Exchange,
         stream: usize,
     ) -> Result<()> {
-        drop(self.lock()?);
+        let is_traced = self.lock()?.trace.is_some();
         if transfers.is_empty() && copies.is_empty() {
             return Ok(());
         }
         self.set_last_algorithm(name);
         group::start();
         group::add(self, stream, |batch| {
+            batch.notes.extend(is_traced.then(|| notes::of_exchange(&transfers, name)));
             batch.transfers.extend(transfers);
             batch.copies.extend(copies);
         });
@@ -84,7 +85,7 @@ impl Communicator {
         if group::is_open() {
             fail!(InvalidUsage, "the calls of an open group cannot be waited for");
         }
-        self.lock_if(|_| true)?.engine.drain().map_err(|error| self.settle(error))
+        self.lock_if(|_| true)?.drain().map_err(|error| self.settle(error))
     }
 
     /// Fails unless a call on `stream` runs without a later step by the caller.

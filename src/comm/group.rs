@@ -237,10 +237,18 @@ fn side_by_side<T: Send>(
 
 unsafe fn submit(mut batches: Vec<(&'static Communicator, Batch)>) -> Result<()> {
     let new_plan = batches.iter().find_map(|(_, batch)| batch.new_plans.first()).cloned();
-    let (mut group, mut logs) = (Vec::new(), Vec::new());
+    let (mut group, mut logs, mut traced) = (Vec::new(), Vec::new(), Vec::new());
     for (communicator, batch) in &mut batches {
         let mut state = communicator.lock()?;
         pair_own_transfers(communicator.rank(), &mut state, batch)?;
+        if let Some(trace) = &state.trace {
+            traced.push((
+                *communicator,
+                trace.clone(),
+                state.membership.history().started(),
+                &*batch,
+            ));
+        }
         logs.push((*communicator, state.membership.history().clone(), &*batch));
         group.push((
             *communicator,
@@ -250,6 +258,10 @@ unsafe fn submit(mut batches: Vec<(&'static Communicator, Batch)>) -> Result<()>
     }
     if let Some(entry) = new_plan {
         admit(&mut group, &entry)?;
+    }
+    let mut spans = Vec::new();
+    for (communicator, trace, earlier, batch) in &traced {
+        spans.push((communicator, trace.begin(&batch.notes, *earlier, batch.streams[0])));
     }
     let has_collectives = logs.iter().any(|(.., batch)| !batch.collectives.is_empty());
     let _floats = has_collectives.then(StandardFloats::enter);
@@ -262,6 +274,9 @@ unsafe fn submit(mut batches: Vec<(&'static Communicator, Batch)>) -> Result<()>
     }
     // SAFETY: `end` was promised valid buffers.
     let accepted = unsafe { Engine::submit_group(group, on_failure) };
+    for (communicator, span) in spans {
+        span.end(accepted.as_ref().err().or(communicator.failure()));
+    }
     for (communicator, history, batch) in &logs {
         match accepted {
             Ok(()) => communicator.log_submitted(history, &batch.collectives, &batch.transfers),

@@ -17,6 +17,7 @@ use crate::cuda::Device;
 use crate::error::{Code, Error, Result, fail};
 use crate::guest::StandardFloats;
 use crate::host::reduce::instruction_set;
+use crate::trace::Trace;
 use crate::{log, plans};
 
 /// Where the caller wants a communicator.
@@ -159,6 +160,9 @@ fn set_up(
     settings: &Settings,
 ) -> Result<State> {
     let (rank, ranks) = (peers.rank(), peers.ranks());
+    // Before the ranks meet again, so that none can have ended before the last has the file open.
+    let open = |path| Trace::open(path, peers.membership().hash(), rank, ranks, device);
+    let trace = settings.trace.as_deref().and_then(open).map(std::sync::Arc::new);
     let loaded = plans::load(&settings.plan_sources, ranks);
     if let Some(rejected) = loaded.rejected.first().filter(|_| settings.strict_plans) {
         fail!(InvalidUsage, "{rejected} (an error under OXCCL_STRICT_PLANS)");
@@ -183,6 +187,7 @@ fn set_up(
         planner: Planner::new(rank, selector),
         operators: Operators::new(ranks, settings.reproducible),
         phase: Phase::Active,
+        trace,
         notepad: Box::new([const { std::sync::atomic::AtomicU64::new(0) }; _]),
         membership: peers.membership(),
     })

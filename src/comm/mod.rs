@@ -10,6 +10,7 @@ mod init;
 pub mod loaded;
 mod logbook;
 mod names;
+mod notes;
 mod operators;
 mod planner;
 mod registrations;

@@ -36,7 +36,7 @@ struct Key {
 pub struct Recipe {
     pub name: &'static CStr,
     pub launches: Vec<Launch>,
-    protocol: Protocol,
+    pub protocol: Protocol,
     /// For each launch, where it starts in a segment and which of the call's buffers it reads.
     bindings: Vec<(usize, Buffer)>,
     needs_input: bool,

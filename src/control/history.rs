@@ -203,6 +203,11 @@ impl History {
         self.calls.started.store(earlier + 1, Release);
     }
 
+    /// The number of the last collective.
+    pub fn started(&self) -> u64 {
+        self.calls.started.load(Relaxed)
+    }
+
     pub fn start_transfer(&self, peer: u32) {
         let all =
             self.traffic.get_or_init(|| (0..self.ranks).map(|_| Traffic::default()).collect());

@@ -131,6 +131,7 @@ functions! {
         cuEventRecord(CUevent, CUstream);
         cuEventRecordWithFlags(CUevent, CUstream, c_uint);
         cuEventQuery(CUevent);
+        cuEventElapsedTime(*mut f32, CUevent, CUevent);
     }
 }
 

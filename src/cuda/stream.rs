@@ -1,6 +1,7 @@
 //! Streams and events. Methods need the context that they belong to to be current.
 
 use std::ptr::null_mut;
+use std::time::Duration;
 
 use cudarc::driver::sys::{
     CUcontext, CUevent, CUevent_flags, CUevent_record_flags, CUevent_wait_flags, CUresult,
@@ -165,10 +166,26 @@ pub struct Event {
 
 impl Event {
     pub fn new(device: Device) -> Result<Self> {
+        Self::with_flags(device, CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    }
+
+    pub fn timed(device: Device) -> Result<Self> {
+        Self::with_flags(device, CUevent_flags::CU_EVENT_DEFAULT)
+    }
+
+    /// Both are timed and done. Any context may be current.
+    pub fn since(&self, earlier: &Self) -> Result<Duration> {
+        let (_entered, mut milliseconds) = (self.device.enter()?, 0.0);
+        // SAFETY: the events are live, and the driver writes one float.
+        unsafe { (api().cuEventElapsedTime)(&mut milliseconds, earlier.handle(), self.handle()) }
+            .or_cannot("read the time of an event")?;
+        Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
+    }
+
+    fn with_flags(device: Device, flags: CUevent_flags) -> Result<Self> {
         let (_entered, mut handle) = (device.enter()?, null_mut());
         // SAFETY: the driver writes one handle.
-        unsafe { (api().cuEventCreate)(&mut handle, CUevent_flags::CU_EVENT_DISABLE_TIMING as _) }
-            .or_cannot("create an event")?;
+        unsafe { (api().cuEventCreate)(&mut handle, flags as _) }.or_cannot("create an event")?;
         Ok(Self { device, handle: handle as usize })
     }
 

@@ -39,22 +39,29 @@ pub struct Harmless<W>(pub W);
 
 impl<W: Write> Write for Harmless<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        // Only these two, so that Ctrl-C still ends a write to a pipe that is full.
-        let _blocked = Blocked::new(set_of(&[libc::SIGPIPE, libc::SIGXFSZ]));
-        let raised = match self.0.write_all(bytes).map_err(|cause| cause.raw_os_error()) {
-            Err(Some(libc::EPIPE)) => libc::SIGPIPE,
-            Err(Some(libc::EFBIG)) => libc::SIGXFSZ,
-            _ => return Ok(bytes.len()),
-        };
-        let at_once = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-        // SAFETY: the pointers are to locals, and the second may be null.
-        unsafe { libc::sigtimedwait(&set_of(&[raised]), null_mut(), &at_once) };
+        _ = write_without_signals(&mut self.0, bytes);
         Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
+}
+
+/// As [`Harmless`], for a writer that wants to hear of the error.
+pub fn write_without_signals(writer: &mut impl Write, bytes: &[u8]) -> io::Result<()> {
+    // Only these two, so that Ctrl-C still ends a write to a pipe that is full.
+    let _blocked = Blocked::new(set_of(&[libc::SIGPIPE, libc::SIGXFSZ]));
+    writer.write_all(bytes).inspect_err(|cause| {
+        let raised = match cause.raw_os_error() {
+            Some(libc::EPIPE) => libc::SIGPIPE,
+            Some(libc::EFBIG) => libc::SIGXFSZ,
+            _ => return,
+        };
+        let at_once = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: the pointers are to locals, and the second may be null.
+        unsafe { libc::sigtimedwait(&set_of(&[raised]), null_mut(), &at_once) };
+    })
 }
 
 fn set_of(signals: &[c_int]) -> libc::sigset_t {

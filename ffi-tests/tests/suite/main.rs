@@ -32,4 +32,5 @@ mod selection;
 mod signals;
 mod sizes;
 mod startup;
+mod trace;
 mod transfers;
