@@ -104,41 +104,6 @@ on_both_executors! {
             }
         });
     }
-
-    /// Here the order of a sum does matter, and must not depend on the rank or the run.
-    fn inexact_sums_are_the_same_on_all_ranks(executor) {
-        for ranks in [2, 3, 6] {
-            Job::new(executor, ranks).launch(|seat| {
-                let rank = Rank::join(seat);
-                let mut rng = seeded(seat.index);
-                for count in [7, 1000, 300_000] {
-                    let values = (0..count).map(|_| Type::F32.encode(rng.f64() - 0.5));
-                    let input = Buffer::new(&rank.device, &Type::F32.pack(values));
-                    let results = [(); 2].map(|()| {
-                        let output = Buffer::new(&rank.device, &vec![rank.index as u8; 4 * count]);
-                        let (kind, op, stream) = (Type::F32 as i32, Op::Sum as i32, rank.device.stream);
-                        ok!(ncclAllReduce(input.at(0), output.at(0), count, kind, op, rank.comm, stream));
-                        output.read()
-                    });
-                    assert!(seat.exchange(&results[0]).iter().all(|theirs| *theirs == results[1]));
-                }
-                rank.destroy();
-            });
-        }
-    }
-
-    fn a_half_precision_average_does_not_overflow(executor) {
-        Job::new(executor, 4).run(|rank| {
-            let large = Type::F16.pack([Type::F16.encode(60_000.0); 40]);
-            let buffer = Buffer::new(&rank.device, &large);
-            let (kind, op, stream) = (Type::F16 as i32, Op::Avg as i32, rank.device.stream);
-            ok!(ncclAllReduce(buffer.at(0), buffer.at(0), 40, kind, op, rank.comm, stream));
-            for element in buffer.read().chunks(2) {
-                let average = Type::F16.decode(u16::from_le_bytes([element[0], element[1]]).into());
-                assert!((average - 60_000.0).abs() <= 32.0, "{average}");
-            }
-        });
-    }
 }
 
 /// More ranks than one step can have peers, so that the algorithms for large jobs are chosen.

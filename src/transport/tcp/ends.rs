@@ -188,7 +188,9 @@ impl Inlet for Reader {
         let frame = self.frame.get_or_insert_with(|| Frame::new(expected, streams));
         // SAFETY: the caller vouches for both parts.
         unsafe { self.streams.carry(frame, Way::In, [parts(oldest, head)[0], body])? };
-        let unexpected = frame.length().filter(|&bytes| bytes != expected);
+        // The head says what was sent instead.
+        let has_head = |bytes: usize| frame.rest().all(|rest| rest.start >= head.min(bytes));
+        let unexpected = frame.length().filter(|&bytes| bytes != expected && has_head(bytes));
         Ok(unexpected.or_else(|| self.finish_if_done()))
     }
 
