@@ -3,6 +3,8 @@
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+const ECHO: &str = "a call failed on rank";
+
 /// The kinds of failure, which are the values of `ncclResult_t` other than success.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[repr(u8)]
@@ -46,6 +48,16 @@ impl Error {
     /// The kind of failure.
     pub fn code(&self) -> Code {
         self.0.0
+    }
+
+    /// Of a call that only knows that one of `rank` has failed. That rank's own account comes first.
+    #[cold]
+    pub(crate) fn echo(rank: u32) -> Self {
+        Self::new(Code::Remote, format!("{ECHO} {rank}, so this one cannot finish"))
+    }
+
+    pub(crate) fn is_echo(&self) -> bool {
+        self.0.1.starts_with(ECHO)
     }
 }
 

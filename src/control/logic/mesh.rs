@@ -9,11 +9,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::message::{Fate, News};
-use super::{Line, Message, World};
+use super::{Line, Message, World, earliest};
 use crate::control::address::Roster;
 
 /// After this long without taking urgent news, a neighbour is bypassed. It is not declared dead.
 const SILENCE: Duration = Duration::from_millis(200);
+/// How long a rank whose line has ended has to show that it still runs.
+const DOUBT: Duration = Duration::from_secs(1);
 const MAX_BYPASSED: usize = 8;
 
 pub struct Neighbour {
@@ -23,6 +25,8 @@ pub struct Neighbour {
     pub has_spoken: bool,
     /// The last of our calls that it was asked to compare, and whether it has yet to answer.
     pub compared: (u64, bool),
+    /// If the line replaces one that ended with no farewell: until when an answer may come.
+    pub doubted_until: Option<Instant>,
     unsent: Vec<News>,
     unanswered_since: Option<Instant>,
 }
@@ -52,6 +56,19 @@ impl Mesh {
         line
     }
 
+    /// Calls on a rank whose line has ended, since only that tells a cut from a death.
+    pub fn doubt(&mut self, rank: u32, world: &mut World) {
+        let line = self.dial(rank, Message::Hello { rank: self.rank }, world);
+        if let Some(neighbour) = self.find(line) {
+            neighbour.doubted_until = Some(world.after(DOUBT));
+        }
+    }
+
+    /// A doubted neighbour whose time is up.
+    pub fn take_overdue(&mut self, world: &World) -> Option<Neighbour> {
+        self.neighbours.extract_if(.., |other| world.has_passed(other.doubted_until)).next()
+    }
+
     pub fn answer(&mut self, line: Line, rank: u32, world: &mut World) {
         world.send(line, Message::Received);
         self.add(line, rank, None);
@@ -66,6 +83,7 @@ impl Mesh {
             rank,
             has_spoken,
             compared,
+            doubted_until: None,
             unsent,
             unanswered_since,
         });
@@ -79,10 +97,11 @@ impl Mesh {
         self.neighbours.extract_if(.., |neighbour| neighbour.line == line).next()
     }
 
-    pub fn acknowledged(&mut self, line: Line) {
-        if let Some(neighbour) = self.find(line) {
-            (neighbour.has_spoken, neighbour.unanswered_since) = (true, None);
-        }
+    /// Gives the neighbour's rank if that ends a doubt.
+    pub fn acknowledged(&mut self, line: Line) -> Option<u32> {
+        let neighbour = self.find(line)?;
+        (neighbour.has_spoken, neighbour.unanswered_since) = (true, None);
+        neighbour.doubted_until.take().map(|_| neighbour.rank)
     }
 
     pub fn is_connected(&self) -> bool {
@@ -154,15 +173,28 @@ impl Mesh {
         rank
     }
 
-    /// Each neighbour hangs up when it has read this.
+    /// Each neighbour returns it and hangs up.
     pub fn bid_farewell(&mut self, world: &mut World) {
-        for neighbour in &mut self.neighbours {
-            world.send(neighbour.line, Message::Farewell(std::mem::take(&mut neighbour.unsent)));
-        }
+        self.neighbours.iter_mut().for_each(|neighbour| neighbour.bid_farewell(world));
+    }
+
+    /// To a rank that has missed it: on the `line` that it has dialled, or else on a new one.
+    pub fn repeat_farewell(&mut self, rank: u32, line: Option<Line>, world: &mut World) {
+        let hello = Message::Hello { rank: self.rank };
+        let line = line.unwrap_or_else(|| world.dial(self.roster.contact(rank), hello));
+        self.add(line, rank, Some(world.now));
+        self.find(line).into_iter().for_each(|neighbour| neighbour.bid_farewell(world));
     }
 
     pub fn wake_at(&self) -> Option<Instant> {
-        self.bypass_at
+        let doubts = self.neighbours.iter().map(|neighbour| neighbour.doubted_until);
+        earliest(doubts.chain([self.bypass_at]))
+    }
+}
+
+impl Neighbour {
+    fn bid_farewell(&mut self, world: &mut World) {
+        world.send(self.line, Message::Farewell(std::mem::take(&mut self.unsent)));
     }
 }
 

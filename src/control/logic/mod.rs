@@ -178,7 +178,8 @@ impl Closure {
     /// For a line to `whom` that never worked.
     fn unreached(&self, whom: impl std::fmt::Display) -> String {
         let advice = match self.kind {
-            ClosureKind::Ended | ClosureKind::Unknown => "it has exited or given up",
+            ClosureKind::Ended => "it has exited or given up, or the connection was cut",
+            ClosureKind::Unknown => "it has exited or given up",
             ClosureKind::Refused => {
                 "it has exited, or a firewall is in the way (see NCCL_SOCKET_IFNAME and \
                  OXCCL_PORT_RANGE)"

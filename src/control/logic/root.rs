@@ -259,5 +259,5 @@ fn twice(rank: u32) -> Error {
 
 fn first_rank_lost(closure: &Closure) -> Error {
     let code = if closure.kind == ClosureKind::Starved { Code::System } else { Code::Remote };
-    Error::new(code, closure.unreached("rank 0"))
+    Error::new(code, format!("the process in which the ranks meet {}", closure.unreached("rank 0")))
 }

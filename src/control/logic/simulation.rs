@@ -139,6 +139,24 @@ impl Simulation {
         }
     }
 
+    /// Resets one of the process's lines, and all that is on its way is lost. Gives the other process.
+    pub fn cut_a_line(&mut self, place: u32) -> u32 {
+        let mut lines: Vec<_> = self.processes[place as usize].lines.iter().copied().collect();
+        lines
+            .retain(|line| self.ends.get(line).is_some_and(|(far, _)| self.ends.contains_key(far)));
+        lines.sort_unstable();
+        let line = lines[self.random(lines.len() as u32) as usize];
+        let (far, other) = self.ends[&line];
+        for (place, line, other_end) in [(place as usize, line, far), (other, far, line)] {
+            // Messages that are sent from now on go to no line.
+            self.ends.insert(other_end, (Line(0), place));
+            let is_on_it = |event: &Event| matches!(event, Event::Received(on, _) if *on == line);
+            self.processes[place].inbox.retain(|event| !is_on_it(event));
+            self.hang_up(place, line, ClosureKind::Ended);
+        }
+        other as u32
+    }
+
     pub fn random(&mut self, below: u32) -> u32 {
         self.seed ^= self.seed << 13;
         self.seed ^= self.seed >> 7;

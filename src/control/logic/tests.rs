@@ -202,6 +202,46 @@ fn stopped_ranks_are_never_dead_and_news_goes_round_them() {
 }
 
 #[test]
+fn a_cut_line_is_named_and_is_no_death() {
+    for seed in 0..50 {
+        let ranks = 2 + seed as u32 % 11;
+        let mut simulation = Simulation::joined(ranks, 3, seed);
+        let one = simulation.random(ranks);
+        let other = simulation.cut_a_line(one);
+        simulation.run_for(5 * SECOND);
+        let words = format!("between ranks {} and {} was cut", one.min(other), one.max(other));
+        assert_all_fail(&simulation, Code::Remote, &words);
+    }
+}
+
+#[test]
+fn a_farewell_that_is_lost_with_its_line_is_repeated() {
+    for seed in 0..50 {
+        let mut simulation = Simulation::joined(2, 1, seed);
+        simulation.set_health(1, Health::Stopped);
+        simulation.ask(0, Request::Leave(Manner::Closed));
+        simulation.settle();
+        simulation.cut_a_line(0);
+        simulation.set_health(1, Health::Running);
+        simulation.run_for(5 * SECOND);
+        assert_none_fails(&simulation);
+        start_call(&simulation, 1, AllReduce, 8, 0);
+        simulation.run_for(SECOND);
+        simulation.set_health(0, Health::Ended);
+        assert_all_fail(&simulation, Code::Remote, "rank 0 destroyed or aborted");
+    }
+}
+
+#[test]
+fn a_death_is_known_in_time_although_its_host_answers_no_more() {
+    let mut simulation = Simulation::joined(2, 1, 1);
+    simulation.set_health(0, Health::Ended);
+    simulation.set_health(0, Health::CutOff);
+    simulation.run_for(2 * SECOND);
+    assert_all_fail(&simulation, Code::Remote, "rank 0 has died");
+}
+
+#[test]
 fn a_silent_host_is_lost_after_its_timeout() {
     let mut simulation = Simulation::joined(64, 8, 1);
     (8..16).for_each(|rank| simulation.set_health(rank, Health::CutOff));
@@ -215,10 +255,36 @@ fn a_silent_host_is_lost_after_its_timeout() {
 fn one_ranks_error_reaches_all() {
     let mut simulation = Simulation::joined(100, 8, 1);
     simulation.ask(77, Request::Investigate(Error::new(Code::System, "the link is down")));
-    simulation.settle();
+    simulation.run_for(SECOND);
     assert_eq!(simulation.processes[77].failure(), Some((Code::System, "the link is down".into())));
     simulation.set_health(77, Health::Stopped);
     assert_all_fail(&simulation, Code::Remote, "rank 77 failed: the link is down");
+}
+
+#[test]
+fn an_echo_yields_to_the_error_behind_it() {
+    for code in [Code::System, Code::InvalidUsage, Code::Remote] {
+        let mut simulation = Simulation::joined(6, 6, 1);
+        // A poll then takes its full time.
+        simulation.set_health(5, Health::Stopped);
+        (1..3).for_each(|rank| simulation.ask(rank, Request::Investigate(Error::echo(3))));
+        simulation.run_for(SECOND / 10);
+        simulation.ask(3, Request::Investigate(Error::new(code, "the cause")));
+        leave(&mut simulation, 2..3);
+        simulation.run_for(2 * SECOND);
+        simulation.set_health(3, Health::Stopped);
+        assert_all_fail(&simulation, Code::Remote, "rank 3 failed: the cause");
+    }
+}
+
+#[test]
+fn a_link_that_breaks_as_a_rank_aborts_is_explained_by_the_abort() {
+    let mut simulation = Simulation::joined(3, 1, 1);
+    (0..3).for_each(|rank| start_call(&simulation, rank, AllReduce, 8, 0));
+    simulation.ask(0, Request::Investigate(Error::new(Code::System, "cannot connect")));
+    simulation.run_for(SECOND / 4);
+    leave(&mut simulation, 2..3);
+    assert_all_fail(&simulation, Code::Remote, "rank 2 destroyed or aborted");
 }
 
 #[test]

@@ -18,7 +18,9 @@ impl Member {
             self.fail_everywhere(error, world);
         }
         self.end_exchange(Err(gone(self.rank, manner, "during set-up")), world);
-        self.mesh.spread(News::Gone(self.rank, Fate::Left(self.record(manner).into())), None);
+        let fate = Fate::Left(self.record(manner).into());
+        self.mesh.bury(self.rank, &fate);
+        self.mesh.spread(News::Gone(self.rank, fate), None);
         self.mesh.bid_farewell(world);
         self.end_at = Some(world.after(PATIENCE));
         self.wind_down(Event::Tick, world);
@@ -26,6 +28,11 @@ impl Member {
 
     pub(super) fn wind_down(&mut self, event: Event, world: &mut World) {
         match event {
+            Event::Received(line, Message::Hello { rank })
+                if rank < self.roster.ranks() && self.mesh.find(line).is_none() =>
+            {
+                self.mesh.repeat_farewell(rank, Some(line), world);
+            }
             Event::Received(line, message)
                 if self.mesh.find(line).is_none() || matches!(message, Message::Farewell(_)) =>
             {
@@ -34,7 +41,10 @@ impl Member {
                 world.close(line);
             }
             Event::Closed(line, closure) => {
-                self.mesh.remove(line);
+                // If the line was cut, its other end would take this departure for a death.
+                if let Some(neighbour) = self.mesh.remove(line).filter(|other| other.has_spoken) {
+                    self.mesh.repeat_farewell(neighbour.rank, None, world);
+                }
                 self.courier.lost(line, &closure, world);
             }
             _ => {}

@@ -103,6 +103,10 @@ impl Member {
             }
             Event::Starved(_) | Event::Tick => {}
         }
+        while let Some(silent) = self.mesh.take_overdue(world) {
+            world.close(silent.line);
+            self.hear(News::Gone(silent.rank, death(silent.rank)), None, world);
+        }
         if let Some((_, error)) = self.doom.take_if(|(at, _)| *at <= world.now) {
             self.fail(error, world);
         }
@@ -146,7 +150,11 @@ impl Member {
     fn receive(&mut self, line: Line, message: Message, world: &mut World) {
         let (ranks, sender) = (self.roster.ranks(), self.mesh.find(line).map(|other| other.rank));
         match (message, sender) {
-            (Message::Received, Some(_)) => self.mesh.acknowledged(line),
+            (Message::Received, Some(_)) => {
+                if let Some(rank) = self.mesh.acknowledged(line) {
+                    self.announce(cut(self.rank, rank), world);
+                }
+            }
             (Message::Up(values, files), Some(_)) => self.exchange.add(values, files),
             (Message::Down(all), Some(_)) => {
                 let all = self.exchange.complete(all, world);
@@ -158,7 +166,7 @@ impl Member {
             }
             (Message::Farewell(news), Some(_)) => {
                 self.mesh.remove(line);
-                world.close(line);
+                world.send_and_close(line, Message::Farewell(Vec::new()));
                 news.into_iter().for_each(|news| self.hear(news, None, world));
             }
             (Message::Compare(call, digest), Some(_)) => self.compare(line, call, digest, world),
@@ -187,9 +195,9 @@ impl Member {
         let dead = |sentence: String| Fate::Dead(sentence.into());
         let unreached = || closure.unreached(format_args!("rank {rank}"));
         let fate = match (neighbour.has_spoken, closure.kind) {
-            (true, ClosureKind::Ended) => dead(format!(
-                "rank {rank} has died: its process ended without closing the communicator"
-            )),
+            (true, ClosureKind::Ended) if self.mesh.gone.contains_key(&rank) => death(rank),
+            (true, ClosureKind::Ended) => return self.mesh.doubt(rank, world),
+            _ if neighbour.doubted_until.is_some() => death(rank),
             (_, ClosureKind::Starved) => {
                 // Dialling it again would only spin.
                 self.mesh.bury(rank, &Fate::Vanished);
@@ -330,4 +338,19 @@ impl Member {
         }
         world.notify(Notice::Gathered(outcome));
     }
+}
+
+fn death(rank: u32) -> Fate {
+    let how = "its process ended without closing the communicator";
+    Fate::Dead(format!("rank {rank} has died: {how}").into())
+}
+
+/// What was under way on the line is lost, so the new one cannot take its place.
+fn cut(one: u32, other: u32) -> Error {
+    let (low, high) = (one.min(other), one.max(other));
+    let sentence = format!(
+        "the connection between ranks {low} and {high} was cut, although both are running: a \
+         firewall has reset it, or the program has closed a descriptor that is not its own"
+    );
+    Error::new(Code::Remote, sentence)
 }

@@ -16,6 +16,8 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 const LOOK_OFTEN: Duration = Duration::from_millis(250);
 /// How long a failed call waits for a better account than its own.
 const INVESTIGATION: Duration = Duration::from_secs(2);
+/// How long an echo of another rank's failure waits for that rank's account.
+const ECHO_PATIENCE: Duration = INVESTIGATION.saturating_add(Duration::from_millis(250));
 const MAX_PARTNERS: usize = 8;
 
 pub struct Watch {
@@ -69,13 +71,17 @@ impl Watch {
     pub fn investigate(&mut self, error: Error, world: &World) {
         // The rank that a remote error comes from has the account, and needs no asking.
         let needs_poll = error.code() != Code::Remote;
-        let closes_at = world.after(if needs_poll { INVESTIGATION } else { INVESTIGATION / 2 });
+        let closes_at = world.after(match needs_poll {
+            true => INVESTIGATION,
+            false if error.is_echo() => ECHO_PATIENCE,
+            false => INVESTIGATION / 2,
+        });
         self.case.get_or_insert(Case { error, needs_poll, closes_at });
         self.look_at = world.now;
     }
 
     pub fn take_open_case(&mut self) -> Option<Error> {
-        self.case.take().map(|case| case.error)
+        self.case.take().map(|case| case.error).filter(|error| !error.is_echo())
     }
 
     fn suspect(&mut self, call: u64, rank: u32) {
@@ -267,6 +273,7 @@ impl Member {
     }
 
     /// If ranks differ in another call than the one in question, neighbours are about to find which.
+    /// And a link may have broken because of a rank that has answered, but is about to leave.
     fn close_case(&mut self, differ_earlier: bool, world: &mut World) {
         let was_asked = self.watch.poll.question.call.is_some();
         let Some(case) = self.watch.case.as_mut().filter(|case| case.needs_poll && was_asked)
@@ -274,7 +281,7 @@ impl Member {
             return;
         };
         case.needs_poll = false;
-        if differ_earlier || case.error.code() == Code::InvalidUsage {
+        if differ_earlier || matches!(case.error.code(), Code::InvalidUsage | Code::System) {
             case.closes_at = case.closes_at.min(world.after(INVESTIGATION / 2));
             return;
         }
