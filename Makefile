@@ -3,6 +3,7 @@
 # make demo                  verifies a plan and runs it, on host memory and on simulated GPUs
 # make test [ONLY=FILTER]    formatting, lints and all tests; or only the tests that match
 # make fuzz [FUZZ=TARGET]    each fuzz target, for ten minutes
+# make campaign [TRIALS=N]   over a thousand jobs with a fault in each; or the one with that seed
 # make wheel                 all of that for pip, in target/release/wheels
 # make gpu-kit               an archive that tests and times the library on a machine with GPUs
 # make performance           measures the host executor, and rewrites docs/performance.md
@@ -44,7 +45,7 @@ export OXCCL_TEST_TOOLS := $(TOOLS)
 PYTHON_FILES := $(shell find . \( -name target -o -name '.?*' \) -prune -o -name '*.py' -print)
 LINTERS := $(if $(PYTHON_FILES),$(TOOLS)/linters-0.17.8-2.5.0)
 
-.PHONY: build demo lint test install
+.PHONY: build demo lint test campaign install
 
 build: | $(BUILD_TOOLS)
 	$(CARGO) build $(CARGO_FLAGS)
@@ -75,6 +76,11 @@ test: $(if $(ONLY),,lint) | $(BUILD_TOOLS) $(TEST_TOOLS)
 	$(PLACE_PYTHON)
 	$(CARGO) test $(CARGO_FLAGS) --no-fail-fast -- $(ONLY)
 	$(TEST_PYTHON)
+
+TRIALS ?= 0..1080
+
+campaign: build | $(TEST_TOOLS)
+	OXCCL_TEST_TRIALS=$(TRIALS) $(CARGO) test $(CARGO_FLAGS) --test suite -- campaign::faults --nocapture
 
 # Not make's `abspath`, which splits at spaces. Some shells leave a `~` after `=` alone.
 FULL_PREFIX = $(shell realpath -ms -- '$(if $(filter ~ ~/%,$(firstword $(PREFIX))),$(subst ~,$(HOME),$(PREFIX)),$(PREFIX))')

@@ -259,6 +259,15 @@ pub struct Call<'a> {
 }
 
 impl Call<'_> {
+    /// The allocations that hold its input and output.
+    pub fn buffers(&self) -> &[Buffer] {
+        &self.buffers
+    }
+
+    pub fn into_buffers(self) -> Vec<Buffer> {
+        self.buffers
+    }
+
     #[track_caller]
     pub fn run(self) {
         self.issue();

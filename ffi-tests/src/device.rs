@@ -4,7 +4,7 @@ use std::ptr::{self, null_mut};
 
 use crate::api::{Address, Stream};
 use crate::cuda::{Context, STREAM_NON_BLOCKING};
-use crate::{Executor, cuda};
+use crate::{Executor, cuda, ok};
 
 /// Where one rank's buffers live.
 #[derive(Clone, Copy)]
@@ -14,6 +14,8 @@ pub struct Device {
     /// Null on the host.
     pub stream: Stream,
     pub ordinal: usize,
+    /// Whether new buffers come from `ncclMemAlloc`.
+    pub uses_library_memory: bool,
     is_shared: bool,
 }
 
@@ -22,7 +24,13 @@ impl Device {
     pub fn open(executor: Executor, index: usize, ranks: usize) -> Self {
         let (mut context, mut stream) = (null_mut(), null_mut());
         if executor == Executor::Host {
-            return Self { context, stream, ordinal: 0, is_shared: false };
+            return Self {
+                context,
+                stream,
+                ordinal: 0,
+                uses_library_memory: false,
+                is_shared: false,
+            };
         }
         let (mut gpus, mut gpu) = (0, 0);
         cuda!(cuInit(0));
@@ -32,7 +40,13 @@ impl Device {
         cuda!(cuDevicePrimaryCtxRetain(&mut context, gpu));
         cuda!(cuCtxSetCurrent(context));
         cuda!(cuStreamCreate(&mut stream, STREAM_NON_BLOCKING));
-        Self { context, stream, ordinal, is_shared: ranks > gpus as usize }
+        Self {
+            context,
+            stream,
+            ordinal,
+            uses_library_memory: false,
+            is_shared: ranks > gpus as usize,
+        }
     }
 
     pub fn is_host(&self) -> bool {
@@ -83,7 +97,7 @@ impl Device {
 }
 
 /// Memory past whose end no access goes unnoticed: on the host an unmapped page follows, and the
-/// simulator knows the bounds of each allocation.
+/// simulator knows the bounds of each allocation. The library's memory makes no such promise.
 pub struct Buffer {
     device: Device,
     start: Address,
@@ -94,7 +108,10 @@ impl Buffer {
     pub fn new(device: &Device, contents: &[u8]) -> Self {
         let bytes = contents.len();
         let mut start = null_mut();
-        if device.is_host() {
+        if device.uses_library_memory {
+            device.make_current();
+            ok!(ncclMemAlloc(&mut start, bytes.max(1)));
+        } else if device.is_host() {
             start = map_before_guard_page(bytes);
         } else {
             device.make_current();
@@ -108,6 +125,10 @@ impl Buffer {
     pub fn at(&self, offset: usize) -> Address {
         assert!(offset <= self.bytes);
         self.start.wrapping_add(offset)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 
     pub fn write(&self, contents: &[u8]) {
@@ -124,7 +145,9 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if self.device.is_host() {
+        if self.device.uses_library_memory && !self.device.is_shared {
+            ok!(ncclMemFree(self.start));
+        } else if self.device.is_host() {
             let pages = self.bytes.next_multiple_of(page_bytes());
             let mapping = self.start.wrapping_sub(pages - self.bytes);
             // SAFETY: exactly what `map_before_guard_page` mapped.

@@ -30,7 +30,7 @@ pub fn run_to_success(command: &mut Command, deadline: Duration) -> String {
 
     let started = Instant::now();
     while !has_exited(child.id()) && started.elapsed() < deadline {
-        std::thread::sleep(POLL);
+        std::thread::sleep((started.elapsed() / 32).clamp(POLL, 10 * POLL));
     }
     let in_time = has_exited(child.id());
     // SAFETY: a signal to the child's group, whose id is ours until the child is reaped.

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod builtins;
+mod campaign;
 mod clients;
 mod corpus;
 mod docs;

@@ -1,0 +1,306 @@
+//! One rank's part in a trial: it works until it is done or fails, and then cleans up.
+
+use std::ptr::{null, null_mut};
+use std::time::Duration;
+
+use fastrand::Rng;
+use oxccl_ffi_tests::api::*;
+use oxccl_ffi_tests::*;
+
+use super::blame::Failure;
+use super::board::{Board, microseconds, until};
+use super::leaks::Holdings;
+use super::planted::Plant;
+use super::saboteur::{Saboteur, inside};
+use super::trial::{Fault::*, Phase, Trial};
+use super::work::{Prepared, Step};
+
+/// The oldest `ncclConfig_t`: its size, magic number and version, and `blocking`.
+const NON_BLOCKING: [u64; 3] = [24, 21400 << 32 | 0xcafe_beef, 0];
+const SHRINK_ABORT: i32 = 1;
+/// What a program puts in the buffers of a call that has failed.
+const REUSED: u8 = 0x3c;
+const LEAK_PATIENCE: Duration = Duration::from_secs(20);
+
+struct Life<'a> {
+    trial: &'a Trial,
+    seat: &'a Seat,
+    board: &'static Board,
+    plant: Option<Plant>,
+    /// For what ranks do each in their own way.
+    rng: Rng,
+    is_victim: bool,
+    saboteur: Option<Saboteur>,
+    /// Null if there is none to close.
+    comm: Comm,
+    reused: Vec<Buffer>,
+}
+
+pub fn live(trial: &Trial, seat: &Seat, plant: Option<Plant>) {
+    let (board, is_victim) = (Board::map(), seat.index == trial.victim);
+    let before = Holdings::before(&seat.device);
+    let mut life = Life {
+        trial,
+        seat,
+        board,
+        plant: plant.filter(|_| !is_victim),
+        rng: Rng::with_seed(trial.seed << 8 | seat.index as u64),
+        is_victim,
+        saboteur: (is_victim && trial.fault != Mismatch).then(|| Saboteur::hire(trial, board)),
+        comm: null_mut(),
+        reused: Vec::new(),
+    };
+    let outcome = life.work();
+    life.judge(outcome);
+    life.await_fault();
+    life.close();
+    life.plant.inspect(|plant| plant.sprout(&seat.device));
+    let patience = if plant.is_some() { Duration::from_millis(200) } else { LEAK_PATIENCE };
+    before.assert_nothing_added(&seat.device, patience);
+}
+
+impl Life<'_> {
+    /// Shows, should the trial fail, how far each rank had come.
+    fn say(&self, words: impl std::fmt::Display) {
+        // One write, so that the ranks' lines stay whole.
+        let time = microseconds() / 1000 % 1_000_000;
+        let line = format!("{time:6} ms, rank {}: {words}\n", self.seat.index);
+        eprint!("{line}");
+    }
+
+    fn arm(&self, phase: Phase) {
+        match &self.saboteur {
+            _ if phase != self.trial.phase || !self.is_victim => {}
+            Some(saboteur) => saboteur.arm(self.comm),
+            None => self.board.note_fault(true),
+        }
+    }
+
+    fn await_fault(&mut self) {
+        self.saboteur.take().into_iter().for_each(Saboteur::await_fault);
+    }
+
+    fn end_phase(&mut self, phase: Phase) {
+        if phase == self.trial.phase {
+            self.await_fault();
+        }
+    }
+
+    fn is_odd_in(&self, phase: Phase) -> bool {
+        self.is_victim && (self.trial.fault, self.trial.phase) == (Mismatch, phase)
+    }
+
+    /// A `ncclCommGetAsyncError` that is itself refused counts as that error.
+    fn status(&self) -> Code {
+        let mut status = -1;
+        match call!(ncclCommGetAsyncError(self.comm, &mut status)) {
+            SUCCESS => status,
+            refusal => refusal,
+        }
+    }
+
+    fn work(&mut self) -> Result<(), Failure> {
+        let trial = self.trial;
+        self.init()?;
+        self.end_phase(Phase::Init);
+        let (last, earlier) = trial.steps.split_last().unwrap();
+        let seat = (self.seat.index, self.seat.ranks);
+        for (index, step) in earlier.iter().enumerate() {
+            self.say(format_args!("step {index}"));
+            self.take(step, seat, |life, prepared| {
+                if trial.phase == Phase::Run && index == trial.target {
+                    life.board.ready.add(1);
+                    life.board.ready.wait_for(if trial.starts_together {
+                        trial.ranks()
+                    } else {
+                        0
+                    });
+                    life.arm(Phase::Run);
+                }
+                inside(|| life.issue_and_wait(prepared))
+            })?;
+        }
+        self.end_phase(Phase::Run);
+
+        self.say("last step");
+        if self.is_odd_in(Phase::Teardown) {
+            self.arm(Phase::Teardown);
+        } else if trial.phase == Phase::Teardown && self.rng.bool() {
+            // On a GPU, teardown then starts with work outstanding.
+            self.take(last, seat, |life, prepared| {
+                Failure::unless_success(prepared.issue())?;
+                life.arm(Phase::Teardown);
+                inside(|| Failure::unless_success(call!(ncclCommFinalize(life.comm))))
+            })?;
+        } else {
+            self.take(last, seat, Self::issue_and_wait)?;
+            if trial.fault == Mismatch && trial.phase == Phase::Run {
+                // Calls can differ so that nobody waits, as with two roots.
+                until(|| self.status() != SUCCESS);
+                Failure::unless_success(self.status())?;
+            }
+            self.arm(Phase::Teardown);
+        }
+        if trial.shrinks && !self.is_victim {
+            return Ok(());
+        }
+        let comm = std::mem::replace(&mut self.comm, null_mut());
+        inside(|| Failure::unless_success(call!(ncclCommDestroy(comm))))
+    }
+
+    fn init(&mut self) -> Result<(), Failure> {
+        let (trial, index) = (self.trial, self.seat.index);
+        let mut ranks = self.seat.ranks as i32;
+        if self.is_odd_in(Phase::Init) && self.rng.bool() {
+            ranks += 1;
+        } else if self.is_odd_in(Phase::Init) {
+            // SAFETY: no other thread reads the environment yet.
+            unsafe { std::env::set_var("NCCL_BUFFSIZE", "12288") };
+        }
+        let own = if index == trial.id_maker { unique_id().0.to_vec() } else { Vec::new() };
+        let id = UniqueId(self.seat.exchange(&own).swap_remove(trial.id_maker).try_into().unwrap());
+        self.say("init");
+        // Only a non-blocking init gives a handle to abort.
+        let needs_handle = self.is_victim && (trial.fault, trial.phase) == (Abort, Phase::Init);
+        let config: *const u64 =
+            if needs_handle || self.rng.u8(..4) == 0 { NON_BLOCKING.as_ptr() } else { null() };
+        inside(|| {
+            if !needs_handle {
+                self.arm(Phase::Init);
+            }
+            let (comm, config) = (&mut self.comm, config.cast());
+            let mut code = call!(ncclCommInitRankConfig(comm, ranks, id, index as i32, config));
+            if needs_handle {
+                self.arm(Phase::Init);
+            }
+            until(|| {
+                code = if code == IN_PROGRESS { self.status() } else { code };
+                code != IN_PROGRESS
+            });
+            Failure::unless_success(code)
+        })
+    }
+
+    fn issue_and_wait(&self, prepared: &Prepared) -> Result<(), Failure> {
+        Failure::unless_success(prepared.issue())?;
+        if self.seat.device.is_host() {
+            return Ok(());
+        }
+        // A kernel cannot return an error.
+        self.seat.device.synchronize();
+        Failure::unless_success(self.status())
+    }
+
+    /// Takes a step as rank `index` of `ranks`. If `run` reports success, the results must be right.
+    fn take(
+        &mut self,
+        step: &Step,
+        (index, ranks): (usize, usize),
+        run: impl FnOnce(&Self, &Prepared) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        let mut device = self.seat.device;
+        device.uses_library_memory = step.uses_library_memory(index);
+        let rank = Rank { index, ranks, comm: self.comm, device };
+        let mut prepared = step.prepare(&rank, self.is_victim);
+        let outcome = inside(|| Failure::unless_success(prepared.register()))
+            .and_then(|()| run(self, &prepared));
+        if outcome.is_err() {
+            self.say(format_args!("{outcome:?} in {step:?}"));
+            device.synchronize();
+        }
+        let released = inside(|| Failure::unless_success(prepared.deregister()));
+        if outcome.is_ok() {
+            self.plant.inspect(|plant| plant.spoil(&prepared.calls[0]));
+            self.board.checked_calls.add(prepared.calls.len());
+            prepared.calls.into_iter().for_each(Call::check);
+        } else {
+            for buffer in prepared.calls.into_iter().flat_map(Call::into_buffers) {
+                self.reuse(buffer, &device);
+            }
+        }
+        outcome.and(released)
+    }
+
+    /// A peer that still reads the buffer gets a wrong result, and one that writes it is noticed.
+    fn reuse(&mut self, mut buffer: Buffer, device: &Device) {
+        let contents = vec![REUSED; buffer.bytes()];
+        buffer.write(&contents);
+        if self.rng.bool() {
+            drop(buffer);
+            buffer = Buffer::new(device, &contents);
+        }
+        self.reused.push(buffer);
+    }
+
+    fn judge(&self, outcome: Result<(), Failure>) {
+        self.say(format_args!("ended with {outcome:?}"));
+        let (trial, struck_at) = (self.trial, self.board.struck_at.get());
+        let Err(mut failure) = outcome else {
+            let is_excused = self.is_odd_in(Phase::Teardown);
+            return assert!(!trial.is_fatal() || is_excused, "the fault went unnoticed");
+        };
+        assert!(struck_at > 0, "an error came before any fault: {failure:?}");
+        if self.is_victim && trial.fault == Abort {
+            return;
+        }
+        self.plant.inspect(|plant| plant.garble(&mut failure, trial));
+        let lasting = (!self.comm.is_null())
+            .then(|| Failure::unless_success(self.status()).expect_err("the error did not last"));
+        for failure in [failure].into_iter().chain(lasting) {
+            if let Some(flaw) = failure.flaw(trial, self.seat.index) {
+                panic!("rank {}: {flaw}: {failure:?}", self.seat.index);
+            }
+        }
+        if !self.is_victim {
+            self.board.survivors_with_errors.add(1);
+            self.board.latest_error.raise_to(microseconds() - struck_at);
+        }
+    }
+
+    fn close(&mut self) {
+        let (trial, survivors) = (self.trial, self.seat.ranks - 1);
+        self.board.stopped_calling.add((!self.is_victim).into());
+        self.board.stopped_calling.wait_for(if trial.fails_together { survivors } else { 0 });
+        if trial.shrinks && !self.is_victim {
+            self.go_on_without_victim();
+        } else if !(self.is_victim && trial.fault == Abort) {
+            self.end_failed(self.comm);
+        }
+        self.say("closed");
+        self.board.closed.add((!self.is_victim).into());
+        // Otherwise the victim's exit might be all that tells the others.
+        if !self.is_victim || trial.fails_together || self.rng.bool() {
+            self.board.closed.wait_for(survivors);
+        }
+        for buffer in self.reused.drain(..) {
+            let is_intact = buffer.read() == vec![REUSED; buffer.bytes()];
+            assert!(is_intact, "a buffer was written after its call had failed");
+        }
+    }
+
+    fn end_failed(&mut self, comm: Comm) {
+        if self.rng.bool() { ok!(ncclCommAbort(comm)) } else { ok!(ncclCommDestroy(comm)) }
+    }
+
+    fn go_on_without_victim(&mut self) {
+        self.say("shrinking");
+        let (parent, victim) = (self.comm, self.trial.victim);
+        let (excluded, child) = (victim as i32, &mut self.comm);
+        let mut code = call!(ncclCommShrink(parent, &excluded, 1, child, null(), SHRINK_ABORT));
+        until(|| {
+            code = if code == IN_PROGRESS { self.status() } else { code };
+            code != IN_PROGRESS
+        });
+        assert_success(code, "shrinking");
+        self.end_failed(parent);
+        let seat = (self.seat.index - usize::from(self.seat.index > victim), self.seat.ranks - 1);
+        let mut rng = Rng::with_seed(!self.trial.seed);
+        let bytes = if self.seat.device.is_host() { 1 << 20 } else { 8 << 10 };
+        for step in [Step::random(&mut rng, seat.1, 0..bytes), Step::last(&mut rng, seat.1, bytes)]
+        {
+            self.take(&step, seat, Self::issue_and_wait)
+                .expect("the survivors' communicator failed");
+        }
+        ok!(ncclCommDestroy(self.comm));
+    }
+}
