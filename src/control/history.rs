@@ -174,7 +174,8 @@ pub struct History {
     /// Count, packed fields and digest.
     slots: OnceLock<Box<[[AtomicU64; 3]; WINDOW as usize]>>,
     traffic: OnceLock<Box<[Traffic]>>,
-    is_incomparable: AtomicBool,
+    /// The last call that can be compared, unless all can.
+    comparable_up_to: OnceLock<u64>,
     is_interrupted: AtomicBool,
     finished_launches: Mutex<Option<Probe>>,
     /// The latest, by their launches.
@@ -257,13 +258,24 @@ impl History {
     }
 
     /// A graph replays calls unseen, so from now on counts say nothing about other ranks' counts.
+    /// The calls that have finished by now can still be compared.
     pub fn give_up_comparing(&self) {
-        self.is_incomparable.store(true, Relaxed);
+        self.comparable_up_to.get_or_init(|| self.progress()[0].finished);
     }
 
     /// Ask after reading a count: this is set before the call that it concerns is counted.
     pub(super) fn is_comparable(&self) -> bool {
-        !self.is_incomparable.load(Relaxed)
+        self.comparable_up_to.get().is_none()
+    }
+
+    /// The entry for a call, if other ranks' should equal it.
+    pub(super) fn comparable(&self, number: u64) -> Option<Entry> {
+        self.entry(number)
+            .filter(|_| self.comparable_up_to.get().is_none_or(|&last| number <= last))
+    }
+
+    pub(super) fn last_comparable(&self) -> Option<Entry> {
+        self.comparable(self.comparable_up_to.get().copied().unwrap_or(self.calls.read().started))
     }
 
     fn refresh(&self) {

@@ -13,7 +13,7 @@ use super::link::{Receiver, Sender, Spares, is_long};
 use super::loans::Borrowed;
 use super::region::Region;
 use super::remote::Remote;
-use crate::error::{Result, fail};
+use crate::error::{Error, Result};
 use crate::launch::mismatch;
 use crate::transport::Network;
 
@@ -166,10 +166,7 @@ impl Links {
     }
 
     pub fn check_peers(&self) -> Result<()> {
-        if let Some(rank) = self.region.failed_rank() {
-            fail!(Remote, "a call failed on rank {rank}, so this one cannot finish");
-        }
-        Ok(())
+        self.region.failed_rank().map_or(Ok(()), |rank| Err(Error::echo(rank)))
     }
 
     #[inline(always)]

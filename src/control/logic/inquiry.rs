@@ -51,11 +51,6 @@ impl Poll {
     }
 }
 
-/// This rank's entry for a call, if other ranks' should equal it.
-pub fn comparable(history: &History, call: u64) -> Option<Entry> {
-    history.entry(call).filter(|_| history.is_comparable())
-}
-
 /// The number of the first, and the digests, of the calls up to `last` that are still known.
 pub fn digests_up_to(history: &History, last: u64) -> (u64, Vec<u64>) {
     let calls = (last.saturating_sub(WINDOW) + 1..=last).rev();
@@ -66,7 +61,7 @@ pub fn digests_up_to(history: &History, last: u64) -> (u64, Vec<u64>) {
 
 pub fn first_difference(history: &History, first: u64, digests: &[u64]) -> Option<u64> {
     let differs = |(call, digest): (u64, &u64)| {
-        comparable(history, call).filter(|own| own.digest != *digest).map(|own| own.number)
+        history.comparable(call).filter(|own| own.digest != *digest).map(|own| own.number)
     };
     (first..u64::MAX).zip(digests).find_map(differs)
 }

@@ -369,6 +369,37 @@ fn calls_in_graphs_are_not_compared() {
 }
 
 #[test]
+fn calls_from_before_a_capture_are_still_compared() {
+    let mut simulation = Simulation::joined(3, 3, 1);
+    for rank in 0..3 {
+        start_call(&simulation, rank, Broadcast, 8, rank / 2 * 2);
+        make_calls(&simulation, rank..=rank, 1);
+        simulation.processes[rank as usize].history.give_up_comparing();
+        make_calls(&simulation, rank..=rank, 10);
+    }
+    simulation.run_for(3 * SECOND);
+    assert_all_fail(&simulation, Code::InvalidUsage, "call 1 (broadcast of 8 f32): its root is 2");
+}
+
+#[test]
+fn a_mismatch_is_named_although_the_odd_rank_misses_a_poll() {
+    let mut simulation = Simulation::joined(2, 2, 1);
+    (0..2).for_each(|rank| start_call(&simulation, rank, Broadcast, 8, rank));
+    // Rank 1 answers the comparison, and is stopped before it sees the question.
+    simulation.set_health(1, Health::Stopped);
+    simulation.run_for(SECOND);
+    simulation.set_health(0, Health::Stopped);
+    simulation.set_health(1, Health::Running);
+    simulation.settle();
+    simulation.set_health(1, Health::Stopped);
+    simulation.set_health(0, Health::Running);
+    simulation.run_for(SECOND * 3 / 2);
+    simulation.set_health(1, Health::Running);
+    simulation.run_for(SECOND);
+    assert_all_fail(&simulation, Code::InvalidUsage, "root is 1 on rank 1, but 0 on rank 0");
+}
+
+#[test]
 fn a_stall_draws_one_warning_that_names_the_straggler() {
     let mut simulation = Simulation::joined(8, 4, 1);
     make_calls(&simulation, 0..8, 49);

@@ -66,7 +66,7 @@ impl Member {
             exchanges: self.exchange.completed,
             was_busy: calls.is_busy() || transfers.is_busy(),
             calls: is_comparable.then_some(calls.finished),
-            last_call: self.history.last().filter(|_| is_comparable),
+            last_call: self.history.last_comparable(),
             transfers: (is_comparable && runs.len() <= MAX_RUNS).then_some(runs),
         }
     }

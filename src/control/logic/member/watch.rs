@@ -1,11 +1,12 @@
 //! Looks at the rank's calls about once a second: do they match its neighbours', and do they move?
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Member;
 use crate::control::history::{Entry, Progress};
-use crate::control::logic::inquiry::{Poll, comparable, digests_up_to, first_difference};
+use crate::control::logic::inquiry::{Poll, digests_up_to, first_difference};
 use crate::control::logic::message::{Answer, Fate, News, Question, Record};
 use crate::control::logic::{Line, Message, Notice, STALL, World, earliest};
 use crate::control::survey::{Position, Survey, disagreement};
@@ -18,6 +19,8 @@ const LOOK_OFTEN: Duration = Duration::from_millis(250);
 const INVESTIGATION: Duration = Duration::from_secs(2);
 /// How long an echo of another rank's failure waits for that rank's account.
 const ECHO_PATIENCE: Duration = INVESTIGATION.saturating_add(Duration::from_millis(250));
+/// For a poll in which one of two ranks that are known to differ did not show its call.
+const MAX_REPEATS: u8 = 2;
 const MAX_PARTNERS: usize = 8;
 
 pub struct Watch {
@@ -31,6 +34,7 @@ pub struct Watch {
     is_exchange_overdue: bool,
     /// The first call known to differ from another rank's, and that rank.
     suspect: Option<(u64, u32)>,
+    repeats: u8,
     case: Option<Case>,
 }
 
@@ -52,6 +56,7 @@ impl Watch {
             wants_survey: false,
             is_exchange_overdue: false,
             suspect: None,
+            repeats: 0,
             case: None,
         }
     }
@@ -144,7 +149,7 @@ impl Member {
 
     /// Of two ranks, the one that is ahead can check the other's last call.
     fn offer_digest(&mut self, world: &mut World) {
-        let Some(last) = self.history.last().filter(|_| self.history.is_comparable()) else {
+        let Some(last) = self.history.last_comparable() else {
             return;
         };
         for neighbour in &mut self.mesh.neighbours {
@@ -158,7 +163,7 @@ impl Member {
     }
 
     pub(super) fn compare(&mut self, line: Line, call: u64, digest: u64, world: &mut World) {
-        let differs = comparable(&self.history, call).is_some_and(|own| own.digest != digest);
+        let differs = self.history.comparable(call).is_some_and(|own| own.digest != digest);
         let (first, digests) =
             if differs { digests_up_to(&self.history, call) } else { (0, vec![]) };
         world.send(line, Message::Digests { first, digests });
@@ -212,7 +217,7 @@ impl Member {
             partners: partners.take(MAX_PARTNERS).collect(),
             still_for_seconds: still_for.as_secs(),
         };
-        let entry = question.call.and_then(|call| comparable(&self.history, call));
+        let entry = question.call.and_then(|call| self.history.comparable(call));
         let complains = self.watch.wants_warning;
         let answer = Arc::new(Answer { question, position, entry, complains });
         self.watch.poll = Poll::open(question, world);
@@ -240,7 +245,7 @@ impl Member {
             return;
         }
         let entries = self.watch.poll.entries(&self.mesh.gone);
-        if let Some(mismatch) = self.mismatch(entries.iter().map(|(rank, entry)| (*rank, *entry))) {
+        if let Some(mismatch) = self.mismatch(&entries) {
             return self.announce(Error::new(Code::InvalidUsage, mismatch), world);
         }
         if let Some(spokesman) = self.watch.poll.spokesman() {
@@ -263,11 +268,16 @@ impl Member {
         self.close_case(differ_earlier, world);
     }
 
-    fn mismatch(&self, entries: impl Iterator<Item = (u32, Entry)>) -> Option<String> {
+    fn mismatch(&mut self, entries: &BTreeMap<u32, Entry>) -> Option<String> {
         let asked = self.watch.poll.question.call;
-        disagreement(entries).or_else(|| {
+        disagreement(entries.iter().map(|(rank, entry)| (*rank, *entry))).or_else(|| {
             let (call, rank) = self.watch.suspect.filter(|(call, _)| Some(*call) == asked)?;
             let own = self.rank;
+            let has_both = [own, rank].iter().all(|rank| entries.contains_key(rank));
+            if !has_both && self.watch.repeats < MAX_REPEATS {
+                self.watch.repeats += 1;
+                return None;
+            }
             Some(format!("ranks {own} and {rank} differ in the arguments or plan of call {call} or an earlier one"))
         })
     }
