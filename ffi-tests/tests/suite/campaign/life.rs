@@ -50,10 +50,15 @@ pub fn live(trial: &Trial, seat: &Seat, plant: Option<Plant>) {
         comm: null_mut(),
         reused: Vec::new(),
     };
+    // A program holds some memory throughout, and peers' mappings of it then stay good.
+    let mut device = seat.device;
+    device.uses_library_memory = true;
+    let weights = (life.rng.u8(..4) > 0).then(|| Buffer::new(&device, &[0; 16 << 10]));
     let outcome = life.work();
     life.judge(outcome);
     life.await_fault();
     life.close();
+    drop(weights);
     life.plant.inspect(|plant| plant.sprout(&seat.device));
     let patience = if plant.is_some() { Duration::from_millis(200) } else { LEAK_PATIENCE };
     before.assert_nothing_added(&seat.device, patience);

@@ -84,7 +84,7 @@ impl Trial {
         rng.shuffle(&mut hosts);
 
         let count = rng.usize(1..=if on_gpus { 3 } else { 6 });
-        let target = rng.usize(..count);
+        let mut target = rng.usize(..count);
         let (small, large) = match transport {
             Gpusim => (16 << 10, if rng.u8(..8) == 0 { 2 << 20 } else { 128 << 10 }),
             _ => (256 << 10, 6 << 20),
@@ -93,6 +93,11 @@ impl Trial {
         let bytes = |index| if is_large && index == target { large / 8..large } else { 0..small };
         let mut steps: Vec<_> =
             (0..count).map(|index| Step::random(&mut rng, ranks, bytes(index))).collect();
+        // Peers use each other's buffers directly only once they have agreed on that.
+        if phase == Run && rng.bool() {
+            steps.insert(target, steps[target].clone());
+            target += 1;
+        }
         if (fault, phase) == (Mismatch, Run) {
             steps[target].add_oddity(&mut rng, ranks);
         }
