@@ -155,6 +155,9 @@ fn a_fault_at_any_moment_of_init_leaves_no_rank_waiting() {
             assert_eq!(process.gathered.len(), 1, "seed {seed}, rank {rank}");
             let may_go_on = victim == 24 || seed % 3 == 0;
             assert!(may_go_on || process.failure().is_some(), "seed {seed}, rank {rank}");
+            // Ranks that have given up are not among the dead.
+            let sentence = process.failure().map(|(_, sentence)| sentence).unwrap_or_default();
+            assert!(seed % 3 == 1 || !sentence.contains("dead or lost"), "seed {seed}: {sentence}");
         }
     }
 }

@@ -207,10 +207,17 @@ impl Member {
                 "rank {rank} is lost: rank {own} no longer reaches it {} (OXCCL_HOST_TIMEOUT)",
                 closure.cause
             )),
-            // Nobody leaves in good order before all are connected.
-            (false, ClosureKind::Ended | ClosureKind::Refused | ClosureKind::Unknown)
-                if self.exchange.completed > 0 =>
-            {
+            (false, ClosureKind::Ended | ClosureKind::Refused | ClosureKind::Unknown) => {
+                // Nobody leaves in good order before all are connected. But it may only have given
+                // up, and for a cause that is known.
+                if self.exchange.completed == 0
+                    && self.doom.is_none()
+                    && self.last_exchange.is_none()
+                {
+                    let error = Error::new(Code::Remote, format!("rank {own} {}", unreached()));
+                    let failure = Failure { error, after_exchanges: Some(0) };
+                    self.hear(News::Failure(failure.into()), None, world);
+                }
                 Fate::Vanished
             }
             (false, _) => dead(format!("rank {own} {}", unreached())),
