@@ -164,10 +164,12 @@ impl Member {
                 world.send(line, Message::Received);
                 news.into_iter().for_each(|news| self.hear(news, Some(line), world));
             }
-            (Message::Farewell(news), Some(_)) => {
+            (Message::Farewell(news), Some(rank)) => {
                 self.mesh.remove(line);
                 world.send_and_close(line, Message::Farewell(Vec::new()));
-                news.into_iter().for_each(|news| self.hear(news, None, world));
+                // Unless it counts as gone whatever it said, it is dialled again and again.
+                let gone = News::Gone(rank, Fate::Vanished);
+                news.into_iter().chain([gone]).for_each(|news| self.hear(news, None, world));
             }
             (Message::Compare(call, digest), Some(_)) => self.compare(line, call, digest, world),
             (Message::Digests { first, digests }, Some(_)) => self.compared(line, first, &digests),

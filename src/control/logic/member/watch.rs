@@ -21,6 +21,8 @@ const INVESTIGATION: Duration = Duration::from_secs(2);
 const ECHO_PATIENCE: Duration = INVESTIGATION.saturating_add(Duration::from_millis(250));
 /// For a poll in which one of two ranks that are known to differ did not show its call.
 const MAX_REPEATS: u8 = 2;
+/// Two ranks that suspect different calls can each cut the other's poll short, without end.
+const MAX_OTHER_POLLS: u8 = 8;
 const MAX_PARTNERS: usize = 8;
 
 pub struct Watch {
@@ -35,6 +37,7 @@ pub struct Watch {
     /// The first call known to differ from another rank's, and that rank.
     suspect: Option<(u64, u32)>,
     repeats: u8,
+    other_polls: u8,
     case: Option<Case>,
 }
 
@@ -57,6 +60,7 @@ impl Watch {
             is_exchange_overdue: false,
             suspect: None,
             repeats: 0,
+            other_polls: 0,
             case: None,
         }
     }
@@ -271,7 +275,11 @@ impl Member {
     fn mismatch(&mut self, entries: &BTreeMap<u32, Entry>) -> Option<String> {
         let asked = self.watch.poll.question.call;
         disagreement(entries.iter().map(|(rank, entry)| (*rank, *entry))).or_else(|| {
-            let (call, rank) = self.watch.suspect.filter(|(call, _)| Some(*call) == asked)?;
+            let (call, rank) = self.watch.suspect?;
+            if Some(call) != asked && self.watch.other_polls < MAX_OTHER_POLLS {
+                self.watch.other_polls += 1;
+                return None;
+            }
             let own = self.rank;
             let has_both = [own, rank].iter().all(|rank| entries.contains_key(rank));
             if !has_both && self.watch.repeats < MAX_REPEATS {

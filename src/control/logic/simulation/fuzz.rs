@@ -325,3 +325,43 @@ fn the_seeds_lead_to_exchanges_letters_surveys_and_failures() {
     assert!(any(|process| !process.surveys.is_empty()));
     assert!(any(|process| process.failure().is_some_and(|(_, why)| why.contains("disagree"))));
 }
+
+#[cfg(test)]
+mod finds {
+    use super::*;
+
+    /// Two ranks, each with its line to the other.
+    fn pair(seed: u64) -> (Simulation, [Line; 2]) {
+        let mut simulation = Simulation::joined(2, 1, seed);
+        simulation.most_events = 1000;
+        let lines = [0, 1].map(|rank| *simulation.processes[rank].lines.iter().min().unwrap());
+        (simulation, lines)
+    }
+
+    #[test]
+    fn ranks_that_suspect_different_calls_do_not_poll_for_ever() {
+        for seed in 0..20 {
+            let (mut simulation, lines) = pair(seed);
+            for (rank, line) in lines.into_iter().enumerate() {
+                let call = Call::new(Collective::AllReduce, 1, DataType::F32, 0, 0, 1);
+                (0..2).for_each(|_| simulation.processes[rank].history.start(call));
+                let digests = Message::Digests { first: 1 + rank as u64, digests: vec![0] };
+                simulation.give(rank, Event::Received(line, digests));
+            }
+            simulation.run_for(3 * SECOND);
+            for (_, process) in simulation.ranks() {
+                assert!(process.failure().is_some_and(|(_, why)| why.contains("differ in")));
+            }
+        }
+    }
+
+    #[test]
+    fn a_rank_that_bids_farewell_is_not_dialled_again_whatever_it_said() {
+        let (mut simulation, lines) = pair(0);
+        simulation.set_health(1, Health::Stopped);
+        let opened = simulation.world.lines;
+        simulation.give(0, Event::Received(lines[0], Message::Farewell(Vec::new())));
+        simulation.run_for(SECOND);
+        assert_eq!(simulation.world.lines, opened);
+    }
+}
