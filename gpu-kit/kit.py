@@ -24,11 +24,12 @@ SURVEY_SECONDS = 15
 # With the survey they come to 450 seconds, which leaves some for processes that are slow to die.
 # Those whose hangs are the likeliest to leave a GPU unusable come last.
 PARTS: dict[str, tuple[Callable[[Section, parts.Machine], None], float]] = {
-    "matrix": (parts.matrix, 140),
+    "matrix": (parts.matrix, 130),
     "timings": (parts.timings, 100),
+    "sharing": (parts.sharing, 20),
     "graphs": (parts.graphs, 45),
     "processes": (parts.processes, 40),
-    "training": (parts.training, 80),
+    "training": (parts.training, 70),
     "abort": (parts.abort, 30),
 }
 RANKS_ON_ONE_GPU = 4

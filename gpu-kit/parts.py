@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,6 +19,10 @@ OXCCL, CLIENT, SCENARIOS = (
 )
 # A hypercube needs a thread for each of a power of two of ranks, and adds no call of its own.
 COLLECTIVES = [program for program in PROGRAMS if program != "hypercube"]
+# Those that use registered buffers directly.
+DIRECT = ["all_reduce", "all_gather", "reduce_scatter", "alltoall"]
+# Of the speed of copying, for a large all-reduce between ranks that share a GPU.
+SHARING_TARGET = 0.8
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Sizes:
     one_type: str
     processes: str
     timed: str
+    large: str
     replays: int
 
 
@@ -36,6 +42,7 @@ FULL = Sizes(
     one_type="-b 12 -e 10M -f 7",
     processes="-b 1K -e 4M -f 64",
     timed="-b 512 -e 128M -f 8 -w 5 -n 20",
+    large="-b 256M -e 256M -w 5 -n 20",
     replays=1000,
 )
 SMALL = Sizes(
@@ -43,6 +50,7 @@ SMALL = Sizes(
     one_type="-b 4116 -e 4116",
     processes="-b 1K -e 1K",
     timed="-b 512 -e 4K -f 8 -w 0 -n 1",
+    large="-b 512K -e 512K -w 0 -n 1",
     replays=4,
 )
 
@@ -103,6 +111,8 @@ def processes(section: Section, machine: Machine) -> None:
     ]:
         arguments = f"bench {collective} {flags}"
         check(section, arguments, 1 / 3, [OXCCL, *arguments.split()], Setup(variables=variables))
+    command = preloaded(SCENARIOS, "registered", str(machine.processes))
+    check(section, "registered buffers", 1 / 3, command, Setup())
 
 
 def graphs(section: Section, machine: Machine) -> None:
@@ -132,6 +142,39 @@ def training(section: Section, machine: Machine) -> None:
     check(section, "DDP", 2 / 3, command, Setup(plan_ranks=machine.processes))
 
 
+def sharing(section: Section, machine: Machine) -> None:
+    """At the least, each rank's input is read and its output written, which is what a copy does."""
+    gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+    lines = []
+    # Naming a protocol keeps unregistered buffers from being used directly.
+    for ranks, way, protocol in [(2, "direct", ""), (4, "direct", ""), (4, "staged", "Simple")]:
+        flags = f"-g {ranks} {machine.sizes.large}"
+        found = timed(section, flags, ["copy", "all_reduce"], {**gpu, "NCCL_PROTO": protocol})
+        if found:
+            copy, ours = found["copy"][0], found["all_reduce"][0]
+            share = copy.microseconds / ours.microseconds
+            verdict = "met" if share >= SHARING_TARGET else "missed"
+            times = [f"{row.microseconds:.1f}" for row in (copy, ours)]
+            lines.append([str(ranks), way, str(ours.bytes), *times, f"{share:.0%}", verdict])
+    heading = ["Ranks", "Buffers", "Bytes", "Copy, us", "All-reduce, us", "Of the bound"]
+    section.add(
+        "Ranks of one process on one GPU. The bound is the time in which each copies its input to "
+        f"its output, all at once.\n\n{table([*heading, f'{SHARING_TARGET:.0%}'], lines)}"
+    )
+
+
+def timed(
+    section: Section, flags: str, programs: Sequence[str], variables: Mapping[str, str]
+) -> dict[str, dict[int, Row]]:
+    """Empty if the run fails."""
+    command = preloaded(CLIENT, *flags.split(), *programs)
+    label = " ".join([*(f"{name}={value}" for name, value in variables.items() if value), flags])
+    result = section.attempt(
+        label, 1 / 2, lambda limit: judge_table(execute(command, variables, limit))
+    )
+    return {} if result.fault else tables(result)
+
+
 def timings(section: Section, machine: Machine) -> None:
     # Ranks on one GPU do best with one launch for all, and those on several with a thread each.
     ranks = f"{'-g' if machine.ranks > machine.gpus else '-t'} {machine.ranks}"
@@ -157,6 +200,7 @@ def timings(section: Section, machine: Machine) -> None:
             )
             theirs = tables(baseline)
 
+    registered = timed(section, f"{flags} -R 1", DIRECT, {})
     copies = ours.pop("copy", {})
     section.add(
         "Floats, out of place; the mean by the host's clock, launches included. For the copy, every "
@@ -168,6 +212,10 @@ def timings(section: Section, machine: Machine) -> None:
             for at, row in rows.items()
         ]
         heading = ["Bytes", "oxccl, us", "Bus GB/s", "Copy, us", "NCCL, us", "NCCL / oxccl"]
+        if direct := registered.get(program):
+            heading.append("oxccl registered, us")
+            for at, line in enumerate(lines):
+                line.append(f"{direct[at].microseconds:.1f}")
         section.add(f"### {program}\n\n{table(heading, lines)}")
 
 

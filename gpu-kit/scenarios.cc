@@ -1,5 +1,10 @@
-// What the matrix of calls does not reach: long-lived graphs, and aborting a kernel that waits.
+// What the matrix of calls does not reach: long-lived graphs, aborting a kernel that waits, and
+// buffers that are registered across processes.
 
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
 #include <chrono>
 #include <thread>
 
@@ -10,7 +15,8 @@ using namespace std::chrono_literals;
 
 namespace {
 
-constexpr const char* kUsage = "usage: scenarios graphs RANKS REPLAYS | scenarios abort RANKS";
+constexpr const char* kUsage =
+    "usage: scenarios graphs RANKS REPLAYS | scenarios abort RANKS | scenarios registered RANKS";
 
 // Per rank. It is odd, so that no algorithm's chunks divide it.
 constexpr size_t kCount = 1001;
@@ -79,6 +85,56 @@ void abortWaiting(int size, const char* program) {
   std::printf("%s: aborted in %.1f ms\n", program, elapsed.count());
 }
 
+// Each round has a new allocation, which the driver may well put where the last one was.
+void sumRegistered(int rank, int size, ncclUniqueId id) {
+  constexpr size_t kLargeCount = 300'001;
+  constexpr size_t kBytes = kLargeCount * sizeof(int);
+  int gpus = 0;
+  ncclComm_t comm;
+  CHECK(cudaGetDeviceCount(&gpus));
+  CHECK(cudaSetDevice(rank % gpus));
+  CHECK(ncclCommInitRank(&comm, size, id, rank));
+  for (int round = 1; round <= 3; round++) {
+    void *buffer, *handle;
+    std::vector<int> values(kLargeCount, round * (rank + 1));
+    CHECK(ncclMemAlloc(&buffer, kBytes));
+    CHECK(ncclCommRegister(comm, buffer, kBytes, &handle));
+    CHECK(cudaMemcpy(buffer, values.data(), kBytes, cudaMemcpyHostToDevice));
+    CHECK(ncclAllReduce(buffer, buffer, kLargeCount, ncclInt32, ncclSum, comm, nullptr));
+    CHECK(cudaMemcpy(values.data(), buffer, kBytes, cudaMemcpyDeviceToHost));
+    size_t right = std::ranges::count(values, round * size * (size + 1) / 2);
+    expectNoneWrong(kLargeCount - right, "round " + std::to_string(round));
+    CHECK(ncclCommDeregister(comm, handle));
+    CHECK(ncclMemFree(buffer));
+  }
+  CHECK(ncclCommDestroy(comm));
+}
+
+// Forks before CUDA starts, since a child could not use it otherwise.
+void registerInProcesses(int size) {
+  int ends[2];
+  ncclUniqueId id;
+  if (pipe(ends) != 0) fail("cannot make a pipe");
+  for (int rank = 1; rank < size; rank++) {
+    pid_t child = fork();
+    if (child < 0) fail("cannot fork");
+    if (child > 0) continue;
+    close(ends[1]);
+    if (read(ends[0], &id, sizeof id) != sizeof id) fail("rank 0 sent no id");
+    sumRegistered(rank, size, id);
+    std::exit(0);
+  }
+  CHECK(ncclGetUniqueId(&id));
+  for (int rank = 1; rank < size; rank++) {
+    if (write(ends[1], &id, sizeof id) != sizeof id) fail("cannot send the id");
+  }
+  sumRegistered(0, size, id);
+  for (int status; wait(&status) > 0;) {
+    if (status != 0) fail("a rank failed");
+  }
+  std::puts("all sums over registered buffers were right");
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {
@@ -98,6 +154,8 @@ int main(int count, char** arguments) {
     expectNoneWrong(world.trial("all_reduce", 0).check(), "all_reduce after the aborts");
     destroyRanks(world.ranks, world.options);
     std::puts("new communicators work");
+  } else if (scenario == "registered") {
+    registerInProcesses(size);
   } else {
     fail(kUsage);
   }

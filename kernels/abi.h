@@ -1,6 +1,7 @@
 // What the host writes and the kernels read. src/cuda/abi.rs is the other half: change both.
 #pragma once
 
+#include <stddef.h>
 #include <stdint.h>
 
 namespace oxccl {
@@ -24,7 +25,12 @@ constexpr u32 kHeadBytes = 128;
 constexpr u64 kStaged = u64(1) << 63;
 // In a transfer's bytes: its address is the offset of a View, in words of the work.
 constexpr u64 kStrided = u64(1) << 63;
-constexpr u32 kInlineWords = 254;
+// The most ranks that have pads for each other.
+constexpr u32 kMaxPadRanks = 16;
+constexpr u32 kMaxShotBlocks = 32;
+// What one block sends one peer in a round of a shot, at most.
+constexpr u32 kShotBytes = 8192;
+constexpr u32 kInlineWords = 508;
 constexpr u32 kParcelWords = 508;
 
 enum class Protocol : u8 { Simple, LL, LL128 };
@@ -50,6 +56,32 @@ struct alignas(16) Port {
 };
 static_assert(sizeof(Port) == 64);
 
+// A *pad* is memory of one rank that one peer writes with no flow control. Each part has two halves,
+// which are used in turn. It starts as zeros.
+struct Pad {
+  struct alignas(kHeadBytes) Offer {
+    u64 stamp;
+    Address input;
+    Address output;
+    u64 scalar;
+  };
+  struct alignas(kHeadBytes) Half {
+    u8 head[kHeadBytes];
+    u8 lines[2 * kShotBytes];
+  };
+
+  Offer offers[2];
+  alignas(kHeadBytes) u64 finished;  // The last meeting after which the peer has left our buffers.
+  Half halves[kMaxShotBlocks][2];    // Only those of the blocks that shots may have exist.
+};
+static_assert(offsetof(Pad, halves) == 3 * kHeadBytes);
+
+// The pad that a peer writes, and the one that it reads.
+struct alignas(16) PadPair {
+  Address ours;
+  Address theirs;
+};
+
 // Why a rank's kernels stop.
 enum class Halt : u32 { None, Aborted, Mismatch, NoMessage, NoRoom };
 constexpr u32 kSomePeer = 0xffffffff;
@@ -68,6 +100,9 @@ struct RankState {
   u64 launches;    // Those that were tallied and have finished.
   u64 generation;  // Advances when all of them have.
   u32 mismatches;  // Only the first is reported.
+  u32 adjourned;   // Blocks that have left the current meeting.
+  u64 meetings;    // Jobs that could have gone direct. Like the rounds, never reset.
+  u64 rounds[kMaxShotBlocks];  // That each block has finished in shots.
   u64 progress[kMaxBlocks];
 };
 
@@ -98,7 +133,26 @@ struct alignas(8) WaitCode {
 };
 static_assert(sizeof(WaitCode) == 8);
 
-// One run of a routine.
+// How a job runs. The same on all ranks.
+enum class Path : u8 { Steps, Shot, DirectOrSteps };
+
+// What a shot or a direct job does. A rank's *piece* of a split all-reduce is the part that it reduces.
+enum class Pattern : u8 { AllReduce, SplitAllReduce, AllGather, ReduceScatter, AllToAll };
+
+// A rank's offer to go direct is this, and then a Buffers for each rank.
+struct Portion {
+  u64 start;  // In a segment: what this rank moves.
+  u64 bytes;
+};
+
+// Where one rank's GPU finds the offering rank's buffers. Zero for one that it does not use.
+struct Buffers {
+  Address input;
+  Address output;
+};
+
+// One run of a routine, or a shot. For a shot, a chunk is all that it covers of a segment, and in a
+// split all-reduce the stride is that of the pieces.
 struct Job {
   Address routine;
   Address buffers[3];  // By Place.
@@ -108,7 +162,10 @@ struct Job {
   u32 slice_bytes;
   u32 chunks_per_segment;
   u32 fingerprint;
+  u32 offer;  // Where its Portion is, in words of the work. Zero if the rank makes none.
   u16 blocks;
+  Path path;
+  Pattern pattern;
   bool has_waits;
   Protocol protocol;
   DataType type;
@@ -116,7 +173,7 @@ struct Job {
   Scale scale;
   u32 wide_divisor;  // Zero unless partial results are kept in f32.
 };
-static_assert(sizeof(Job) == 80);
+static_assert(sizeof(Job) == 88);
 
 struct Transfer {
   Address address;
@@ -161,6 +218,7 @@ enum class Tally : u8 { None, Relaxed, AfterItsStores };
 struct Track {
   Address state;
   Address signals;
+  Address pads;  // A PadPair for each rank.
   u32 blocks;
   u32 rank_blocks;  // Of both of the rank's tracks.
   u32 offset;       // Of the first Job or Queue, in words of the work.
@@ -168,8 +226,16 @@ struct Track {
   u32 patience;     // For one wait on a link, in units of 2^20 ns. Zero is for ever.
   TrackKind kind;
   Tally tally;
+  u8 rank;  // Both are zero where there are no pads.
+  u8 ranks;
 };
-static_assert(sizeof(Track) == 40);
+static_assert(sizeof(Track) == 48);
+
+// The argument of oxccl_shot.
+struct LoneShot {
+  Track track;
+  Job job;
+};
 
 // The argument of oxccl_run and oxccl_copy. The former's words begin with tracks that cover the grid.
 struct Work {

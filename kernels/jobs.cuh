@@ -1,16 +1,18 @@
 // Runs a rank's jobs, one after another.
 #pragma once
 
+#include "direct.cuh"
+#include "shot.cuh"
 #include "step.cuh"
 #include "work.cuh"
 
 namespace oxccl {
 
-OXCCL_INLINE bool run_block(const Track& track, const Job& job, u32 block) {
-  const BlockCode program = deref<BlockCode>(job.routine + block * sizeof(BlockCode));
+OXCCL_INLINE bool run_block(const Track& track, const Job& job, const u32& block) {
 #pragma unroll 1
   for (u64 pass = 0; pass * job.slice_bytes < job.chunk_bytes; ++pass) {
     const u32 slice_bytes = u32(min(u64(job.slice_bytes), job.chunk_bytes - pass * job.slice_bytes));
+    const BlockCode program = deref<BlockCode>(job.routine + block * sizeof(BlockCode));
     Address code = job.routine + program.offset * sizeof(u64);
 #pragma unroll 1
     for (u32 step = 0; step < program.steps; ++step) {
@@ -18,6 +20,17 @@ OXCCL_INLINE bool run_block(const Track& track, const Job& job, u32 block) {
     }
   }
   return true;
+}
+
+// False if the rank was halted.
+OXCCL_INLINE bool run_job(const Work& work, const Track& track, const Job& job, Pads& pads,
+                          const u32& block) {
+  if (job.path == Path::Shot) return block >= job.blocks || Shot(track, job, pads, block).run();
+  if (job.path == Path::DirectOrSteps) {
+    const Verdict verdict = try_direct(work, track, job, pads, block);
+    if (verdict != Verdict::Declined) return verdict == Verdict::Agreed;
+  }
+  return block >= job.blocks || run_block(track, job, block);
 }
 
 // One thread of each block reports that its block has finished a job. The last to do so clears the
@@ -38,22 +51,24 @@ OXCCL_INLINE bool arrive(const Track& track, bool going_on) {
   return !going_on || wait_until(track, [&] { return load_acquire_gpu(generation) != current; });
 }
 
-OXCCL_INLINE void run_jobs(const Work& work, const Track& track, u32 block) {
+OXCCL_INLINE void run_jobs(const Work& work, const Track& track, Pads& pads, u32 own_block) {
+  // The steps leave no registers for what has to outlast them.
   __shared__ Job job;
+  __shared__ u32 block, started;
 
   bool ok = true;
-#pragma unroll 1
-  for (u32 index = 0; index < track.items; ++index) {
+  if (threadIdx.x == 0) block = own_block, started = 0;
+  while (true) {
     if (threadIdx.x == 0) {
-      job = read<Job>(work, track.offset, index);
+      job = read<Job>(work, track.offset, started++);
       if (job.scale != Scale::None && ok) job.scalar = prepare_scalar(job);
     }
-    if (!all_threads(ok)) return;
-    const bool going_on = index + 1 < track.items, has_waits = job.has_waits;
-    if (block < job.blocks && !run_block(track, job, block)) return;
-    if (!going_on && !has_waits) return;
+    if (!all_threads(ok) || !run_job(work, track, job, pads, block)) return;
+    const bool going_on = started < track.items;
+    if (!going_on && !job.has_waits) return;
     __syncthreads();
-    if (threadIdx.x == 0) ok = arrive(track, going_on);
+    ok = threadIdx.x != 0 || arrive(track, going_on);
+    if (!going_on) return;
   }
 }
 

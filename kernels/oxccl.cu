@@ -18,9 +18,19 @@ OXCCL_INLINE void depart(const Track& track) {
   store_relaxed_sys(track.signals + offsetof(Signals, launches), ++state.launches);
 }
 
+// Whether the block may start, with a barrier. After an abort the caller may have reused its buffers,
+// and a peer still in the aborted call would take this call's messages for that one's.
+OXCCL_INLINE bool start(const Track& track, Pads& pads, u32 block) {
+  // In the last thread, so that this read across the bus overlaps the first warp's.
+  const bool halted = threadIdx.x == blockDim.x - 1 && is_halted(track);
+  pads.load(track, block);
+  return all_threads(!halted);
+}
+
 // Runs all that a group asks of one GPU. Its blocks wait for each other, so all must be resident.
 extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_run(const Work work) {
   __shared__ Track track;
+  __shared__ Pads pads;
 
   u32 block = blockIdx.x;
   Track found = read<Track>(work, 0, 0);
@@ -30,16 +40,27 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_run(const Wor
     found = read<Track>(work, 0, index);
   }
   if (threadIdx.x == 0) track = found;
-  // After an abort the caller may have reused its buffers, and a peer still in the aborted call
-  // would take this call's messages for that one's.
-  if (all_threads(threadIdx.x != 0 || !is_halted(found))) {
+  if (start(found, pads, block)) {
     if (track.kind == TrackKind::Jobs) {
-      run_jobs(work, track, block);
+      run_jobs(work, track, pads, block);
     } else {
       run_queues(work, track, block);
     }
   }
   __syncthreads();
+  if (threadIdx.x == 0 && track.tally != Tally::None) depart(track);
+}
+
+// A launch that is one shot and no more. It does on the links exactly what oxccl_run would.
+extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_shot(const LoneShot lone) {
+  __shared__ Pads pads;
+
+  const Track track = lone.track;
+  if (start(track, pads, blockIdx.x)) {
+    Job job = lone.job;
+    if (job.scale != Scale::None) job.scalar = prepare_scalar(job);
+    Shot(track, job, pads, blockIdx.x).run();
+  }
   if (threadIdx.x == 0 && track.tally != Tally::None) depart(track);
 }
 

@@ -71,6 +71,17 @@ struct LL {
     store_volatile(line + kRowBytes, {pack.z, flag, pack.w, flag});
   }
 
+  // Whether all these lines bear the flag.
+  static OXCCL_INLINE bool unpack(u32 flag, const Packs& low, const Packs& high, Packs& data) {
+    u32 stale = 0;
+#pragma unroll
+    for (u32 i = 0; i < kUnroll; ++i) {
+      stale |= (low[i].y ^ flag) | (low[i].w ^ flag) | (high[i].y ^ flag) | (high[i].w ^ flag);
+      data[i] = {low[i].x, low[i].z, high[i].x, high[i].z};
+    }
+    return stale == 0;
+  }
+
   static OXCCL_INLINE void send(Slot slot, u32 tile, u32 packs, const Packs& data) {
     const Address first = line_of(slot, pack_index(tile, 0));
 #pragma unroll
@@ -93,13 +104,7 @@ struct LL {
         low[i] = load_volatile(first + i * 2 * kRowBytes);
         high[i] = load_volatile(first + i * 2 * kRowBytes + kRowBytes);
       }
-      u32 stale = 0;
-#pragma unroll
-      for (u32 i = 0; i < kUnroll; ++i) {
-        stale |= (low[i].y ^ flag) | (low[i].w ^ flag) | (high[i].y ^ flag) | (high[i].w ^ flag);
-        data[i] = {low[i].x, low[i].z, high[i].x, high[i].z};
-      }
-      return stale == 0;
+      return unpack(flag, low, high, data);
     });
     if (is_sealed(slot)) fence_sys();  // Pairs with the fence in seal.
     return arrived;

@@ -15,7 +15,7 @@ static_assert(2 * kMaxOperands <= kWarp);
 
 // How far a block has come through its job.
 struct Position {
-  u32 block;
+  const u32& block;
   u32 step;
   u64 pass;
 };

@@ -3,8 +3,9 @@
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 
+use oxccl_plan::builtin::Algorithm;
 use oxccl_plan::catalog::Entry;
-use oxccl_plan::{Geometry, Link, Schedule};
+use oxccl_plan::{Collective, Geometry, Link, Schedule};
 
 use crate::arithmetic::Arithmetic;
 use crate::control::Call;
@@ -18,6 +19,10 @@ pub struct Routine {
     /// Small, dense and never reused within a communicator.
     pub id: usize,
     pub schedule: Schedule,
+    /// If it is a built-in among several ranks, for which an executor may have a faster way.
+    pub builtin: Option<(Algorithm, Collective)>,
+    /// Whether it is for what another routine's chunks leave over of each segment.
+    pub is_tail: bool,
 }
 
 impl Routine {

@@ -222,6 +222,9 @@ impl Communicator {
             let probe = || Some(kernels.finished()).filter(|_| kernels.fault().is_none());
             state.membership.history().follow_launches(probe);
         }
+        if let Some(registrar) = state.engine.registrar() {
+            self.registrations.expose_through(registrar);
+        }
         self.history.get_or_init(|| Arc::downgrade(state.membership.history()));
         *place = Some(Box::new(state));
         self.lineage.get_or_init(|| lineage);

@@ -1,7 +1,7 @@
 //! The executor behind a communicator, of either kind.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Weak};
 
 use oxccl_plan::catalog::Entry;
 use oxccl_plan::select::Target;
@@ -9,7 +9,7 @@ use parking_lot::MappedMutexGuard;
 
 use crate::config::Settings;
 use crate::control::Peers;
-use crate::cuda::{self, AbortHandle, Device, MemoryUse, Share};
+use crate::cuda::{self, AbortHandle, Device, MemoryUse, Registrar, Share};
 use crate::error::{Error, Result};
 use crate::launch::{Batch, Launch};
 use crate::transport::Network;
@@ -65,6 +65,14 @@ impl Engine {
             // It watches the flag that it was connected with.
             Self::Host(_) => None,
             Self::Cuda(executor, _) => Some(executor.abort_handle()),
+        }
+    }
+
+    /// Present if peers could use its registered buffers directly.
+    pub fn registrar(&self) -> Option<Weak<Registrar>> {
+        match self {
+            Self::Host(_) => None,
+            Self::Cuda(executor, _) => executor.registrar(),
         }
     }
 

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 
+use crate::cuda::{Exposure, Registrar};
 use crate::error::{Result, fail};
 
 /// Handles look like aligned pointers, and are never reused in a process.
@@ -17,41 +19,65 @@ pub enum Registration {
     Window,
 }
 
-/// Addresses, by kind and handle.
+struct Entry {
+    address: usize,
+    /// If the peers can reach it.
+    exposure: Option<Exposure>,
+}
+
 #[derive(Default)]
-pub struct Registrations(Mutex<BTreeMap<(Registration, usize), usize>>);
+pub struct Registrations {
+    /// By kind and handle.
+    entries: Mutex<BTreeMap<(Registration, usize), Entry>>,
+    registrar: OnceLock<Weak<Registrar>>,
+}
 
 impl Registrations {
+    /// Has what is registered from now on exposed to the peers.
+    pub(super) fn expose_through(&self, registrar: Weak<Registrar>) {
+        self.registrar.get_or_init(|| registrar);
+    }
+
     pub fn add(&self, kind: Registration, address: usize, bytes: usize) -> Result<usize> {
         if address == 0 || bytes == 0 || address.checked_add(bytes).is_none() {
             fail!(InvalidArgument, "{bytes} bytes at {address:#x} are not a buffer");
         }
+        let exposure = self.registrar().and_then(|registrar| registrar.expose(address));
         // Relaxed: the number only has to be unique.
         let handle = NEXT_HANDLE.fetch_add(HANDLE_STEP, Ordering::Relaxed);
-        self.0.lock().insert((kind, handle), address);
+        self.entries.lock().insert((kind, handle), Entry { address, exposure });
         Ok(handle)
     }
 
     pub fn address(&self, kind: Registration, handle: usize) -> Result<usize> {
-        known(self.0.lock().get(&(kind, handle)).copied(), kind, handle)
+        known(self.entries.lock().get(&(kind, handle)).map(|entry| entry.address), kind, handle)
     }
 
     pub fn remove(&self, kind: Registration, handle: usize) -> Result<()> {
-        known(self.0.lock().remove(&(kind, handle)), kind, handle).map(drop)
+        let entry = known(self.entries.lock().remove(&(kind, handle)), kind, handle)?;
+        if let Some((registrar, exposure)) = self.registrar().zip(entry.exposure) {
+            registrar.withdraw(exposure);
+        }
+        Ok(())
     }
 
+    /// Peers unmap what is still exposed when they end.
     pub(super) fn clear(&self) {
-        self.0.lock().clear();
+        self.entries.lock().clear();
+    }
+
+    fn registrar(&self) -> Option<Arc<Registrar>> {
+        self.registrar.get()?.upgrade()
     }
 }
 
-fn known(address: Option<usize>, kind: Registration, handle: usize) -> Result<usize> {
-    let Some(address) = address else {
+fn known<T>(found: Option<T>, kind: Registration, handle: usize) -> Result<T> {
+    let Some(found) = found else {
         let kind = if kind == Registration::Window { "window" } else { "buffer" };
         fail!(
             InvalidUsage,
             "{handle:#x} is not a {kind} that is registered with this communicator"
         );
     };
-    Ok(address)
+    Ok(found)
 }

@@ -14,7 +14,8 @@ use crate::launch::Routine;
 enum Key {
     /// By digest.
     Plan([u8; 32], Protocol, Usage),
-    Builtin(Builtin, Protocol, Usage),
+    /// With whether it is a tail.
+    Builtin(Builtin, Protocol, Usage, bool),
     /// By the number of the routine whose results it goes over.
     Revisit(usize),
 }
@@ -30,7 +31,9 @@ impl Routines {
     pub fn lowered(&mut self, part: &Part, rank: u32, usage: Usage) -> Arc<Routine> {
         let key = match &part.origin {
             Origin::Plan(entry) => Key::Plan(entry.verified.digest, part.protocol, usage),
-            Origin::Builtin(builtin) => Key::Builtin(builtin.clone(), part.protocol, usage),
+            Origin::Builtin(builtin) => {
+                Key::Builtin(builtin.clone(), part.protocol, usage, part.offset > 0)
+            }
         };
         let routine = self.find_or_make(key, || Schedule {
             program: match &part.origin {
@@ -58,6 +61,13 @@ impl Routines {
 
     fn find_or_make(&mut self, key: Key, make: impl FnOnce() -> Schedule) -> Arc<Routine> {
         let id = self.by_key.len();
-        self.by_key.entry(key).or_insert_with(|| Arc::new(Routine { id, schedule: make() })).clone()
+        let (builtin, is_tail) = match &key {
+            Key::Builtin(it, .., is_tail) => {
+                ((it.cluster.ranks() > 1).then_some((it.algorithm, it.collective)), *is_tail)
+            }
+            _ => (None, false),
+        };
+        let routine = || Arc::new(Routine { id, schedule: make(), builtin, is_tail });
+        self.by_key.entry(key).or_insert_with(routine).clone()
     }
 }

@@ -15,11 +15,19 @@ pub const STRIDED: u64 = 1 << 63;
 pub const SOME_PEER: u32 = u32::MAX;
 /// `LL::kMessageOfFirstWrap`.
 pub const LL_FIRST_WRAP: u32 = 16;
-pub const INLINE_WORDS: usize = 254;
+pub const MAX_PAD_RANKS: u32 = 16;
+pub const MAX_SHOT_BLOCKS: u32 = 32;
+pub const SHOT_BYTES: usize = 8192;
+pub const INLINE_WORDS: usize = 508;
 pub const PARCEL_WORDS: usize = 508;
 pub const WORD_BYTES: usize = size_of::<u64>();
 pub const PACK_BYTES: usize = 16;
-pub const RANK_STATE_BYTES: usize = (4 + MAX_BLOCKS as usize) * WORD_BYTES;
+pub const RANK_STATE_BYTES: usize = (5 + MAX_SHOT_BLOCKS + MAX_BLOCKS) as usize * WORD_BYTES;
+
+/// Of a `Pad` for shots of that many blocks.
+pub const fn pad_bytes(blocks: u32) -> usize {
+    3 * HEAD_BYTES + blocks as usize * 2 * (HEAD_BYTES + 2 * SHOT_BYTES)
+}
 
 /// The low bits of an operand's word, for a link. Those for a buffer are its `Buffer` value.
 pub const PLACE_LINK: u64 = 3;
@@ -30,6 +38,23 @@ pub enum ScaleKind {
     Multiply,
     MultiplyAt,
     Divide,
+}
+
+#[repr(u8)]
+pub enum PathKind {
+    Steps,
+    Shot,
+    DirectOrSteps,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Pattern {
+    AllReduce,
+    SplitAllReduce,
+    AllGather,
+    ReduceScatter,
+    AllToAll,
 }
 
 #[repr(u8)]
@@ -82,6 +107,10 @@ records! {
         stripes: u8,
         padding: [u8; 7],
     }
+    PadPair[16] { ours: Address, theirs: Address }
+    Portion[16] { start: u64, bytes: u64 }
+    Buffers[16] { input: Address, output: Address }
+    LoneShot[136] { track: Track, job: Job }
     View[40] { first: Address, row_bytes: u64, row_stride: u64, rows: u64, plane_stride: u64 }
     CopyList[16] { signals: Address, copies: u64 }
     LocalCopy[88] { from: View, to: View, bytes: u64 }
@@ -96,7 +125,7 @@ records! {
         padding: [u8; 5],
     }
     WaitCode[8] { step: u32, block: u16, previous_pass: u8, padding: u8 }
-    Job[80] {
+    Job[88] {
         routine: Address,
         buffers: [Address; 3],
         segment_stride: u64,
@@ -105,20 +134,24 @@ records! {
         slice_bytes: u32,
         chunks_per_segment: u32,
         fingerprint: u32,
+        offer: u32,
         blocks: u16,
+        path: u8,
+        pattern: u8,
         has_waits: u8,
         protocol: u8,
         data_type: u8,
         operator: u8,
         scale: u8,
-        padding: u8,
+        padding: [u8; 3],
         wide_divisor: u32,
     }
     Transfer[24] { address: Address, bytes: u64, fingerprint: u64 }
     Queue[16] { port: Address, offset: u32, transfers: u32 }
-    Track[40] {
+    Track[48] {
         state: Address,
         signals: Address,
+        pads: Address,
         blocks: u32,
         rank_blocks: u32,
         offset: u32,
@@ -126,7 +159,8 @@ records! {
         patience: u32,
         kind: u8,
         tally: u8,
-        padding: u16,
+        rank: u8,
+        ranks: u8,
     }
 }
 

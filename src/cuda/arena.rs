@@ -26,8 +26,8 @@ pub struct Arena {
     sharing: Sharing,
     /// With its rank.
     imported: Vec<(u32, Weak<DeviceMemory>)>,
-    /// Those of ranks in this process, whose mappings these are.
-    borrowed: Vec<Weak<DeviceMemory>>,
+    /// The same for ranks in this process, whose mappings these are.
+    borrowed: Vec<(u32, Weak<DeviceMemory>)>,
     /// The contents, while it is suspended.
     saved: Vec<u8>,
 }
@@ -40,13 +40,18 @@ impl Arena {
 
     pub fn add_peer(&mut self, peer: u32, memory: &Arc<DeviceMemory>, in_this_process: bool) {
         match in_this_process {
-            true => self.borrowed.push(Arc::downgrade(memory)),
+            true => self.borrowed.push((peer, Arc::downgrade(memory))),
             false => self.imported.push((peer, Arc::downgrade(memory))),
         }
     }
 
     pub fn own(&self) -> Arc<DeviceMemory> {
         held(&self.own)
+    }
+
+    /// For a peer in this process whose memory this rank has mapped.
+    pub fn device_of(&self, peer: u32) -> Option<Device> {
+        self.borrowed.iter().find(|known| known.0 == peer).map(|known| held(&known.1).device)
     }
 
     /// No kernel of any rank is running.
@@ -81,7 +86,7 @@ impl Arena {
             };
             held(memory).import(file)?;
         }
-        self.borrowed.iter().try_for_each(|memory| held(memory).open_to(device))
+        self.borrowed.iter().try_for_each(|(_, memory)| held(memory).open_to(device))
     }
 }
 

@@ -91,6 +91,8 @@ pub struct Device {
 
 /// Keeps a device's context current on this thread, then restores the one before it.
 pub(super) struct Entered {
+    /// False if the context was current already.
+    has_pushed: bool,
     /// To restore as well.
     capture_mode: Option<c_uint>,
     on_this_thread: PhantomData<*const ()>,
@@ -102,8 +104,10 @@ impl Drop for Entered {
             // SAFETY: the driver swaps one integer.
             let _ = unsafe { (api().cuThreadExchangeStreamCaptureMode)(mode) };
         }
-        // SAFETY: this pops what `enter` pushed, on the same thread.
-        let _ = unsafe { (api().cuCtxPopCurrent_v2)(&mut null_mut()) };
+        if self.has_pushed {
+            // SAFETY: this pops what `enter` pushed, on the same thread.
+            let _ = unsafe { (api().cuCtxPopCurrent_v2)(&mut null_mut()) };
+        }
     }
 }
 
@@ -224,12 +228,20 @@ impl Device {
     /// Fails once the context has been reset or destroyed.
     #[inline]
     pub(super) fn enter_to_launch(&self) -> Result<Entered> {
+        let entered =
+            |has_pushed| Entered { has_pushed, capture_mode: None, on_this_thread: PhantomData };
+        let mut current = 0;
+        // SAFETY: null stands for the current context, and the driver writes one integer.
+        let status = unsafe { (api().cuCtxGetId)(null_mut(), &mut current) };
+        if status.is(CUresult::CUDA_SUCCESS) && current == self.context_id {
+            return Ok(entered(false));
+        }
         if id_of(self.context())? != self.context_id {
             fail!(Cuda, "GPU {} has been reset since oxccl began to use it", self.ordinal);
         }
         // SAFETY: the context is a live one.
         unsafe { (api().cuCtxPushCurrent_v2)(self.context()) }.or_cannot("enter a CUDA context")?;
-        Ok(Entered { capture_mode: None, on_this_thread: PhantomData })
+        Ok(entered(true))
     }
 
     /// Lets this device's kernels use what `peer` has allocated.

@@ -9,8 +9,8 @@ use std::sync::OnceLock;
 use cudarc::driver::sys::{
     CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction, CUgraph,
     CUipcMemHandle, CUmemAccessDesc, CUmemAllocationGranularity_flags, CUmemAllocationHandleType,
-    CUmemAllocationProp, CUmemGenericAllocationHandle, CUmemRangeHandleType, CUmodule, CUresult,
-    CUstream, CUuserObject, CUuuid,
+    CUmemAllocationProp, CUmemGenericAllocationHandle, CUmemRangeHandleType, CUmodule,
+    CUpointer_attribute, CUresult, CUstream, CUuserObject, CUuuid,
 };
 use libloading::Library;
 
@@ -108,6 +108,7 @@ functions! {
         cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream);
         cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
         cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
+        cuPointerGetAttributes(c_uint, *const CUpointer_attribute, *const *mut c_void, CUdeviceptr);
         cuIpcGetMemHandle(*mut CUipcMemHandle, CUdeviceptr);
         cuIpcOpenMemHandle_v2(*mut CUdeviceptr, CUipcMemHandle, c_uint);
         cuIpcCloseMemHandle(CUdeviceptr);

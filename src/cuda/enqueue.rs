@@ -6,7 +6,7 @@
 use smallvec::SmallVec;
 
 use super::abi::{INLINE_WORDS, WORD_BYTES};
-use super::device::Device;
+use super::device::{Device, Entered};
 use super::executor::Executor;
 use super::layout::SPILL_BYTES;
 use super::neighbours::Launching;
@@ -35,12 +35,38 @@ pub struct Accepted<'s, 'a> {
     /// By destination.
     shares: &'s mut [Share<'a>],
     _launching: Vec<Launching>,
+    home: Option<Home>,
+}
+
+/// The context of a group's first share. It is entered once, which spares a lone call driver calls.
+struct Home {
+    device: Device,
+    _entered: Entered,
+}
+
+impl Home {
+    #[inline]
+    fn enter(device: Device) -> Result<Self> {
+        Ok(Self { device, _entered: device.enter_to_launch()? })
+    }
+
+    /// Enters the context of `device`, unless that is the home's.
+    #[inline]
+    fn visit(home: Option<&Self>, device: Device) -> Result<Option<Entered>> {
+        let is_home = home.is_some_and(|home| home.device == device);
+        (!is_home).then(|| device.enter_to_launch()).transpose()
+    }
 }
 
 /// Checks a group's streams. A refusal enqueues nothing, and leaves the executors usable.
 #[inline]
 pub fn accept<'s, 'a>(shares: &'s mut [Share<'a>]) -> Result<Accepted<'s, 'a>> {
-    shares.iter_mut().try_for_each(check_streams)?;
+    shares.iter().try_for_each(|share| share.executor.signals.check())?;
+    let home = shares.first().map(|share| Home::enter(share.executor.device)).transpose()?;
+    for share in shares.iter_mut() {
+        let _entered = Home::visit(home.as_ref(), share.executor.device)?;
+        check_streams(share)?;
+    }
     // Tokens order communicators alike on all ranks, in case they must take turns on a GPU.
     shares.sort_by_key(|share| (destination(share), share.executor.token()));
     let mut launching = Vec::new();
@@ -53,7 +79,7 @@ pub fn accept<'s, 'a>(shares: &'s mut [Share<'a>]) -> Result<Accepted<'s, 'a>> {
             }
         }
     }
-    Ok(Accepted { shares, _launching: launching })
+    Ok(Accepted { shares, _launching: launching, home })
 }
 
 impl Accepted<'_, '_> {
@@ -65,9 +91,12 @@ impl Accepted<'_, '_> {
         // This may allocate, which must not have to wait for a kernel of the same group.
         self.shares.iter_mut().try_for_each(work::reach_peers)?;
         let _no_freeing = retire::postpone();
-        let mut by_destination = self.shares.chunk_by_mut(go_together);
-        // SAFETY: the caller vouches for the addresses.
-        by_destination.try_for_each(|shares| unsafe { enqueue_together(shares) })
+        for shares in self.shares.chunk_by_mut(go_together) {
+            let _entered = Home::visit(self.home.as_ref(), shares[0].executor.device)?;
+            // SAFETY: the caller vouches for the addresses.
+            unsafe { enqueue_together(shares) }?;
+        }
+        Ok(())
     }
 }
 
@@ -92,8 +121,6 @@ fn streams_of(shares: &[Share<'_>]) -> Streams {
 
 /// Also notes which capture they are part of.
 fn check_streams(Share { executor, streams, .. }: &mut Share<'_>) -> Result<()> {
-    executor.signals.check()?;
-    let _entered = executor.device.enter_to_launch()?;
     for (index, &handle) in streams.iter().enumerate() {
         let stream = Stream(handle);
         let capture = stream.capture()?;
@@ -130,7 +157,7 @@ fn awaited_neighbours(share: &Share<'_>, together: &[Share<'_>]) -> Vec<u32> {
 }
 
 unsafe fn enqueue_together(shares: &mut [Share<'_>]) -> Result<()> {
-    let (_entered, streams) = (shares[0].executor.device.enter_to_launch()?, streams_of(shares));
+    let streams = streams_of(shares);
     let Some((&first, others)) = streams.split_first() else { return Ok(()) };
 
     for &other in others {
@@ -206,7 +233,11 @@ unsafe fn launch(shares: &mut [Share<'_>], demands: &[Demand], stream: Stream) -
     for (share, demand) in shares.iter().zip(demands).filter(|(_, demand)| demand.tracks() > 0) {
         share.executor.sequence.announce(&share.executor.signals, demand.uses_network, stream)?;
     }
-    if description.grid.blocks > 0 {
+    if matches!(demands, [only] if only.is_lone_shot()) {
+        // SAFETY: the stream has waited for the last launch that used the executor's pads. The
+        // caller vouches for the other addresses.
+        unsafe { leader.kernels.shoot(stream, description.grid, &words.0) }?;
+    } else if description.grid.blocks > 0 {
         let spills = description.holds_routines || words.0.len() > INLINE_WORDS;
         // SAFETY: the stream has waited for the last launch that used the leader's spill area and
         // the executors' links. The caller vouches for the other addresses.

@@ -1,6 +1,6 @@
 //! One rank's executor, from init to its end.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use oxccl_plan::Link;
@@ -12,11 +12,13 @@ use super::abi::{self, Address, RANK_STATE_BYTES, Words};
 use super::arena::MemoryUse;
 use super::code::{Code, Residence};
 use super::device::Device;
+use super::guests::Guests;
 use super::host_memory::HostMemory;
 use super::kernels::Kernels;
 use super::layout::{Lane, LinkSet, SPILL_BYTES, Sizes};
 use super::links::{Connector, Ports};
 use super::neighbours::Claims;
+use super::registrar::Registrar;
 use super::remote::Remote;
 use super::retire::{self, Holdings};
 use super::sequence::Sequence;
@@ -102,6 +104,10 @@ pub struct Executor {
     /// Whether the log has said that this communicator takes turns with others.
     pub(super) has_taken_turns: bool,
     pub(super) signals: Arc<Signals>,
+    /// If peers can reach the rank's buffers at all.
+    pub(super) registrar: Option<Arc<Registrar>>,
+    /// If the rank has pads.
+    guests: Option<Guests>,
     /// Plans whose links are known to exist.
     admitted: Vec<Entry>,
     settings: Settings,
@@ -128,10 +134,7 @@ impl Executor {
 
         let mut topology = Topology::discover(device, kernels.resident_blocks, peers, settings)?;
         let sizes = sizes(peers.ranks(), topology.most_local, topology.blocks, settings)?;
-        let links = LinkSet {
-            common: sizes.common_lanes().collect(),
-            ..LinkSet::of_plans(entries, &sizes)
-        };
+        let links = LinkSet::initial(entries, &sizes, peers.ranks());
         let (mut ports, private_bytes) = (Ports::default(), Private::at(0, &sizes).1 as usize);
         let arena = Connector {
             device,
@@ -160,13 +163,33 @@ impl Executor {
             claims,
             has_taken_turns: false,
             signals,
+            registrar: None,
+            guests: None,
             admitted: Vec::new(),
             settings: settings.clone(),
             remote: None,
             holdings,
         };
         executor.open_network(peers)?;
+        match executor.remote {
+            // Some pair of ranks has no pads.
+            Some(_) => executor.ports.pads = 0,
+            None if executor.ports.pads != 0 => executor.open_registration(peers),
+            None => {}
+        }
         Ok(executor)
+    }
+
+    fn open_registration(&mut self, peers: &Peers) {
+        let Self { device, topology, ports, signals, settings, .. } = self;
+        let (guests, replies) = Guests::expect(*device, peers.mailbox());
+        let arena = &ports.arenas[0];
+        self.registrar = Registrar::new(*device, topology, arena, signals, settings, replies);
+        self.guests = Some(guests);
+    }
+
+    pub fn registrar(&self) -> Option<Weak<Registrar>> {
+        self.registrar.as_ref().map(Arc::downgrade)
     }
 
     /// Collective. Does nothing unless a route has come to need the network.
@@ -174,6 +197,9 @@ impl Executor {
         let Self { device, topology, sizes, signals, settings, remote, holdings, .. } = self;
         let is_needed = topology.peers().any(|peer| topology.route(peer) == Route::Network);
         if remote.is_none() && peers.all_gather(&is_needed)?.contains(&true) {
+            // The network takes over the rank's mail.
+            self.registrar.take().inspect(|registrar| registrar.fall_silent());
+            self.guests.as_ref().inspect(|guests| guests.fall_silent());
             *remote =
                 Some(Remote::open(*device, peers, settings, *sizes, signals, &mut holdings.0)?);
         }

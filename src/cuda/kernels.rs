@@ -36,6 +36,7 @@ pub struct Kernels {
     device: Device,
     module: usize,
     run: usize,
+    shot: usize,
     copy: usize,
     write: usize,
     /// Blocks of the largest size that the GPU holds at once.
@@ -62,10 +63,18 @@ impl Kernels {
         unsafe { (api().cuModuleLoadData)(&mut module, FATBIN.0.as_ptr().cast()) }.or_cannot(
             format_args!("load the kernels on {name}; check OXCCL_CUDA_ARCHS and the driver"),
         )?;
-        let mut kernels =
-            Self { device, module: module as usize, run: 0, copy: 0, write: 0, resident_blocks: 0 };
+        let mut kernels = Self {
+            device,
+            module: module as usize,
+            run: 0,
+            shot: 0,
+            copy: 0,
+            write: 0,
+            resident_blocks: 0,
+        };
         // Asking for a function is what loads it when loading is lazy.
         kernels.run = kernels.function(c"oxccl_run")?;
+        kernels.shot = kernels.function(c"oxccl_shot")?;
         kernels.copy = kernels.function(c"oxccl_copy")?;
         kernels.write = kernels.function(c"oxccl_write")?;
 
@@ -115,6 +124,16 @@ impl Kernels {
         work.words[..words.len()].copy_from_slice(words);
         // SAFETY: this is the kernel's argument, and the caller vouches for what it holds.
         unsafe { launch(self.copy, grid, stream, &mut work) }
+    }
+
+    /// # Safety
+    /// The words are one track of `grid` with one shot, and name memory that is the kernel's to use
+    /// when it runs.
+    #[inline]
+    pub unsafe fn shoot(&self, stream: Stream, grid: Grid, words: &[u64]) -> Result<()> {
+        let mut lone: abi::LoneShot = *bytemuck::from_bytes(bytemuck::cast_slice(words));
+        // SAFETY: this is the kernel's argument, and the caller vouches for what it holds.
+        unsafe { launch(self.shot, grid, stream, &mut lone) }
     }
 
     /// Enqueues the work that `words` describe. With `spill` they are stored there first, and

@@ -7,13 +7,16 @@ use oxccl_plan::catalog::Entry;
 use oxccl_plan::select::Target;
 use oxccl_plan::{Capacity, Protocol};
 
-use super::abi::{HEAD_BYTES, MAX_BLOCKS, MAX_THREADS, Port, SLOTS, WORD_BYTES};
+use super::abi::{HEAD_BYTES, MAX_BLOCKS, MAX_PAD_RANKS, MAX_SHOT_BLOCKS, MAX_THREADS, Port};
+use super::abi::{SLOTS, WORD_BYTES, pad_bytes};
 use crate::launch::Direction;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
 const MAX_BUILTIN_CHANNELS: u32 = 16;
+/// The blocks that it takes to fill NVLink; `docs/cuda.md` has the sums.
+const MAX_WIDE_BLOCKS: u32 = 32;
 /// Built-ins' links into a rank, for each protocol, that the number of channels aims not to pass.
 const BUILTIN_LINKS: u32 = 112;
 /// The same for transfers and their stripes.
@@ -22,7 +25,7 @@ const MAX_STRIPES: u32 = 16;
 /// Network links are made only where they are used. However many ranks other hosts have, the sizes
 /// leave room for as many peers as a full host has.
 const PEERS_ON_A_FULL_HOST: u32 = 7;
-/// What the Simple buffers of those links share, unless `NCCL_BUFFSIZE` sizes them.
+/// What the Simple buffers of those links share with the pads, unless `NCCL_BUFFSIZE` sizes them.
 const SIMPLE_BUDGET: usize = 36 * MIB;
 /// And the most that they get if it does. It is often set for NCCL, which has far fewer links.
 const SIMPLE_LIMIT: usize = 4 * SIMPLE_BUDGET;
@@ -66,6 +69,10 @@ impl Lane {
 pub struct Sizes {
     /// That built-ins may use.
     pub channels: u32,
+    /// For a direct job. Under Simple, a rank also has this many channels to the next.
+    pub wide_blocks: u32,
+    /// Zero if the ranks have no pads.
+    pub shot_blocks: u32,
     pub stripes: u32,
     /// For a collective. More can be resident, so that transfers always have blocks too.
     pub blocks: u32,
@@ -91,14 +98,23 @@ impl Sizes {
         let blocks = (resident_blocks - Self::transfer_blocks(ranks)).min(MAX_BLOCKS);
         let channels = (BUILTIN_LINKS / peers).min(blocks).clamp(2, MAX_BUILTIN_CHANNELS);
         let stripes = (TRANSFER_LINKS / all_peers).min(blocks).clamp(1, MAX_STRIPES);
+        let (mut wide_blocks, mut shot_blocks, mut pads) = (channels, 0, 0);
+        if ranks == local_ranks && (2..=MAX_PAD_RANKS).contains(&ranks) {
+            // Half of a rank's share of the GPU is left for its other communicators.
+            wide_blocks = (blocks / 2).clamp(channels, MAX_WIDE_BLOCKS);
+            shot_blocks = (BUILTIN_LINKS / peers).min(wide_blocks).min(blocks).min(MAX_SHOT_BLOCKS);
+            pads = peers as usize * pad_bytes(shot_blocks);
+        }
         let share = |total: usize| {
-            let each = total / (peers * (channels + stripes)) as usize;
+            let each = total / (peers * (channels + stripes) + wide_blocks - channels) as usize;
             (each - each % (32 * KIB)).max(64 * KIB)
         };
         let buffer_bytes = buffer_bytes
-            .map_or(share(SIMPLE_BUDGET).min(MIB), |wanted| wanted.min(share(SIMPLE_LIMIT)));
+            .map_or(share(SIMPLE_BUDGET - pads).min(MIB), |wanted| wanted.min(share(SIMPLE_LIMIT)));
         Self {
             channels,
+            wide_blocks,
+            shot_blocks,
             stripes,
             blocks,
             scratch_bytes: (64 * buffer_bytes).min(MAX_SCRATCH),
@@ -115,6 +131,7 @@ impl Sizes {
         Target::Cuda {
             capacities: Protocol::ALL.map(capacity),
             channels: self.channels,
+            ring_channels: self.wide_blocks,
             code_words: MAX_CODE_BYTES / WORD_BYTES,
         }
     }
@@ -143,7 +160,7 @@ impl Sizes {
     }
 
     /// The lanes that every rank has to every other.
-    pub fn common_lanes(&self) -> impl Iterator<Item = Lane> + use<> {
+    fn common_lanes(&self) -> impl Iterator<Item = Lane> + use<> {
         let channels = (0..self.channels)
             .flat_map(|channel| Protocol::ALL.map(|protocol| Lane::Channel(channel, protocol)));
         channels.chain((0..self.stripes).map(Lane::Stripe))
@@ -170,9 +187,21 @@ pub struct LinkSet {
     pub common: Vec<Lane>,
     /// As (sender, receiver, lane).
     pub particular: BTreeSet<(u32, u32, Lane)>,
+    /// Whether every rank gets a pad for every other.
+    pub has_pads: bool,
 }
 
 impl LinkSet {
+    /// What init sets up: for built-ins, transfers and `entries`.
+    pub fn initial(entries: &[Entry], sizes: &Sizes, ranks: u32) -> Self {
+        let Self { mut particular, .. } = Self::of_plans(entries, sizes);
+        for channel in sizes.channels..sizes.wide_blocks {
+            let lane = Lane::Channel(channel, Protocol::Simple);
+            particular.extend((0..ranks).map(|rank| (rank, (rank + 1) % ranks, lane)));
+        }
+        Self { common: sizes.common_lanes().collect(), particular, has_pads: sizes.shot_blocks > 0 }
+    }
+
     /// The links that `entries` use beyond the common ones.
     pub fn of_plans<'a>(entries: impl IntoIterator<Item = &'a Entry>, sizes: &Sizes) -> Self {
         let mut particular = BTreeSet::new();
@@ -187,7 +216,7 @@ impl LinkSet {
                 );
             }
         }
-        Self { common: Vec::new(), particular }
+        Self { particular, ..Self::default() }
     }
 
     fn lanes(&self, sender: u32, receiver: u32) -> Vec<Lane> {
@@ -206,6 +235,8 @@ pub struct Inbox {
     pub incoming: Vec<(Lane, u64, u64)>,
     /// For each link to the peer, in the order of the peer's `incoming`: its count of messages read.
     pub outgoing: Vec<u64>,
+    /// If it has one.
+    pub pad: u64,
     /// The part that must start as zeros: all but the slots of Simple links.
     pub zeroed_bytes: usize,
     pub bytes: usize,
@@ -218,7 +249,8 @@ impl Inbox {
         let credits = links.lanes(owner, peer).len();
         let line = |index: usize| ((1 + index) * LINE_BYTES) as u64;
 
-        let mut bytes = line(credits + lanes.len()) as usize;
+        let pad = line(credits + lanes.len());
+        let mut bytes = pad as usize + usize::from(links.has_pads) * pad_bytes(sizes.shot_blocks);
         let mut zeroed_bytes = bytes;
         let mut incoming = Vec::new();
         for (index, lane) in lanes.into_iter().enumerate() {
@@ -228,7 +260,7 @@ impl Inbox {
                 zeroed_bytes = bytes;
             }
         }
-        Self { incoming, outgoing: (0..credits).map(line).collect(), zeroed_bytes, bytes }
+        Self { incoming, outgoing: (0..credits).map(line).collect(), pad, zeroed_bytes, bytes }
     }
 }
 
@@ -236,16 +268,14 @@ impl Inbox {
 mod tests {
     use super::*;
 
-    fn common(sizes: &Sizes) -> LinkSet {
-        LinkSet { common: sizes.common_lanes().collect(), ..LinkSet::default() }
-    }
-
     #[test]
     fn links_of_built_ins_take_bounded_memory() {
         for ranks in 2..=64 {
             for (wanted, limit) in [(None, 52), (Some(4 * MIB), 172), (Some(1024 * MIB), 172)] {
                 let sizes = Sizes::choose(ranks, ranks, 132, wanted);
-                let bytes = Inbox::new(&common(&sizes), &sizes, 0, 1).bytes * (ranks as usize - 1);
+                let links = LinkSet::initial(&[], &sizes, ranks);
+                let bytes: usize =
+                    (1..ranks).map(|peer| Inbox::new(&links, &sizes, 0, peer).bytes).sum();
                 assert!(bytes <= limit * MIB, "{ranks} ranks, {wanted:?}: {bytes} bytes");
             }
         }
@@ -263,7 +293,7 @@ mod tests {
     #[test]
     fn nothing_in_an_inbox_overlaps_and_all_that_is_polled_is_zeroed() {
         let sizes = Sizes::choose(4, 4, 132, Some(10_000));
-        let mut links = common(&sizes);
+        let mut links = LinkSet::initial(&[], &sizes, 4);
         links.particular.extend([
             (1, 0, Lane::Channel(40, Protocol::LL)),
             (1, 0, Lane::Channel(41, Protocol::Simple)),
@@ -275,7 +305,8 @@ mod tests {
         assert_eq!(inbox.outgoing.len(), theirs.incoming.len());
 
         // As (start, bytes, whether it is polled).
-        let mut parts = vec![(0, 8, true)];
+        let mut parts =
+            vec![(0, 8, true), (inbox.pad as usize, pad_bytes(sizes.shot_blocks), true)];
         parts.extend(inbox.outgoing.iter().map(|&count| (count as usize, 8, true)));
         for &(lane, count, slots) in &inbox.incoming {
             let (protocol, flagged) = (lane.protocol(), lane.protocol() != Protocol::Simple);

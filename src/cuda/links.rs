@@ -8,11 +8,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use bytemuck::Zeroable;
 use oxccl_plan::Protocol;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::abi::{Address, Port, WORD_BYTES};
+use super::abi::{Address, PadPair, Port, WORD_BYTES};
 use super::arena::Arena;
 use super::device::Device;
 use super::host_memory::{HostMemory, PAGE_BYTES, Pages};
@@ -37,6 +38,8 @@ pub struct Ports {
     by_link: ByLink,
     /// The links of all ranks that plans have asked for, so that all agree on what is missing.
     pub particular: BTreeSet<(u32, u32, Lane)>,
+    /// Of a `PadPair` for each rank, or zero if shots cannot run.
+    pub pads: Address,
     /// Where they lie.
     pub arenas: Vec<Arena>,
 }
@@ -108,7 +111,9 @@ impl Connector<'_> {
         let _entered = self.device.enter()?;
         let private = PrivateStream::new(self.device)?;
         let stream = private.stream;
-        let ports_offset = private_bytes.next_multiple_of(ALIGNMENT);
+        let pads_offset = private_bytes.next_multiple_of(ALIGNMENT);
+        let pads = if links.has_pads { self.topology.routes.len() } else { 0 };
+        let ports_offset = (pads_offset + pads * size_of::<PadPair>()).next_multiple_of(ALIGNMENT);
         // Each turn but the last moves at least one pair to its detour.
         loop {
             let (mut pairs, mut attempt) = (self.pairs(&links), Holdings::default());
@@ -125,8 +130,14 @@ impl Connector<'_> {
                 unsafe { stream.zero(address, bytes) }?;
             }
             let by_link = self.write_ports(stream, base + ports_offset as u64, &pairs)?;
+            if links.has_pads {
+                self.write_pads(stream, base + pads_offset as u64, &pairs)?;
+            }
             self.prove(peers, stream, &mut pairs)?;
             if !self.fall_back(peers, &pairs)? {
+                if links.has_pads {
+                    self.ports.pads = base + pads_offset as u64;
+                }
                 self.held.absorb(attempt);
                 self.ports.by_link.extend(by_link);
                 self.ports.particular.extend(links.particular);
@@ -261,6 +272,16 @@ impl Connector<'_> {
         }
         // SAFETY: `connect` reserved room for every port.
         unsafe { stream.write(first, bytemuck::cast_slice(&records)) }.map(|()| by_link)
+    }
+
+    fn write_pads(&self, stream: Stream, first: Address, pairs: &[Pair]) -> Result<()> {
+        let mut records = vec![PadPair::zeroed(); self.topology.routes.len()];
+        for Pair { peer, ours, theirs, our_address, their_address, .. } in pairs {
+            records[*peer as usize] =
+                PadPair { ours: our_address + ours.pad, theirs: their_address + theirs.pad };
+        }
+        // SAFETY: `connect` reserved room for one for every rank.
+        unsafe { stream.write(first, bytemuck::cast_slice(&records)) }
     }
 
     /// Has a kernel store a word in every peer's inbox, and checks the words that came.

@@ -46,18 +46,33 @@ pub struct Sharing {
 pub struct Ticket {
     address: Address,
     bytes: usize,
-    ipc_handle: Option<[[u8; 32]; 2]>,
+    ipc_handle: Option<IpcHandle>,
+}
+
+/// Names a plain allocation to other processes.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct IpcHandle([[u8; 32]; 2]);
+
+impl IpcHandle {
+    /// The allocation's context is current.
+    pub fn of(address: Address) -> Result<Self> {
+        let mut handle = CUipcMemHandle { reserved: [0; 64] };
+        // SAFETY: the driver checks the address, and writes one handle.
+        unsafe { (api().cuIpcGetMemHandle)(&mut handle, address) }
+            .or_cannot("share GPU memory; NCCL_P2P_DISABLE=1 avoids that")?;
+        Ok(Self(bytemuck::cast(handle.reserved)))
+    }
 }
 
 enum Kind {
     Plain { leases: Option<OwnedFd> },
-    Opened { _lease: OwnedFd },
+    Opened { _lease: Option<OwnedFd> },
     Virtual { api: &'static VirtualMemoryApi, is_mapped: Mutex<bool> },
 }
 
 /// An allocation, or a mapping of one in another process.
 pub struct DeviceMemory {
-    device: Device,
+    pub device: Device,
     pub address: Address,
     pub bytes: usize,
     kind: Kind,
@@ -76,7 +91,8 @@ impl DeviceMemory {
             (memory, None, file)
         } else {
             let (memory, lease) = Self::create_plain(device, bytes, sharing.is_exported)?;
-            let ipc_handle = sharing.is_exported.then(|| memory.ipc_handle()).transpose()?;
+            let ipc_handle =
+                sharing.is_exported.then(|| IpcHandle::of(memory.address)).transpose()?;
             (memory, ipc_handle, lease)
         };
         let ticket = Ticket { address: memory.address, bytes: memory.bytes, ipc_handle };
@@ -108,17 +124,25 @@ impl DeviceMemory {
                 let memory = Self::reserve(device, bytes)?;
                 memory.import(&file).map(|()| Arc::new(memory))
             }
-            (Some(handle), Some(lease)) => {
-                let (handle, mut address) =
-                    (CUipcMemHandle { reserved: bytemuck::cast(handle) }, 0);
-                let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as _;
-                // SAFETY: the driver checks the handle, and writes one address.
-                unsafe { (api().cuIpcOpenMemHandle_v2)(&mut address, handle, flags) }
-                    .or_cannot("map a peer's GPU memory")?;
-                Ok(Arc::new(Self { device, address, bytes, kind: Kind::Opened { _lease: lease } }))
-            }
+            (Some(handle), lease @ Some(_)) => Self::open(device, handle, bytes, lease),
             (_, None) => fail!(Internal, "a peer sent no handle for its GPU memory"),
         }
+    }
+
+    /// Maps on `device` a plain allocation of another process.
+    pub fn open(
+        device: Device,
+        handle: IpcHandle,
+        bytes: usize,
+        lease: Option<OwnedFd>,
+    ) -> Result<Arc<Self>> {
+        let (_entered, mut address) = (device.enter()?, 0);
+        let handle = CUipcMemHandle { reserved: bytemuck::cast(handle.0) };
+        let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as _;
+        // SAFETY: the driver checks the handle, and writes one address.
+        unsafe { (api().cuIpcOpenMemHandle_v2)(&mut address, handle, flags) }
+            .or_cannot("map a peer's GPU memory")?;
+        Ok(Arc::new(Self { device, address, bytes, kind: Kind::Opened { _lease: lease } }))
     }
 
     /// Whether it can give up its memory and keep its addresses.
@@ -206,14 +230,6 @@ impl DeviceMemory {
         let bytes = bytes.next_multiple_of(LEGACY_GRANULE);
         let address = device.allocate_at_once(bytes)? as Address;
         Ok((Self { device, address, bytes, kind: Kind::Plain { leases } }, lease))
-    }
-
-    fn ipc_handle(&self) -> Result<[[u8; 32]; 2]> {
-        let mut handle = CUipcMemHandle { reserved: [0; 64] };
-        // SAFETY: the driver writes one handle.
-        unsafe { (api().cuIpcGetMemHandle)(&mut handle, self.address) }
-            .or_cannot("share GPU memory; NCCL_P2P_DISABLE=1 avoids that")?;
-        Ok(bytemuck::cast(handle.reserved))
     }
 }
 

@@ -155,6 +155,11 @@ pub fn sweep() {
     retired.retain(|contents| !contents.owned.is_empty());
 }
 
+/// Whether the process has no work on its way to a GPU, in flight or in a graph.
+pub fn is_quiet() -> bool {
+    LAUNCHING.try_write().is_some_and(|_no_launches| is_idle())
+}
+
 fn is_idle() -> bool {
     if GRAPH_HOLDS.load(Ordering::Relaxed) > 0 {
         return false;

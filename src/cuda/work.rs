@@ -6,12 +6,13 @@ use bytemuck::Zeroable;
 use oxccl_plan::{Link, Protocol};
 
 use super::abi::{Address, Job, MAX_THREADS, Queue, ScaleKind, Track, TrackKind, Words};
-use super::abi::{WARP, WORD_BYTES};
+use super::abi::{PathKind, WARP, WORD_BYTES};
 use super::code::{Code, Residence, threads_for};
 use super::enqueue::Share;
 use super::executor::Executor;
 use super::kernels::Grid;
 use super::layout::Lane;
+use super::paths::{Offer, Path, Paths};
 use super::stream::Stream;
 use super::topology::Route;
 use super::views::push_transfers;
@@ -51,6 +52,8 @@ pub fn reach_peers(Share { executor, launches, transfers, .. }: &mut Share<'_>) 
 pub struct Demand {
     job_blocks: u32,
     jobs: u32,
+    /// Among the jobs.
+    shots: u32,
     threads: u32,
     /// Grouped by peer and direction, and in call order within a group.
     transfers: Vec<Transfer>,
@@ -67,14 +70,30 @@ impl Demand {
         }
         let mut uses_network =
             share.transfers.iter().any(|t| topology.route(t.peer) == Route::Network);
-        let (mut job_blocks, mut jobs, mut threads) = (0, 0, WARP);
+        let (mut job_blocks, mut jobs, mut shots, mut threads) = (0, 0, 0, WARP);
+        let mut paths = Paths::default();
         for launch in share.launches {
+            let mut add_job = |grid: Grid| {
+                (job_blocks, threads) = (grid.blocks.max(job_blocks), grid.threads.max(threads));
+                jobs += 1;
+            };
+            let offer = match paths.next(share.executor, launch) {
+                Path::Covered => continue,
+                Path::Shot(shot) => {
+                    add_job(shot.grid());
+                    shots += 1;
+                    continue;
+                }
+                Path::DirectOrSteps(pattern) => Offer::of(share.executor, launch, pattern),
+                Path::Steps => None,
+            };
+            let direct = offer.map(|offer| offer.grid(share.executor));
             let code = share.executor.prepare(&launch.routine, stream)?;
             if !code.is_empty() {
-                jobs += 1;
                 uses_network |= code.uses_network;
-                job_blocks = code.blocks.max(job_blocks);
-                threads = code.threads(&launch.geometry).max(threads);
+                let Grid { blocks, threads } = direct.unwrap_or(Grid { blocks: 0, threads: 0 });
+                let threads = code.threads(&launch.geometry).max(threads);
+                add_job(Grid { blocks: code.blocks.max(blocks), threads });
             }
         }
         let mut transfers = share.transfers.to_vec();
@@ -83,11 +102,15 @@ impl Demand {
         let longest = transfers.iter().map(|transfer| transfer.bytes).max().unwrap_or(0);
         let message_bytes = longest.min(share.executor.sizes.message_bytes(Protocol::Simple));
         threads = threads_for(message_bytes, Protocol::Simple).max(threads);
-        Ok(Self { job_blocks, jobs, threads, transfers, queues, uses_network })
+        Ok(Self { job_blocks, jobs, shots, threads, transfers, queues, uses_network })
     }
 
     pub fn least_blocks(&self) -> u32 {
         self.job_blocks + self.queues.div_ceil(MAX_THREADS)
+    }
+
+    pub fn is_lone_shot(&self) -> bool {
+        (self.jobs, self.shots, self.queues) == (1, 1, 0)
     }
 
     pub fn tracks(&self) -> usize {
@@ -133,8 +156,14 @@ pub fn describe(
         };
         if demand.jobs > 0 {
             let (offset, kind) = (writer.jobs(share, demand)?, TrackKind::Jobs as u8);
+            let (pads, topology) = (executor.ports.pads, &executor.topology);
+            let (rank, ranks) =
+                if pads == 0 { (0, 0) } else { (topology.rank as u8, topology.routes.len() as u8) };
             writer.track(Track {
                 kind,
+                pads,
+                rank,
+                ranks,
                 blocks: demand.job_blocks,
                 offset,
                 items: demand.jobs,
@@ -169,24 +198,46 @@ impl Writer<'_> {
     fn jobs(&mut self, share: &Share<'_>, demand: &Demand) -> Result<u32> {
         let executor = &*share.executor;
         let offset = self.words.reserve::<Job>(demand.jobs as usize);
-        let launches = share.launches.iter().map(|launch| (launch, executor.code(&launch.routine)));
         // Routines that travel along, with where each will be.
         let mut carried: Vec<(usize, Address)> = Vec::new();
-        for (index, (launch, code)) in launches.filter(|(_, code)| !code.is_empty()).enumerate() {
-            let id = launch.routine.id;
-            let routine = match (&code.residence, carried.iter().find(|known| known.0 == id)) {
-                (&Residence::Device(address), _) | (_, Some(&(_, address))) => address,
-                (Residence::Host(routine), None) => {
-                    let address = self.spill + u64::from(self.words.end()) * WORD_BYTES as u64;
-                    self.words.0.extend(&routine.0);
-                    carried.push((id, address));
-                    address
-                }
+        let (mut paths, mut index) = (Paths::default(), 0);
+        for launch in share.launches {
+            let job = match paths.next(executor, launch) {
+                Path::Covered => continue,
+                Path::Shot(shot) => shot.shape(call(launch)),
+                _ if executor.code(&launch.routine).is_empty() => continue,
+                Path::Steps => self.steps(executor, launch, &mut carried)?,
+                Path::DirectOrSteps(pattern) => Job {
+                    path: PathKind::DirectOrSteps as u8,
+                    pattern: pattern as u8,
+                    offer: Offer::of(executor, launch, pattern).map_or(0, |it| it.push(self.words)),
+                    ..self.steps(executor, launch, &mut carried)?
+                },
             };
-            self.words.set(offset, index, job(executor, launch, code, routine)?);
+            self.words.set(offset, index, job);
+            index += 1;
         }
         self.holds_routines |= !carried.is_empty();
         Ok(offset)
+    }
+
+    fn steps(
+        &mut self,
+        executor: &Executor,
+        launch: &Launch,
+        carried: &mut Vec<(usize, Address)>,
+    ) -> Result<Job> {
+        let (id, code) = (launch.routine.id, executor.code(&launch.routine));
+        let routine = match (&code.residence, carried.iter().find(|known| known.0 == id)) {
+            (&Residence::Device(address), _) | (_, Some(&(_, address))) => address,
+            (Residence::Host(routine), None) => {
+                let address = self.spill + u64::from(self.words.end()) * WORD_BYTES as u64;
+                self.words.0.extend(&routine.0);
+                carried.push((id, address));
+                address
+            }
+        };
+        job(executor, launch, code, routine)
     }
 
     /// Gives the offset of the first.
@@ -215,7 +266,7 @@ impl Writer<'_> {
 }
 
 fn job(executor: &Executor, launch: &Launch, code: &Code, routine: Address) -> Result<Job> {
-    let Launch { geometry, arithmetic, input, output, fingerprint, .. } = *launch;
+    let Launch { geometry, input, output, .. } = *launch;
     let (schedule, sizes) = (&launch.routine.schedule, &executor.sizes);
     // Selection sees to all of this, but the kernel would hang or overwrite memory if it did not.
     let spans = |chunks: u32| geometry.slice_bytes * chunks as usize;
@@ -225,30 +276,39 @@ fn job(executor: &Executor, launch: &Launch, code: &Code, routine: Address) -> R
     {
         fail!(Internal, "{} blocks with {geometry:?} exceed {sizes:?}", code.blocks);
     }
+    Ok(Job {
+        routine,
+        buffers: [input as u64, output as u64, executor.private.scratch],
+        segment_stride: geometry.segment_stride as u64,
+        chunk_bytes: geometry.chunk_bytes as u64,
+        slice_bytes: geometry.slice_bytes as u32,
+        chunks_per_segment: schedule.chunks_per_segment,
+        blocks: code.blocks as u16,
+        path: PathKind::Steps as u8,
+        has_waits: code.has_waits.into(),
+        protocol: code.protocol as u8,
+        ..call(launch)
+    })
+}
+
+/// What a job has of its call, however it runs.
+fn call(&Launch { arithmetic, input, output, fingerprint, .. }: &Launch) -> Job {
     let (scale, scalar) = match arithmetic.scale {
         Scale::None => (ScaleKind::None, 0),
         Scale::Multiply(element) => (ScaleKind::Multiply, element),
         Scale::MultiplyAt(address) => (ScaleKind::MultiplyAt, address as u64),
         Scale::Divide(divisor) => (ScaleKind::Divide, divisor.into()),
     };
-    Ok(Job {
-        routine,
-        buffers: [input as u64, output as u64, executor.private.scratch],
-        segment_stride: geometry.segment_stride as u64,
-        chunk_bytes: geometry.chunk_bytes as u64,
+    Job {
+        buffers: [input as u64, output as u64, 0],
         scalar,
-        slice_bytes: geometry.slice_bytes as u32,
-        chunks_per_segment: schedule.chunks_per_segment,
         fingerprint,
-        blocks: code.blocks as u16,
-        has_waits: code.has_waits.into(),
-        protocol: code.protocol as u8,
         data_type: arithmetic.data_type as u8,
         operator: arithmetic.operator as u8,
         scale: scale as u8,
-        padding: 0,
         wide_divisor: arithmetic.wide.map_or(0, |wide| wide.divisor),
-    })
+        ..Job::zeroed()
+    }
 }
 
 /// Sorted transfers, by peer and direction.

@@ -1,6 +1,6 @@
 //! Exports that allocate and register buffers, and that account for a communicator's own.
 //!
-//! Registering lets a library skip a copy. Ours keeps the books, and moves data alike either way.
+//! A window is a registered buffer by another name: neither waits for the other ranks to register.
 
 use std::ffi::{c_int, c_void};
 

@@ -16,7 +16,12 @@ fn selector(machine: &str, hosts: u32, mut rules: Vec<Rule>) -> Selector {
     Selector {
         cluster: Cluster::regular(hosts, 8).wired(|_| paths.clone()),
         fabric: Fabric::new(Medium::NvLink),
-        target: Target::Cuda { capacities: [capacity; 3], channels: 32, code_words: 1 << 18 },
+        target: Target::Cuda {
+            capacities: [capacity; 3],
+            channels: 32,
+            ring_channels: 32,
+            code_words: 1 << 18,
+        },
         machine: machine.into(),
         entries: Vec::new(),
         rules,

@@ -12,7 +12,8 @@ use oxccl_plan::{Capacity, Collective, Placement, Plan, Protocol};
 const RANKS: u32 = 4;
 const CAPACITY: Capacity = Capacity { message_bytes: 4096, scratch_bytes: 1 << 20, blocks: 8 };
 const HOST: Target = Target::Host { capacity: CAPACITY };
-const GPU: Target = Target::Cuda { capacities: [CAPACITY; 3], channels: 4, code_words: 1 << 20 };
+const GPU: Target =
+    Target::Cuda { capacities: [CAPACITY; 3], channels: 4, ring_channels: 4, code_words: 1 << 20 };
 
 fn entry(name: &str, collective: Collective, root: u32, instances: u32) -> Entry {
     entry_of(Algorithm::Ring, name, collective, root, instances)
@@ -252,7 +253,12 @@ fn limits_on_blocks_hold_for_every_part_of_a_call() {
 #[test]
 fn instances_fill_a_dgx1s_six_rings_evenly_and_keep_connections_few() {
     let capacity = Capacity { message_bytes: 128 << 10, scratch_bytes: 8 << 20, blocks: 100 };
-    let target = Target::Cuda { capacities: [capacity; 3], channels: 16, code_words: 1 << 20 };
+    let target = Target::Cuda {
+        capacities: [capacity; 3],
+        channels: 16,
+        ring_channels: 16,
+        code_words: 1 << 20,
+    };
     let instances = |cluster, algorithm| {
         let selector = Selector { cluster, algorithm, ..selector(1, target, vec![]) };
         match selector.choose(&floats(Collective::AllReduce, 1 << 28)).unwrap().remove(0).origin {

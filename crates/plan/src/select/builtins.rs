@@ -20,6 +20,8 @@ const FLAT_TREE_BYTES: usize = 64 * KIB;
 /// A ring or chain takes a hop per rank, which pays once each rank's share is this large.
 const RING_SHARE_BYTES: usize = MIB;
 const LL_BYTES: usize = 256 * KIB;
+/// Over NVLink, LL's shots go further: as far as one round takes between all pairs of 8 ranks.
+const SHOT_SHARE_BYTES: usize = 128 * KIB;
 const LL128_BYTES: usize = 4 * MIB;
 
 /// A block with less than this to do is not worth having, even if a setting asks for more blocks.
@@ -195,12 +197,28 @@ impl Selector {
         use Protocol::{LL, LL128, Simple};
         let preference = match (self.target, call.bytes(self.ranks()) as usize) {
             (Target::Host { .. }, _) => return Simple,
-            (_, ..=LL_BYTES) => [LL, LL128, Simple],
+            (_, bytes) if bytes <= self.ll_bytes(call.collective) => [LL, LL128, Simple],
             (_, ..=LL128_BYTES) => [LL128, Simple, LL],
             _ => [Simple, LL128, LL],
         };
         let allowed = self.protocols(call.collective);
         preference.into_iter().find(|protocol| allowed.contains(protocol)).unwrap_or(Simple)
+    }
+
+    fn ll_bytes(&self, collective: Collective) -> usize {
+        let has_shots = self.cluster.is_flat()
+            && self.fabric.local == Medium::NvLink
+            && Algorithm::TwoShot.serves(Collective::AllReduce, self.ranks())
+            && !collective.is_rooted();
+        let shares = if has_shots { self.ranks().min(8) as usize } else { 0 };
+        LL_BYTES.max(shares * SHOT_SHARE_BYTES)
+    }
+
+    /// Whether every link of a built-in leads from a rank to the one with the next number.
+    fn only_sends_onward(&self, single: &Builtin) -> bool {
+        let is_ring = single.algorithm == Algorithm::Ring && !single.collective.is_rooted();
+        self.cluster.host_count() == 1
+            && (self.ranks() == 2 || is_ring && self.cluster.host(0).ring_count() == 1)
     }
 
     /// As many as have a worthwhile chunk each. It goes by doubling, so that few schedules are built.
@@ -230,6 +248,11 @@ impl Selector {
     pub(super) fn most_instances(&self, call: &Call, single: &Builtin, protocol: Protocol) -> u32 {
         let (channels, limit) = match self.target {
             Target::Host { .. } => (MAX_CHANNELS, None),
+            Target::Cuda { ring_channels, .. }
+                if protocol == Protocol::Simple && self.only_sends_onward(single) =>
+            {
+                (ring_channels, self.restrictions.blocks.most)
+            }
             Target::Cuda { channels, .. } => (channels, self.restrictions.blocks.most),
         };
         let blocks = self.target.capacity(protocol).blocks.min(limit.unwrap_or(u32::MAX));

@@ -72,6 +72,8 @@ pub enum Target {
         capacities: [Capacity; 3],
         /// Channels that built-ins may use; at least 2.
         channels: u32,
+        /// No fewer: those from each rank of one host to the next, under Simple.
+        ring_channels: u32,
         /// The most that [`Verified::code_words`](crate::catalog::Verified::code_words) may be.
         code_words: usize,
     },

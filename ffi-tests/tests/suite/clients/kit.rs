@@ -37,7 +37,7 @@ impl Kit {
 #[test]
 fn all_but_the_training_passes_with_ranks_that_share_a_gpu() {
     let Some(kit) = Kit::unpack() else { return };
-    let parts = ["matrix", "timings", "graphs", "processes", "training", "abort"];
+    let parts = ["matrix", "timings", "sharing", "graphs", "processes", "training", "abort"];
     // The kit's own limits suit a GPU, and not a busy simulator.
     let limits = parts.map(|part| format!("--limit {part}=600")).join(" ");
     let report = kit.run(&mut kit.command(1, &format!("-n 2 {limits} {}", parts.join(" "))));
@@ -45,9 +45,11 @@ fn all_but_the_training_passes_with_ranks_that_share_a_gpu() {
         &report,
         &[
             "| matrix | ok: 18 of 18 runs |",
-            "| timings | ok: 1 of 1 runs |",
+            "| timings | ok: 2 of 2 runs |",
+            "| sharing | ok: 3 of 3 runs |",
+            "| 4 | staged | 524288 |",
             "| graphs | ok: 3 of 3 runs |",
-            "| processes | ok: 4 of 4 runs |",
+            "| processes | ok: 5 of 5 runs |",
             "| training | skipped |",
             "| abort | ok: 3 of 3 runs |",
             "These GPUs are simulated",

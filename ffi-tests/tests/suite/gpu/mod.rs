@@ -13,6 +13,8 @@ mod links;
 mod network;
 mod ordering;
 mod plans;
+mod registered;
+mod shots;
 mod streams;
 mod suspension;
 mod topology;

@@ -2,6 +2,8 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use super::registered::dependent_direct_calls;
+use super::shots::back_to_back;
 use super::*;
 use crate::properties::seeded;
 use crate::transfers::Message;
@@ -10,7 +12,7 @@ const WRONG_RESULT: &str = "elements are wrong";
 const ENDLESS_POLL: &str = "need never see the new value";
 
 /// Small buffers, so that a short call uses each slot many times.
-fn weak(job: Job, protocol: &str, seed: u64) -> Job {
+pub fn weak(job: Job, protocol: &str, seed: u64) -> Job {
     job.simulator(&["--weak-memory", "--seed", &seed.to_string()])
         .env("NCCL_PROTO", protocol)
         .env("NCCL_BUFFSIZE", "8192")
@@ -194,6 +196,9 @@ mutations! {
     ll128_without_a_fence_on_pcie: over_pcie(pair()), "LL128", collectives, "fence.acq_rel.sys;=" => WRONG_RESULT;
     ll128_with_a_narrow_fence_in_host_memory: pair().env("NCCL_P2P_DISABLE", "1"), "LL128", collectives, "fence.acq_rel.sys=fence.acq_rel.gpu" => WRONG_RESULT;
     simple_without_its_fence_on_a_network: networked(), "Simple", collectives, "fence.acq_rel.sys;=" => WRONG_RESULT;
+    a_shot_with_a_plain_poll: pair(), "LL", back_to_back, "ld.volatile.global=ld.global" => ENDLESS_POLL;
+    a_direct_job_without_its_fences: pair(), "Simple", dependent_direct_calls, "fence.acq_rel.sys;=" => WRONG_RESULT;
+    a_direct_job_with_a_narrow_poll: pair(), "Simple", dependent_direct_calls, "ld.acquire.sys=ld.acquire.gpu" => ENDLESS_POLL;
     progress_without_a_release: with_relay_plan(pair()), "LL", relay, "st.release.gpu=st.relaxed.gpu" => WRONG_RESULT;
     progress_with_a_narrow_release: with_relay_plan(pair()), "LL", relay, "st.release.gpu=st.release.cta" => WRONG_RESULT;
     progress_without_an_acquire: with_relay_plan(pair()), "LL", relay, "ld.acquire.gpu=ld.relaxed.gpu" => WRONG_RESULT;

@@ -2,7 +2,7 @@
 //!
 //! Spills are held by a unit test in `src/cuda/kernels.rs`, which has ptxas's log.
 
-mod report;
+pub mod report;
 
 use super::*;
 use report::Report;
@@ -94,7 +94,6 @@ impl<'r> Sum<'r> {
 }
 
 #[test]
-#[ignore = "a call still makes ten"]
 fn a_repeated_call_is_one_launch_and_at_most_five_cheap_driver_calls() {
     /// None of them allocates, waits, or reaches the GPU with more than a marker.
     const CHEAP: [&str; 8] = [
