@@ -1,5 +1,7 @@
 //! A schedule with its links opened and numbered.
 
+use std::collections::BTreeSet;
+
 use oxccl_plan::{Block, Buffer, Chunk, Link, Operand, Schedule, Step, StepId, Wait};
 
 use super::lending::Lending;
@@ -73,6 +75,8 @@ pub struct Code {
     pub is_remote: bool,
     /// Whether it receives more through shared memory than it sends, so that buffers go unused.
     pub hoards: bool,
+    /// From this size of a chunk on, its results do not fit the caches.
+    pub uncacheable_chunk_bytes: usize,
     pub lending: Option<Lending>,
     pub straight: Option<Straight>,
 }
@@ -92,14 +96,23 @@ impl Code {
         let messages = |side: fn(&Instruction) -> &[Place]| {
             blocks.iter().flatten().map(|step| links_in(side(step)).count()).sum::<usize>()
         };
+        let written = program.steps().flat_map(|(_, step)| step.writes());
+        let results: BTreeSet<_> = written.filter(|chunk| chunk.buffer == Buffer::Output).collect();
+        let uncacheable_chunk_bytes = links.uncacheable_bytes / results.len().max(1);
         Ok(Self {
+            uncacheable_chunk_bytes,
             hoards: messages(|step| &step.sources) > messages(|step| &step.destinations),
             straight: match &blocks[..] {
                 [block] if schedule.chunks_per_segment == 1 => Straight::of(block),
                 _ => None,
             },
             is_remote: blocks.iter().flatten().any(|instruction| instruction.is_remote),
-            lending: Lending::of(program, blocks.iter().flatten()),
+            lending: Lending::of(
+                program,
+                blocks.iter().flatten(),
+                results,
+                uncacheable_chunk_bytes,
+            ),
             blocks,
             chunks_per_segment: schedule.chunks_per_segment,
             scratch_chunks: program.scratch_chunks as usize,

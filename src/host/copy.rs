@@ -4,11 +4,8 @@ use std::cell::Cell;
 use std::time::Instant;
 
 const LINE_BYTES: usize = 64;
-const SPOILED_PIECE_BYTES: usize = 4096;
 /// Below this, streaming stores cost more to finish than they save.
 const STREAM_FROM_BYTES: usize = 2048;
-/// Results this large would only push the links out of the caches.
-pub const UNCACHEABLE_BYTES: usize = 4 << 20;
 /// Copies from one probe to the next, once two probes have agreed.
 const PROBE_PERIOD: u32 = 256;
 /// Copies before the first probe, which would otherwise time page faults.
@@ -25,11 +22,16 @@ pub enum Store<'a> {
 }
 
 impl Store<'_> {
-    /// For a result of `bytes` that the call neither reads nor has just read.
     #[inline]
-    pub fn for_result(bytes: usize) -> Self {
-        if bytes >= UNCACHEABLE_BYTES { Self::Streaming } else { Self::Cached }
+    pub fn streaming_if(is_uncacheable: bool) -> Self {
+        if is_uncacheable { Self::Streaming } else { Self::Cached }
     }
+}
+
+/// The size from which results would only push the links out of the last-level cache, which the
+/// inputs and results of so many `ranks` share.
+pub fn uncacheable_bytes(ranks: usize) -> usize {
+    (arch::last_level_cache_bytes().unwrap_or(32 << 20) / (2 * ranks)).clamp(2 << 20, 16 << 20)
 }
 
 /// Learns how best to write those buffers of one link that its reader had last.
@@ -71,7 +73,7 @@ impl Tuner {
             }
             let half = bytes / 2;
             let cached = timed(|| to.copy_from_nonoverlapping(from, half));
-            let streamed = timed(|| arch::stream(to.add(half), from.add(half), bytes - half));
+            let streamed = timed(|| stream(to.add(half), from.add(half), bytes - half));
             // The margin is for the reader, who has to fetch streamed lines from memory.
             self.record(cached > streamed + streamed / 2);
         }
@@ -97,43 +99,67 @@ pub unsafe fn copy(store: Store<'_>, to: *mut u8, from: *const u8, bytes: usize)
     // SAFETY: the caller vouches for the ranges, which are now known to be apart.
     unsafe {
         match store {
-            Store::Streaming if bytes >= STREAM_FROM_BYTES => arch::stream(to, from, bytes),
+            Store::Streaming if bytes >= STREAM_FROM_BYTES => stream(to, from, bytes),
             Store::Link(tuner) if bytes >= STREAM_FROM_BYTES => tuner.copy(to, from, bytes),
             _ => to.copy_from_nonoverlapping(from, bytes),
         }
     }
 }
 
-/// Writes to every line of a buffer that has been read, and that its writer will get back.
-///
 /// AMD's cores store quickly to a line that another core has written, and several times more slowly
-/// to one that they share with it. Elsewhere this would only add traffic, and does nothing.
+/// to one that they share with it. Elsewhere a [`spoil`] would only add traffic.
+#[inline]
+pub fn spoiling_pays(bytes: usize) -> bool {
+    bytes >= STREAM_FROM_BYTES && arch::dislikes_shared_lines()
+}
+
+/// Writes to every line of a buffer that has been read, and that its writer will get back.
 ///
 /// # Safety
 /// The range is valid, and its content is no longer needed.
 #[inline]
 pub unsafe fn spoil(buffer: *mut u8, bytes: usize) {
-    if bytes >= STREAM_FROM_BYTES && arch::dislikes_shared_lines() {
-        // SAFETY: the offsets are within the range.
-        (0..bytes).step_by(LINE_BYTES).for_each(|at| unsafe { buffer.add(at).write_volatile(0) });
-    }
+    // SAFETY: the offsets are within the range.
+    (0..bytes).step_by(LINE_BYTES).for_each(|at| unsafe { buffer.add(at).write_volatile(0) });
 }
 
-/// A [`copy`] that spoils its source, each piece while it is still in the first-level cache.
+/// A [`copy`] that spoils its source as it goes, while that is still in the first-level cache.
 ///
 /// # Safety
 /// As for both, with ranges that are apart.
 pub unsafe fn copy_and_spoil(store: Store<'_>, to: *mut u8, from: *mut u8, bytes: usize) {
-    let mut done = 0;
-    while done < bytes {
-        // Pieces end with a line of the destination, which is then streamed whole.
-        let piece = (SPOILED_PIECE_BYTES - (to.addr() + done) % LINE_BYTES).min(bytes - done);
-        // SAFETY: the piece is within both ranges.
-        unsafe {
-            copy(store, to.add(done), from.add(done), piece);
-            spoil(from.add(done), piece);
-        }
-        done += piece;
+    let streams = matches!(store, Store::Streaming) && bytes >= STREAM_FROM_BYTES;
+    // SAFETY: the caller vouches for the ranges, and each line is read before it is spoiled.
+    unsafe {
+        by_lines(to, from, bytes, |at| {
+            match streams {
+                true => arch::stream_line(to.add(at), from.add(at)),
+                false => to.add(at).copy_from_nonoverlapping(from.add(at), LINE_BYTES),
+            }
+            from.add(at).write_volatile(0);
+        });
+    }
+}
+
+/// A [`copy`] past the caches, however short. [`finish`] must hear of a long enough one.
+///
+/// # Safety
+/// As for that, with ranges that are apart.
+#[inline]
+pub unsafe fn stream(to: *mut u8, from: *const u8, bytes: usize) {
+    // SAFETY: the caller vouches for the ranges.
+    unsafe { by_lines(to, from, bytes, |at| arch::stream_line(to.add(at), from.add(at))) }
+}
+
+/// Leaves each whole line of the destination to `line`, which gets its offset, and copies the rest.
+#[inline(always)]
+unsafe fn by_lines(to: *mut u8, from: *const u8, bytes: usize, line: impl Fn(usize)) {
+    let head = (to.addr().wrapping_neg() % LINE_BYTES).min(bytes);
+    let tail = bytes - (bytes - head) % LINE_BYTES;
+    (head..tail).step_by(LINE_BYTES).for_each(line);
+    for rest in [0..head, tail..bytes].into_iter().filter(|rest| !rest.is_empty()) {
+        // SAFETY: it is within the ranges, for which the caller vouches.
+        unsafe { to.add(rest.start).copy_from_nonoverlapping(from.add(rest.start), rest.len()) };
     }
 }
 
@@ -155,6 +181,12 @@ mod arch {
 
     use super::LINE_BYTES;
 
+    pub fn last_level_cache_bytes() -> Option<usize> {
+        // SAFETY: a plain query.
+        let bytes = unsafe { libc::sysconf(libc::_SC_LEVEL3_CACHE_SIZE) };
+        usize::try_from(bytes).ok().filter(|&bytes| bytes > 0)
+    }
+
     pub fn dislikes_shared_lines() -> bool {
         static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
             #[allow(unused_unsafe, reason = "older compilers ask for it")]
@@ -165,20 +197,13 @@ mod arch {
         *IS_AMD
     }
 
-    /// `bytes` is at least a line.
-    pub unsafe fn stream(to: *mut u8, from: *const u8, bytes: usize) {
-        let head = to.align_offset(LINE_BYTES);
-        let tail = bytes - (bytes - head) % LINE_BYTES;
-        // SAFETY: all offsets are below `bytes`, and the streamed ones are aligned.
-        unsafe {
-            to.copy_from_nonoverlapping(from, head);
-            for line in (head..tail).step_by(LINE_BYTES) {
-                let (to, from) = (to.add(line).cast::<__m128i>(), from.add(line).cast::<__m128i>());
-                for part in 0..LINE_BYTES / size_of::<__m128i>() {
-                    _mm_stream_si128(to.add(part), _mm_loadu_si128(from.add(part)));
-                }
-            }
-            to.add(tail).copy_from_nonoverlapping(from.add(tail), bytes - tail);
+    /// `to` is a whole line.
+    #[inline(always)]
+    pub unsafe fn stream_line(to: *mut u8, from: *const u8) {
+        let (to, from) = (to.cast::<__m128i>(), from.cast::<__m128i>());
+        for part in 0..LINE_BYTES / size_of::<__m128i>() {
+            // SAFETY: the caller vouches for both lines.
+            unsafe { _mm_stream_si128(to.add(part), _mm_loadu_si128(from.add(part))) };
         }
     }
 
@@ -204,9 +229,13 @@ mod arch {
 /// Ordinary stores throughout.
 #[cfg(not(target_arch = "x86_64"))]
 mod arch {
-    pub unsafe fn stream(to: *mut u8, from: *const u8, bytes: usize) {
-        // SAFETY: the caller vouches for the ranges.
-        unsafe { to.copy_from_nonoverlapping(from, bytes) }
+    pub unsafe fn stream_line(to: *mut u8, from: *const u8) {
+        // SAFETY: the caller vouches for both lines.
+        unsafe { to.copy_from_nonoverlapping(from, super::LINE_BYTES) }
+    }
+
+    pub fn last_level_cache_bytes() -> Option<usize> {
+        None
     }
 
     pub fn dislikes_shared_lines() -> bool {

@@ -55,8 +55,9 @@ impl Executor {
         aborted: Arc<AtomicBool>,
     ) -> Result<Self> {
         let apart = settings.shared_memory_disabled;
-        let uses_network = peers.hosts().count() > 1 || (apart && peers.ranks() > 1);
-        let layout = Layout::new(settings.buffer_bytes, peers.ranks(), uses_network);
+        let (ranks, hosts) = (peers.ranks(), peers.hosts().count());
+        let (layout, uses_network) =
+            (layout(settings, ranks, hosts), regions(settings, ranks, hosts) > 1);
         let region = Region::share(peers, layout, apart)?;
         let remote = uses_network.then(|| Remote::open(peers, settings, layout.message_bytes));
         let links = Links::new(region, remote.transpose()?);
@@ -177,9 +178,17 @@ impl Executor {
     }
 }
 
-/// What a communicator with `NCCL_BUFFSIZE` set to `buffer_bytes` can run.
-pub fn capacity_for(buffer_bytes: Option<usize>, ranks: u32, uses_network: bool) -> Capacity {
-    capacity(Layout::new(buffer_bytes, ranks, uses_network))
+/// What a communicator of so many `ranks` and `hosts` can run.
+pub fn capacity_for(settings: &Settings, ranks: u32, hosts: u32) -> Capacity {
+    capacity(layout(settings, ranks, hosts))
+}
+
+fn regions(settings: &Settings, ranks: u32, hosts: u32) -> u32 {
+    if settings.shared_memory_disabled { ranks } else { hosts }
+}
+
+fn layout(settings: &Settings, ranks: u32, hosts: u32) -> Layout {
+    Layout::new(settings.buffer_bytes, ranks, regions(settings, ranks, hosts))
 }
 
 fn capacity(layout: Layout) -> Capacity {

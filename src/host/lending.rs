@@ -3,10 +3,9 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
-use oxccl_plan::{Buffer, Chunk, Program};
+use oxccl_plan::{Chunk, Program};
 
 use super::code::{Instruction, links_in};
-use super::copy::UNCACHEABLE_BYTES;
 use super::links::Links;
 use super::loans::{Lendable, heap};
 use crate::arithmetic::Scale;
@@ -22,13 +21,19 @@ pub struct Lending {
     /// From the first input chunk that it only sends to the last.
     chunks: RangeInclusive<Chunk>,
     senders: Vec<u32>,
-    /// Whether this rank reduces one of those chunks as well.
-    is_contended: bool,
-    results: Vec<Chunk>,
+    /// Of a chunk that is worth lending.
+    least_bytes: usize,
+    results: BTreeSet<Chunk>,
 }
 
 impl Lending {
-    pub fn of<'a>(program: &Program, code: impl Iterator<Item = &'a Instruction>) -> Option<Self> {
+    /// `results` are the chunks of the output that it writes.
+    pub fn of<'a>(
+        program: &Program,
+        code: impl Iterator<Item = &'a Instruction>,
+        results: BTreeSet<Chunk>,
+        uncacheable_chunk_bytes: usize,
+    ) -> Option<Self> {
         let (mut lent, mut senders) = (BTreeSet::new(), BTreeSet::new());
         for instruction in code {
             if let Some(chunk) = instruction.sent_input() {
@@ -36,28 +41,24 @@ impl Lending {
                 senders.extend(links_in(&instruction.destinations));
             }
         }
-        let steps = || program.steps().map(|(_, step)| step);
-        let mut reduced =
-            steps().filter(|step| step.sources.len() > 1).flat_map(|step| step.reads());
-        let written = steps().flat_map(|step| step.writes());
+        let reductions =
+            program.steps().map(|(_, step)| step).filter(|step| step.sources.len() > 1);
+        // Two cores that read the same cached lines at once take them from each other.
+        let is_contended =
+            reductions.flat_map(|step| step.reads()).any(|chunk| lent.contains(&chunk));
         Some(Self {
             chunks: *lent.first()?..=*lent.last()?,
             senders: senders.into_iter().collect(),
-            is_contended: reduced.any(|chunk| lent.contains(&chunk)),
-            results: written.filter(|chunk| chunk.buffer == Buffer::Output).collect(),
+            least_bytes: if is_contended { uncacheable_chunk_bytes } else { 0 },
+            results,
         })
     }
 
     /// Where the launch's input lies, if lending it is possible and pays.
     #[inline]
     pub fn locate(&self, launch: &Launch, crowded: bool) -> Option<Lendable> {
-        let shortest = match (self.is_contended, crowded) {
-            // Two cores that read the same fresh lines at once take them from each other.
-            (true, _) => UNCACHEABLE_BYTES,
-            (_, true) => SHORTEST_CROWDED_LOAN,
-            _ => SHORTEST_LOAN,
-        };
-        let is_worthwhile = launch.geometry.chunk_bytes >= shortest;
+        let shortest = if crowded { SHORTEST_CROWDED_LOAN } else { SHORTEST_LOAN };
+        let is_worthwhile = launch.geometry.chunk_bytes >= shortest.max(self.least_bytes);
         (is_worthwhile && launch.arithmetic.scale == Scale::None)
             .then(|| self.if_unchanging(launch))?
     }

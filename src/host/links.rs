@@ -9,6 +9,7 @@ use oxccl_plan::Link;
 
 use super::Progress;
 use super::code::Place;
+use super::copy;
 use super::link::{Receiver, Sender, Spares, is_long};
 use super::loans::Borrowed;
 use super::region::Region;
@@ -71,6 +72,8 @@ pub struct Links {
     spares: Numbered<Spares, u32>,
     borrowed: Borrowed,
     region: Region,
+    /// A call's results from this size on are streamed.
+    pub uncacheable_bytes: usize,
     /// Present unless all ranks are in the region.
     remote: Option<Box<Remote>>,
 }
@@ -78,7 +81,16 @@ pub struct Links {
 impl Links {
     pub fn new(region: Region, remote: Option<Remote>) -> Self {
         let (senders, receivers, spares, borrowed) = Default::default();
-        Self { senders, receivers, spares, borrowed, region, remote: remote.map(Box::new) }
+        let uncacheable_bytes = copy::uncacheable_bytes(region.seats());
+        Self {
+            senders,
+            receivers,
+            spares,
+            borrowed,
+            region,
+            uncacheable_bytes,
+            remote: remote.map(Box::new),
+        }
     }
 
     pub fn network(&self) -> Option<&Network> {
@@ -101,7 +113,7 @@ impl Links {
         let Some(seat) = self.region.seat_of(link.peer) else {
             return self.remote_mut().open_sender(link).map(Place::Remote);
         };
-        let spares = self.spares.find_or_open(link.channel, || Ok(self.region.spares()))?;
+        let spares = self.spares.find_or_open(link.channel, || Ok(Spares::default()))?;
         // SAFETY: each end is opened once, and the ends are dropped with the region.
         let open = || Ok((unsafe { self.region.open_sender(seat, link.channel) }?, spares));
         self.senders.find_or_open(link, open).map(Place::Link)
@@ -111,9 +123,13 @@ impl Links {
         let Some(seat) = self.region.seat_of(link.peer) else {
             return self.remote_mut().open_receiver(link).map(Place::Remote);
         };
-        let spares = self.spares.find_or_open(link.channel, || Ok(self.region.spares()))?;
-        // SAFETY: as above.
-        let open = || Ok((unsafe { self.region.open_receiver(seat, link.channel) }?, spares));
+        let spares = self.spares.find_or_open(link.channel, || Ok(Spares::default()))?;
+        let open = || {
+            // SAFETY: as above.
+            let receiver = unsafe { self.region.open_receiver(seat, link.channel) }?;
+            receiver.contribute_to(&mut self.spares[spares]);
+            Ok((receiver, spares))
+        };
         self.receivers.find_or_open(link, open).map(Place::Link)
     }
 
@@ -127,12 +143,13 @@ impl Links {
         &mut self.senders[number].0
     }
 
-    /// Gets a sender that has room ready for a message of `bytes`.
+    /// Gets a sender that has room ready for a message of `bytes`. It `is_sole` if no other link gets
+    /// the same.
     #[inline]
-    pub fn claim(&mut self, sender: u32, bytes: usize) -> &mut Sender {
+    pub fn claim(&mut self, sender: u32, bytes: usize, is_sole: bool) -> &mut Sender {
         let (sender, spares) = &mut self.senders[sender];
         if is_long(bytes) {
-            sender.claim(bytes, &mut self.spares[*spares]);
+            sender.claim(bytes, is_sole, &mut self.spares[*spares]);
         }
         sender
     }
@@ -153,9 +170,9 @@ impl Links {
         self.receivers[receiver].0.message(bytes, &self.borrowed)
     }
 
-    /// Whether that is in a buffer, which the reader may [spoil](super::copy::spoil).
-    pub fn is_buffered(&self, receiver: u32, bytes: usize) -> bool {
-        is_long(bytes) && !self.receivers[receiver].0.is_loan(bytes)
+    /// See [`Receiver::is_worth_spoiling`].
+    pub fn is_worth_spoiling(&self, receiver: u32, bytes: usize) -> bool {
+        self.receivers[receiver].0.is_worth_spoiling(bytes)
     }
 
     /// For a message that has been read. A lender whose call fails goes back to its program, which
@@ -170,9 +187,9 @@ impl Links {
     }
 
     #[inline(always)]
-    pub fn release(&mut self, receiver: u32, bytes: usize) {
+    pub fn release(&mut self, receiver: u32, bytes: usize, is_spoiled: bool) {
         let (receiver, spares) = &mut self.receivers[receiver];
-        receiver.release(bytes, &mut self.spares[*spares], &mut self.borrowed);
+        receiver.release(bytes, is_spoiled, &mut self.spares[*spares], &mut self.borrowed);
     }
 
     /// See [`Remote::drive`].

@@ -2,8 +2,7 @@
 //!
 //! It is one sparse, nameless file: a header, then for each channel a *plane* with a link for every
 //! ordered pair of ranks. Places are fixed, so either end of a link can start using it without
-//! asking the other, and only pages that carry data take memory. The link from a rank to
-//! itself provides its spare buffers.
+//! asking the other, and only pages that carry data take memory.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
@@ -13,7 +12,7 @@ use oxccl_plan::MAX_CHANNELS;
 use rustix::mm::ProtFlags;
 
 use super::alarm::Alarm;
-use super::link::{Berth, Layout, Plane, Receiver, Sender, Spares};
+use super::link::{Berth, Layout, Plane, Receiver, Sender};
 use super::mapping::{MAP_ALIGNMENT, Mapping};
 use super::wait::Doorbell;
 use crate::control::Peers;
@@ -115,9 +114,8 @@ impl Region {
         Ok(unsafe { Receiver::new(berth, self.ranks[peer]) })
     }
 
-    /// What this rank starts with, in any one plane.
-    pub fn spares(&self) -> Spares {
-        Spares::new(self.link(self.seat, self.seat))
+    pub fn seats(&self) -> usize {
+        self.ranks.len()
     }
 
     fn link(&self, from: usize, to: usize) -> u32 {
@@ -130,14 +128,8 @@ impl Region {
         let plane = (channel + 1) % (TRANSFER_CHANNEL + 1);
         let offset = self.header.bytes() + plane as usize * self.plane_bytes;
         if !self.is_sparse {
-            // Every buffer that this end can be handed starts in a link, or among spares.
-            for link in [link, self.link(self.seat, self.seat)] {
-                back(
-                    &self.file,
-                    offset + link as usize * self.layout.bytes(),
-                    self.layout.bytes(),
-                )?;
-            }
+            // Every buffer starts in some link, whose ends have both been here.
+            back(&self.file, offset + link as usize * self.layout.bytes(), self.layout.bytes())?;
         }
         let mapping = match &mut self.planes[channel as usize] {
             Some(mapping) => mapping,

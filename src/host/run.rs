@@ -48,7 +48,7 @@ impl<'a> Run<'a> {
     ) -> Self {
         // In place, the lines that a result overwrites have just been read into the cache.
         let is_cached = code.reads_output || (launch.input == launch.output && code.reads_input);
-        let result_bytes = if is_cached { 0 } else { launch.geometry.segment_stride };
+        let is_uncacheable = launch.geometry.chunk_bytes >= code.uncacheable_chunk_bytes;
         Self {
             code,
             launch,
@@ -56,7 +56,7 @@ impl<'a> Run<'a> {
             // SAFETY: a scalar's address is one of the launch's.
             folder: unsafe { Folder::new(launch.arithmetic) },
             passes: launch.geometry.passes(),
-            output_store: Store::for_result(result_bytes),
+            output_store: Store::streaming_if(is_uncacheable && !is_cached),
             lendable,
         }
     }
@@ -235,7 +235,8 @@ impl<'a> Run<'a> {
     ) -> Result<()> {
         let bytes = self.launch.geometry.pass_bytes(pass);
         let message_bytes = bytes * count as usize;
-        links_in(to).for_each(|sender| _ = links.claim(sender, message_bytes));
+        let is_sole = links_in(to).count() == 1;
+        links_in(to).for_each(|sender| _ = links.claim(sender, message_bytes, is_sole));
         for at in 0..count {
             let into_message = at as usize * bytes;
             let mut sources = ArrayVec::<_, MAX_OPERANDS>::new();
@@ -306,7 +307,10 @@ impl<'a> Run<'a> {
         for sender in links_in(to) {
             links.sender_mut(sender).publish(message_bytes, self.launch.fingerprint);
         }
-        links_in(from).for_each(|receiver| links.release(receiver, message_bytes));
+        for receiver in links_in(from) {
+            let is_spoiled = self.code.hoards && links.is_worth_spoiling(receiver, message_bytes);
+            links.release(receiver, message_bytes, is_spoiled);
+        }
         Ok(())
     }
 
@@ -325,7 +329,7 @@ impl<'a> Run<'a> {
     ) {
         let mut buffers = from.iter().zip(sources).filter_map(|(place, source)| {
             let Place::Link(receiver) = *place else { return None };
-            links.is_buffered(receiver, message_bytes).then_some(source.start.cast_mut())
+            links.is_worth_spoiling(receiver, message_bytes).then_some(source.start.cast_mut())
         });
         // SAFETY: a buffer is ours until it is released, and the caller vouches for the rest.
         unsafe {

@@ -109,7 +109,7 @@ impl Straight {
                         if !links.sender_mut(sender).has_room() {
                             watch.until(links, |links| Ok(links.sender_mut(sender).has_room()))?;
                         }
-                        let sender = links.claim(sender, bytes);
+                        let sender = links.claim(sender, bytes, false);
                         copy(sender.store(), sender.slot(bytes), from.address(launch), bytes);
                         finish(bytes);
                         sender.publish(bytes, launch.fingerprint);
@@ -127,7 +127,7 @@ impl Straight {
                             links.message(receiver, bytes),
                             bytes,
                         );
-                        links.release(receiver, bytes);
+                        links.release(receiver, bytes, false);
                     }
                     Move::Combine { ref terms, to } => reduce(terms, to, launch, links, watch)?,
                     Move::Reduce { ref terms, to } => reduce(terms, to, launch, links, watch)?,
@@ -173,7 +173,7 @@ unsafe fn reduce(
     };
     for term in terms {
         if let Term::Message(receiver) = *term {
-            links.release(receiver, bytes);
+            links.release(receiver, bytes, false);
         }
     }
     Ok(())

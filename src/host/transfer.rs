@@ -89,7 +89,7 @@ impl Queue {
                 let lend =
                     |from| links.sender_mut(sender).lend(&from, local.addr(), bytes, fingerprint);
                 if !lendable.is_some_and(lend) {
-                    let sender = links.claim(sender, bytes);
+                    let sender = links.claim(sender, bytes, true);
                     // SAFETY: the slot is free, and the local range is within the transfer.
                     unsafe {
                         match walk {
@@ -105,13 +105,14 @@ impl Queue {
                 if !links.has_message(receiver, fingerprint)? {
                     return Ok(false);
                 }
-                let (message, store) =
-                    (links.message(receiver, bytes), Store::for_result(transfer.bytes));
+                let message = links.message(receiver, bytes);
+                let store = Store::streaming_if(transfer.bytes >= links.uncacheable_bytes);
+                let spoils = hoards && walk.is_none() && links.is_worth_spoiling(receiver, bytes);
                 // SAFETY: the message has arrived, and the local range is within the transfer.
                 unsafe {
                     match walk {
                         Some(walk) => copy_along(walk, Walk::flat(message), bytes),
-                        None if hoards && links.is_buffered(receiver, bytes) => {
+                        None if spoils => {
                             copy_and_spoil(store, local, message.cast_mut(), bytes);
                         }
                         None => copy(store, local, message, bytes),
@@ -119,7 +120,7 @@ impl Queue {
                 }
                 finish(bytes);
                 links.check_intact(receiver, bytes)?;
-                links.release(receiver, bytes);
+                links.release(receiver, bytes, spoils);
             }
             (Direction::Send, Place::Remote(sender)) => {
                 let remote = links.remote_mut();

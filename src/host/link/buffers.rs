@@ -3,12 +3,16 @@
 //! A store to a line that another core read last is several times slower than one to a line that
 //! this core has just read. So a rank keeps the buffer of a message that it receives, gives the
 //! sender a spare one in exchange, and writes its own next message, to whichever peer, in the kept
-//! one. Every link and every rank always has [`SLOTS`] buffers, so no exchange can make one wait.
+//! one. A link always has [`SLOTS`] buffers, so no exchange can make it wait.
 
+use std::collections::VecDeque;
 use std::ptr::NonNull;
 
 use super::ring::{Ring, SLOTS};
 
+/// For its reader. A two-shot all-reduce takes two messages from each peer before it has used any.
+const SPARES_PER_LINK: u32 = 2;
+const BUFFERS_PER_LINK: u32 = SLOTS + SPARES_PER_LINK;
 const PAGE_BYTES: usize = 4096;
 const _: () = assert!(size_of::<Ring>() <= PAGE_BYTES);
 
@@ -17,8 +21,10 @@ const USUAL_BUFFER_BYTES: usize = 1 << 20;
 /// The links of a host grow with the square of its ranks, so above this many they are smaller.
 const FEW_RANKS: u32 = 16;
 const MANY_RANKS_BUFFER_BYTES: usize = 256 << 10;
-/// A message over a network costs system calls or a round trip, so it should be longer.
-const NETWORK_BUFFER_BYTES: usize = 2 << 20;
+/// A message over a network costs system calls or a round trip, so it should be longer; the more so
+/// if no message of that length has to stay in a cache.
+const MIXED_BUFFER_BYTES: usize = 2 << 20;
+const NETWORK_BUFFER_BYTES: usize = 4 << 20;
 const LINE_PAIR_BYTES: usize = 128;
 
 /// The sizes of every link of a communicator: a page for its ring, and then its first buffers.
@@ -28,11 +34,13 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn new(buffer_bytes: Option<usize>, ranks: u32, uses_network: bool) -> Self {
-        let usual = match ranks {
-            _ if uses_network => NETWORK_BUFFER_BYTES,
-            ..=FEW_RANKS => USUAL_BUFFER_BYTES,
-            _ => MANY_RANKS_BUFFER_BYTES,
+    /// The `ranks` fall into so many `regions` of shared memory.
+    pub fn new(buffer_bytes: Option<usize>, ranks: u32, regions: u32) -> Self {
+        let usual = match (regions, ranks) {
+            (1, ..=FEW_RANKS) => USUAL_BUFFER_BYTES,
+            (1, _) => MANY_RANKS_BUFFER_BYTES,
+            _ if regions < ranks => MIXED_BUFFER_BYTES,
+            _ => NETWORK_BUFFER_BYTES,
         };
         let slot_bytes = buffer_bytes.unwrap_or(usual) / SLOTS as usize;
         Self { message_bytes: slot_bytes - slot_bytes % LINE_PAIR_BYTES }
@@ -45,7 +53,7 @@ impl Layout {
 
     #[inline]
     pub fn bytes(self) -> usize {
-        (PAGE_BYTES + self.buffered_bytes()).next_multiple_of(PAGE_BYTES)
+        (PAGE_BYTES + BUFFERS_PER_LINK as usize * self.message_bytes).next_multiple_of(PAGE_BYTES)
     }
 }
 
@@ -78,51 +86,55 @@ impl Plane {
     #[inline]
     pub(super) fn buffer(&self, number: u32, bytes: usize) -> *mut u8 {
         assert!(bytes <= self.layout.message_bytes);
-        let within = PAGE_BYTES + (number % SLOTS) as usize * self.layout.message_bytes;
-        self.ring(number / SLOTS).as_ptr().cast::<u8>().wrapping_add(within)
+        let within = PAGE_BYTES + (number % BUFFERS_PER_LINK) as usize * self.layout.message_bytes;
+        self.ring(number / BUFFERS_PER_LINK).as_ptr().cast::<u8>().wrapping_add(within)
     }
 }
 
-/// The buffers that a link starts with.
-pub(super) fn first_buffers(link: u32) -> [u32; SLOTS as usize] {
-    std::array::from_fn(|slot| link * SLOTS + slot as u32)
-}
-
-/// A buffer, and how much of it this rank was the last to touch.
+/// A buffer, and how much of it is quick for this rank to write.
 #[derive(Clone, Copy)]
 pub(super) struct Held {
     pub number: u32,
     pub warm_bytes: usize,
 }
 
-/// The buffers of one plane that a rank holds outside any link: a stack whose bottom drops out.
-pub struct Spares {
-    held: [Held; SLOTS as usize],
-    top: usize,
+impl Held {
+    pub fn cold(number: u32) -> Self {
+        Self { number, warm_bytes: 0 }
+    }
+
+    /// Those that a link's sender starts with.
+    pub fn first(link: u32) -> [Self; SLOTS as usize] {
+        std::array::from_fn(|slot| Self::cold(link * BUFFERS_PER_LINK + slot as u32))
+    }
 }
 
+/// The buffers of one plane that a rank holds outside any link, the warmest last.
+#[derive(Default)]
+pub struct Spares(VecDeque<Held>);
+
 impl Spares {
-    /// Takes the buffers of `link`, which nothing else may use.
-    pub fn new(link: u32) -> Self {
-        Self { held: first_buffers(link).map(|number| Held { number, warm_bytes: 0 }), top: 0 }
+    /// Takes those that come with a link, once, as its reader.
+    pub(super) fn adopt(&mut self, link: u32) {
+        for spare in SLOTS..BUFFERS_PER_LINK {
+            self.0.push_front(Held::cold(link * BUFFERS_PER_LINK + spare));
+        }
     }
 
     /// Keeps a buffer that has just been read, and gives the coldest in exchange.
     #[inline]
     pub(super) fn keep(&mut self, read: Held) -> u32 {
-        self.top = (self.top + 1) % self.held.len();
-        std::mem::replace(&mut self.held[self.top], read).number
+        let coldest = self.0.pop_front().expect("a reader has spares");
+        self.0.push_back(read);
+        coldest.number
     }
 
-    /// The best buffer to write: the last one kept, in exchange for `cold`, or else `cold` itself.
+    /// Exchanges a sender's buffer for the last one kept, if that is still unused.
     #[inline]
-    pub(super) fn warmest(&mut self, cold: u32) -> Held {
-        let mut best = Held { number: cold, warm_bytes: 0 };
-        let top = self.top % self.held.len();
-        if self.held[top].warm_bytes > 0 {
-            std::mem::swap(&mut self.held[top], &mut best);
-            self.top = (top + self.held.len() - 1) % self.held.len();
+    pub(super) fn warm_up(&mut self, own: &mut Held) {
+        if let Some(&warmest) = self.0.back().filter(|last| last.warm_bytes > 0) {
+            self.0.pop_back();
+            self.0.push_front(Held::cold(std::mem::replace(own, warmest).number));
         }
-        best
     }
 }

@@ -9,7 +9,7 @@ mod ring;
 
 use std::ptr::NonNull;
 
-use self::buffers::{Held, first_buffers};
+use self::buffers::Held;
 pub use self::buffers::{Layout, Plane, Spares};
 use self::ring::{BODY_BYTES, Body, Reader, SLOTS, Writer};
 use super::copy::{self, Store, Tuner};
@@ -18,6 +18,8 @@ use super::wait::Doorbell;
 
 /// In place of a buffer's number.
 const NO_BUFFER: u32 = u32::MAX;
+/// A reply: the sender has its buffer back, [spoiled](copy::spoil).
+const SPOILED: u32 = NO_BUFFER - 1;
 
 /// What the ring holds for a message that is too long for it.
 #[derive(Clone, Copy)]
@@ -26,7 +28,10 @@ struct Parcel {
     /// [`NO_BUFFER`] for a loan.
     buffer: u32,
     /// Whether a message in a buffer could have been a loan, had the reader taken the offer.
-    is_offered: u32,
+    is_offered: bool,
+    /// Whether the sender wrote it for this reader alone. One that writes for many streams instead,
+    /// and gains nothing from spoiling.
+    is_sole: bool,
     /// Where a loan lies in the sender's heap.
     offset: usize,
     offer: Offer,
@@ -65,9 +70,10 @@ pub struct Sender {
     writer: Writer,
     berth: Berth,
     /// By slot. One whose message is out holds a buffer that is no longer ours.
-    buffers: [u32; SLOTS as usize],
-    /// Whether this rank was the last to touch the memory claimed.
+    buffers: [Held; SLOTS as usize],
+    /// Of the message claimed.
     is_warm: bool,
+    is_sole: bool,
     offer: Option<Offer>,
     /// How much of this process's heap the reader has mapped, as last seen.
     reach: Reach,
@@ -84,8 +90,9 @@ impl Sender {
             // SAFETY: the caller vouches for the ring.
             writer: unsafe { Writer::new(berth.plane.ring(berth.link)) },
             berth,
-            buffers: first_buffers(berth.link),
+            buffers: Held::first(berth.link),
             is_warm: false,
+            is_sole: false,
             offer: None,
             reach: Reach::default(),
             last_loan: None,
@@ -101,9 +108,9 @@ impl Sender {
     /// Gives the count of messages that are still unconsumed.
     #[inline(never)]
     fn catch_up(&mut self) -> u32 {
-        self.writer.catch_up(|slot, replacement| {
-            if replacement != NO_BUFFER {
-                self.buffers[slot] = replacement;
+        self.writer.catch_up(|slot, reply| {
+            if !matches!(reply, NO_BUFFER | SPOILED) {
+                self.buffers[slot] = Held::cold(reply);
             }
         });
         self.writer.unconsumed()
@@ -111,19 +118,21 @@ impl Sender {
 
     /// Picks the memory for the next message, which is long. There must be room.
     #[inline]
-    pub fn claim(&mut self, bytes: usize, spares: &mut Spares) {
+    pub fn claim(&mut self, bytes: usize, is_sole: bool, spares: &mut Spares) {
         assert!(self.writer.unconsumed() < SLOTS);
         let buffer = &mut self.buffers[self.writer.slot()];
-        let Held { number, warm_bytes } = spares.warmest(*buffer);
+        spares.warm_up(buffer);
         // A few cold lines at the end matter less than a change of method.
-        (*buffer, self.is_warm) = (number, bytes <= warm_bytes + warm_bytes / 4);
+        self.is_warm = bytes <= buffer.warm_bytes + buffer.warm_bytes / 4;
+        // It comes back only if it is spoiled.
+        (buffer.warm_bytes, self.is_sole) = (bytes, is_sole);
     }
 
     /// Where to write the next message, once there is room and, if it is long, a claim.
     #[inline]
     pub fn slot(&self, bytes: usize) -> *mut u8 {
         match is_long(bytes) {
-            true => self.berth.plane.buffer(self.buffers[self.writer.slot()], bytes),
+            true => self.berth.plane.buffer(self.buffers[self.writer.slot()].number, bytes),
             false => self.writer.body().cast(),
         }
     }
@@ -138,9 +147,9 @@ impl Sender {
     #[inline(always)]
     pub fn publish(&mut self, bytes: usize, fingerprint: u32) {
         if is_long(bytes) {
-            let (buffer, offer) = (self.buffers[self.writer.slot()], self.offer.take());
-            let (is_offered, offer) = (offer.is_some().into(), offer.unwrap_or_default());
-            self.describe(Parcel { buffer, is_offered, offset: 0, offer });
+            let (buffer, offer) = (self.buffers[self.writer.slot()].number, self.offer.take());
+            let (is_offered, offer) = (offer.is_some(), offer.unwrap_or_default());
+            self.describe(Parcel { buffer, is_offered, is_sole: self.is_sole, offset: 0, offer });
         }
         self.hand_over(fingerprint);
     }
@@ -167,7 +176,13 @@ impl Sender {
                 return false;
             }
         }
-        self.describe(Parcel { buffer: NO_BUFFER, is_offered: 0, offset, offer });
+        self.describe(Parcel {
+            buffer: NO_BUFFER,
+            is_offered: false,
+            is_sole: false,
+            offset,
+            offer,
+        });
         self.hand_over(fingerprint);
         self.last_loan = Some(self.writer.sent());
         true
@@ -211,6 +226,11 @@ impl Receiver {
         Self { reader: unsafe { Reader::new(berth.plane.ring(berth.link)) }, berth, peer }
     }
 
+    /// Once, before any message is released.
+    pub fn contribute_to(&self, spares: &mut Spares) {
+        spares.adopt(self.berth.link);
+    }
+
     /// The fingerprint of the next message, if that has arrived.
     #[inline]
     pub fn poll(&self) -> Option<u32> {
@@ -228,6 +248,11 @@ impl Receiver {
         is_long(bytes) && self.parcel().buffer == NO_BUFFER
     }
 
+    /// Whether a reader that has no use for the buffer should [spoil](copy::spoil) it.
+    pub fn is_worth_spoiling(&self, bytes: usize) -> bool {
+        copy::spoiling_pays(bytes) && is_long(bytes) && self.parcel().is_sole
+    }
+
     #[inline(always)]
     pub fn message(&self, bytes: usize, borrowed: &Borrowed) -> *const u8 {
         if !is_long(bytes) {
@@ -242,16 +267,26 @@ impl Receiver {
     }
 
     #[inline(always)]
-    pub fn release(&mut self, bytes: usize, spares: &mut Spares, borrowed: &mut Borrowed) {
-        let mut replacement = NO_BUFFER;
+    pub fn release(
+        &mut self,
+        bytes: usize,
+        is_spoiled: bool,
+        spares: &mut Spares,
+        borrowed: &mut Borrowed,
+    ) {
+        let mut reply = NO_BUFFER;
         if is_long(bytes) && !self.is_loan(bytes) {
             let Parcel { buffer, is_offered, offer, .. } = self.parcel();
-            if *is_offered != 0 {
+            if *is_offered {
                 self.reader.post_notice(borrowed.consider(self.peer, offer).word());
             }
-            replacement = spares.keep(Held { number: *buffer, warm_bytes: bytes });
+            reply = if is_spoiled {
+                SPOILED
+            } else {
+                spares.keep(Held { number: *buffer, warm_bytes: bytes })
+            };
         }
-        self.reader.release(replacement);
+        self.reader.release(reply);
         self.berth.wake_other_end();
     }
 }
@@ -267,7 +302,7 @@ mod tests {
     #[test]
     fn buffers_change_hands_and_no_message_is_overwritten() {
         const RANKS: u32 = 3;
-        let layout = Layout::new(Some(8192), RANKS, false);
+        let layout = Layout::new(Some(8192), RANKS, 1);
         let mut memory = Pages::new((RANKS * RANKS) as usize * layout.bytes()).unwrap();
         let (bell, mut borrowed) = (Doorbell::default(), Borrowed::default());
         // SAFETY: the pages are zeroed links that, like the doorbell, outlive their ends.
@@ -278,7 +313,10 @@ mod tests {
                 .map(|berth| (Sender::new(berth), Receiver::new(berth, 0), VecDeque::new()))
                 .collect()
         };
-        let mut spares: Vec<_> = (0..RANKS).map(|rank| Spares::new(rank * RANKS + rank)).collect();
+        let mut spares = [(); RANKS as usize].map(|()| Spares::default());
+        for (_, receiver, _) in &links {
+            receiver.contribute_to(&mut spares[(receiver.berth.link / RANKS) as usize]);
+        }
 
         let (mut random, mut warm_writes) = (1u32, 0);
         for mark in 0..20_000 {
@@ -290,7 +328,7 @@ mod tests {
             if action < 128 && sender.has_room() {
                 let bytes = [1, BODY_BYTES, BODY_BYTES + 1, layout.message_bytes][length / 64];
                 if is_long(bytes) {
-                    sender.claim(bytes, &mut spares[from as usize]);
+                    sender.claim(bytes, true, &mut spares[from as usize]);
                     warm_writes += usize::from(sender.is_warm);
                 }
                 // SAFETY: there is room for a message of `bytes`.
@@ -303,7 +341,7 @@ mod tests {
                 // SAFETY: a message of `bytes` has arrived.
                 let message = unsafe { std::slice::from_raw_parts(message, bytes) };
                 assert_eq!(message, vec![mark as u8; bytes]);
-                receiver.release(bytes, &mut spares[to as usize], &mut borrowed);
+                receiver.release(bytes, action % 4 == 0, &mut spares[to as usize], &mut borrowed);
             } else {
                 assert_eq!(receiver.poll(), None);
             }

@@ -51,13 +51,7 @@ pub fn run(args: &Explain) -> Outcome {
     let cluster = Cluster::regular(args.hosts, args.ranks / args.hosts);
     let target = match cuda::Device::find(settings.device, None)? {
         Some(device) => cuda::preview(device, &cluster, &settings)?,
-        None => Target::Host {
-            capacity: host::capacity_for(
-                settings.buffer_bytes,
-                args.ranks,
-                args.hosts > 1 || settings.shared_memory_disabled,
-            ),
-        },
+        None => Target::Host { capacity: host::capacity_for(&settings, args.ranks, args.hosts) },
     };
     let site = comm::Site::preview(&settings, target, cluster)?;
     let selector = site.selector(&settings, &loaded);
