@@ -25,6 +25,8 @@ pub struct Instruction {
     pub count: u32,
     pub waits: Box<[Wait]>,
     pub is_remote: bool,
+    /// An input chunk whose next slice is worth fetching while this one streams its result.
+    pub ahead: Option<Chunk>,
 }
 
 impl Instruction {
@@ -33,7 +35,7 @@ impl Instruction {
         let destinations = places(&step.destinations, |link| links.open_sender(link))?;
         let is_remote = remotes_in(&sources).chain(remotes_in(&destinations)).next().is_some();
         let (count, waits) = (step.count, step.waits[..].into());
-        Ok(Self { sources, destinations, count, waits, is_remote })
+        Ok(Self { sources, destinations, count, waits, is_remote, ahead: None })
     }
 
     /// One that both sends and keeps a chunk becomes two, so that peers do not wait for the keeping.
@@ -89,7 +91,9 @@ impl Code {
                 block.steps.iter().map(|step| Ok(Instruction::compile(step, links)?.split()));
             steps.collect::<Result<Vec<_>>>()
         };
-        let blocks = join(program.blocks.iter().map(&mut compile_block).collect::<Result<_>>()?);
+        let mut blocks =
+            join(program.blocks.iter().map(&mut compile_block).collect::<Result<_>>()?);
+        look_ahead(&mut blocks);
         let reads = |buffer| {
             program.steps().any(|(_, step)| step.reads().any(|chunk| chunk.buffer == buffer))
         };
@@ -119,6 +123,18 @@ impl Code {
             reads_input: reads(Buffer::Input),
             reads_output: reads(Buffer::Output),
         })
+    }
+}
+
+/// Pairs the steps that turn messages into results with the input chunks that are sent.
+fn look_ahead(blocks: &mut [Vec<Instruction>]) {
+    let sent: Vec<_> = blocks.iter().flatten().filter_map(Instruction::sent_input).collect();
+    let stores_message = |step: &&mut Instruction| {
+        matches!(*step.destinations, [Place::Local(Chunk { buffer: Buffer::Output, .. })])
+            && links_in(&step.sources).next().is_some()
+    };
+    for (step, chunk) in blocks.iter_mut().flatten().filter(stores_message).zip(sent) {
+        step.ahead = Some(chunk);
     }
 }
 

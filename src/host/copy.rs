@@ -3,9 +3,9 @@
 use std::cell::Cell;
 use std::time::Instant;
 
-const LINE_BYTES: usize = 64;
+pub const LINE_BYTES: usize = 64;
 /// Below this, streaming stores cost more to finish than they save.
-const STREAM_FROM_BYTES: usize = 2048;
+pub const STREAM_FROM_BYTES: usize = 2048;
 /// Copies from one probe to the next, once two probes have agreed.
 const PROBE_PERIOD: u32 = 256;
 /// Copies before the first probe, which would otherwise time page faults.
@@ -15,8 +15,9 @@ const WARM_UP: u32 = 16;
 pub enum Store<'a> {
     /// To memory that this core will use again.
     Cached,
-    /// Past the caches, to a result too large for them.
-    Streaming,
+    /// Past the caches, to a result too large for them. Memory is otherwise idle for reads meanwhile,
+    /// so as many bytes from `ahead` on are fetched, which may be any address.
+    Streaming { ahead: Option<usize> },
     /// To a link, in whichever way has proved faster for it.
     Link(&'a Tuner),
 }
@@ -24,7 +25,7 @@ pub enum Store<'a> {
 impl Store<'_> {
     #[inline]
     pub fn streaming_if(is_uncacheable: bool) -> Self {
-        if is_uncacheable { Self::Streaming } else { Self::Cached }
+        if is_uncacheable { Self::Streaming { ahead: None } } else { Self::Cached }
     }
 }
 
@@ -68,12 +69,11 @@ impl Tuner {
         unsafe {
             if let Some(left) = self.until_probe.get().checked_sub(1) {
                 self.until_probe.set(left);
-                let store = if self.streams.get() { Store::Streaming } else { Store::Cached };
-                return copy(store, to, from, bytes);
+                return copy(Store::streaming_if(self.streams.get()), to, from, bytes);
             }
             let half = bytes / 2;
             let cached = timed(|| to.copy_from_nonoverlapping(from, half));
-            let streamed = timed(|| stream(to.add(half), from.add(half), bytes - half));
+            let streamed = timed(|| stream(to.add(half), from.add(half), bytes - half, None));
             // The margin is for the reader, who has to fetch streamed lines from memory.
             self.record(cached > streamed + streamed / 2);
         }
@@ -99,7 +99,9 @@ pub unsafe fn copy(store: Store<'_>, to: *mut u8, from: *const u8, bytes: usize)
     // SAFETY: the caller vouches for the ranges, which are now known to be apart.
     unsafe {
         match store {
-            Store::Streaming if bytes >= STREAM_FROM_BYTES => stream(to, from, bytes),
+            Store::Streaming { ahead } if bytes >= STREAM_FROM_BYTES => {
+                stream(to, from, bytes, ahead)
+            }
             Store::Link(tuner) if bytes >= STREAM_FROM_BYTES => tuner.copy(to, from, bytes),
             _ => to.copy_from_nonoverlapping(from, bytes),
         }
@@ -128,7 +130,7 @@ pub unsafe fn spoil(buffer: *mut u8, bytes: usize) {
 /// # Safety
 /// As for both, with ranges that are apart.
 pub unsafe fn copy_and_spoil(store: Store<'_>, to: *mut u8, from: *mut u8, bytes: usize) {
-    let streams = matches!(store, Store::Streaming) && bytes >= STREAM_FROM_BYTES;
+    let streams = matches!(store, Store::Streaming { .. }) && bytes >= STREAM_FROM_BYTES;
     // SAFETY: the caller vouches for the ranges, and each line is read before it is spoiled.
     unsafe {
         by_lines(to, from, bytes, |at| {
@@ -146,9 +148,14 @@ pub unsafe fn copy_and_spoil(store: Store<'_>, to: *mut u8, from: *mut u8, bytes
 /// # Safety
 /// As for that, with ranges that are apart.
 #[inline]
-pub unsafe fn stream(to: *mut u8, from: *const u8, bytes: usize) {
+pub unsafe fn stream(to: *mut u8, from: *const u8, bytes: usize, ahead: Option<usize>) {
     // SAFETY: the caller vouches for the ranges.
-    unsafe { by_lines(to, from, bytes, |at| arch::stream_line(to.add(at), from.add(at))) }
+    unsafe {
+        by_lines(to, from, bytes, |at| {
+            ahead.inspect(|ahead| arch::prefetch(ahead + at));
+            arch::stream_line(to.add(at), from.add(at));
+        });
+    }
 }
 
 /// Leaves each whole line of the destination to `line`, which gets its offset, and copies the rest.
@@ -219,6 +226,15 @@ mod arch {
         unsafe { _mm_mfence() }
     }
 
+    /// Into the second-level cache.
+    #[inline(always)]
+    pub fn prefetch(address: usize) {
+        // SAFETY: a prefetch never faults.
+        unsafe {
+            asm!("prefetcht1 [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+        }
+    }
+
     #[inline]
     pub fn prefetch_for_write(line: *const u8) {
         // SAFETY: a prefetch never faults, and does nothing on processors that lack it.
@@ -246,6 +262,8 @@ mod arch {
 
     pub fn drain_stores() {}
 
+    pub fn prefetch(_address: usize) {}
+
     pub fn prefetch_for_write(_line: *const u8) {}
 }
 
@@ -257,7 +275,7 @@ mod tests {
     fn every_kind_of_copy_moves_exactly_its_range() {
         let from: Vec<u8> = (0..5000).map(|at| (at % 251) as u8).collect();
         let probing = Tuner::default();
-        for store in [Store::Cached, Store::Streaming, Store::Link(&probing)] {
+        for store in [Store::Cached, Store::Streaming { ahead: Some(8) }, Store::Link(&probing)] {
             for (offset, bytes) in (0..70).flat_map(|at| [1, 2048, 4099].map(|bytes| (at, bytes))) {
                 let mut to = vec![255; 5000];
                 let mut expected = to.clone();
@@ -267,6 +285,15 @@ mod tests {
                 unsafe { copy(store, to[offset..].as_mut_ptr(), from[3..].as_ptr(), bytes) };
                 finish(bytes);
                 assert_eq!(to, expected, "{bytes} bytes at {offset}");
+
+                let (mut to, mut spent) = (vec![255; 5000], from.clone());
+                // SAFETY: as above.
+                unsafe {
+                    copy_and_spoil(store, to[offset..].as_mut_ptr(), spent[3..].as_mut_ptr(), bytes)
+                };
+                finish(bytes);
+                assert_eq!(to, expected, "{bytes} bytes at {offset}, spoiling");
+                assert!(spent[..3] == from[..3] && spent[3 + bytes..] == from[3 + bytes..]);
             }
         }
     }

@@ -2,12 +2,14 @@
 
 use std::mem::MaybeUninit;
 
-use super::copy::{Store, copy, finish};
+use super::copy::{LINE_BYTES, STREAM_FROM_BYTES, Store, copy, finish, stream};
 use super::reduce::{self, Combine, Rescale};
 use crate::arithmetic::{Arithmetic, DataType, Operator, Scale, Wide};
 
 /// Partial results are kept in pieces of this size, which stay in the first-level cache.
 const PIECE_BYTES: usize = 4096;
+/// So short that the loads of one piece overlap the streaming stores of the last.
+const STREAMED_PIECE_BYTES: usize = 256;
 
 #[repr(align(64))]
 struct Piece(MaybeUninit<[u8; PIECE_BYTES]>);
@@ -98,8 +100,21 @@ impl Folder {
         // The last operation writes straight to a destination if it can. Earlier ones may not,
         // because that destination may be a source that is still to be read.
         let direct = destinations.iter().find(|to| matches!(to.store, Store::Cached));
-        for at in (0..bytes).step_by(PIECE_BYTES) {
-            let bytes = PIECE_BYTES.min(bytes - at);
+        let streamed = match *destinations {
+            [Destination { start, store: Store::Streaming { ahead }, .. }]
+                if bytes >= STREAM_FROM_BYTES =>
+            {
+                Some((start, ahead))
+            }
+            _ => None,
+        };
+        let mut at = 0;
+        while at < bytes {
+            // Streamed pieces end with a line of the destination.
+            let piece = streamed.map_or(PIECE_BYTES, |(to, _)| {
+                STREAMED_PIECE_BYTES - (to.addr() + at) % LINE_BYTES
+            });
+            let bytes = piece.min(bytes - at);
             // SAFETY: `at + bytes` is within every operand, and `bytes` within a piece.
             unsafe {
                 let read = |source: &Source, spare: *mut u8| match self.scale {
@@ -116,8 +131,16 @@ impl Folder {
                     (self.combine)(result, value, read(source, scaled), bytes);
                     value = result;
                 }
-                destinations.iter().for_each(|to| copy(to.store, to.start.add(at), value, bytes));
+                match streamed {
+                    Some((to, ahead)) => {
+                        stream(to.add(at), value, bytes, ahead.map(|start| start + at))
+                    }
+                    None => destinations
+                        .iter()
+                        .for_each(|to| copy(to.store, to.start.add(at), value, bytes)),
+                }
             }
+            at += bytes;
         }
     }
 

@@ -111,6 +111,9 @@ impl<'a> Run<'a> {
             _ if instruction.is_remote => self.attempt_remote(instruction, pass, links),
             (0, ..) => Ok(true),
             (1, ..) if self.lendable.is_some() => self.attempt_lending(instruction, pass, links),
+            _ if matches!(self.output_store, Store::Streaming { .. }) => {
+                self.attempt_streaming(instruction, pass, links)
+            }
             (1, 1, 1) => self.attempt(&sources[..1], &destinations[..1], 1, pass, links),
             (2, 1, 1) => self.attempt(&sources[..2], &destinations[..1], 1, pass, links),
             _ => self.attempt(sources, destinations, *count, pass, links),
@@ -132,6 +135,26 @@ impl<'a> Run<'a> {
             self.execute(from, to, count, pass, links)?;
         }
         Ok(is_ready)
+    }
+
+    /// The same, for results that do not fit the caches.
+    #[inline(never)]
+    fn attempt_streaming(
+        &self,
+        step: &Instruction,
+        pass: usize,
+        links: &mut Links,
+    ) -> Result<bool> {
+        let ahead = step.ahead.filter(|_| self.lendable.is_none() && pass + 1 < self.passes);
+        let output_store =
+            Store::Streaming { ahead: ahead.map(|chunk| self.address(chunk, pass + 1).addr()) };
+        Self { output_store, ..*self }.attempt(
+            &step.sources,
+            &step.destinations,
+            step.count,
+            pass,
+            links,
+        )
     }
 
     /// The same, but a chunk of the input is lent to those peers that can reach it.

@@ -82,7 +82,7 @@ impl Selector {
             .or(usual)
     }
 
-    fn follows_thresholds(&self) -> bool {
+    pub(super) fn follows_thresholds(&self) -> bool {
         self.cluster.is_flat() && self.fabric.local != Medium::Loopback
     }
 

@@ -26,6 +26,9 @@ use crate::{Capacity, Collective, Footprint, Geometry, Protocol, Shape, Shortage
 
 /// Chunks shorter than this are left unaligned: a second launch would cost more than it saves.
 const ALIGN_FROM_BYTES: usize = 1024;
+/// The messages that a rooted call in shared memory is cut into, unless they would be too short.
+const PIPELINE_DEPTH: usize = 8;
+const SHORTEST_PIPELINED_BYTES: usize = 16 << 10;
 /// The width of a GPU thread's access.
 const GPU_ALIGNMENT: usize = 16;
 
@@ -388,8 +391,13 @@ impl Selector {
             chunk_bytes -= chunk_bytes % GPU_ALIGNMENT;
         }
         // No longer than a chunk needs, so that a small call's scratch stays in few cache lines.
-        let slice_bytes =
+        let mut slice_bytes =
             (footprint.slice_bytes(capacity)?).min(chunk_bytes.next_multiple_of(MIN_SLICE_BYTES));
+        // Where data flows one way, the reader would be idle until the first message is written.
+        if !self.target.is_gpu() && call.collective.is_rooted() && self.follows_thresholds() {
+            let share = (chunk_bytes / PIPELINE_DEPTH).next_power_of_two();
+            slice_bytes = slice_bytes.min(share.max(SHORTEST_PIPELINED_BYTES));
+        }
         Ok(Geometry { segment_stride: call.segment_bytes(), chunk_bytes, slice_bytes })
     }
 
