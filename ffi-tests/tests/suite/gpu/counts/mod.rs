@@ -4,6 +4,7 @@
 
 pub mod report;
 
+use super::registered::register;
 use super::*;
 use report::Report;
 
@@ -17,9 +18,10 @@ fn show(outcome: Option<Outcome>) {
 }
 
 /// Gives one thread all the ranks, each on a GPU of its own, so that one report covers them.
-fn with_ranks(job: impl FnOnce(Job) -> Job, ranks: usize, body: impl Fn(&[Rank]) + Sync) {
+fn with_ranks(ranks: usize, settings: &[(&str, &str)], body: impl Fn(&[Rank]) + Sync) {
     if is_simulated() {
-        show(job(on_gpus(1).gpus(ranks).threads(true)).launch(|_| {
+        let job = on_gpus(1).gpus(ranks).threads(true);
+        show(settings.iter().fold(job, |job, (name, value)| job.env(name, value)).launch(|_| {
             let ranks = init_all(ranks);
             body(&ranks);
             ranks.into_iter().for_each(Rank::destroy);
@@ -59,12 +61,25 @@ impl<'r> Sum<'r> {
             let [send, recv] = buffers.each_ref().map(|buffer| buffer.at(self.offset));
             ok!(ncclAllReduce(send, recv, count, kind, 0, rank.comm, rank.device.stream));
         };
+        self.buffers.iter().for_each(|[_, recv]| recv.write(&vec![0; self.offset + self.bytes]));
         let report = Report::of(|| {
             group(|| self.ranks.iter().zip(&self.buffers).for_each(issue));
             self.ranks.iter().for_each(|rank| rank.device.synchronize());
         });
         let expected: Vec<_> = (0..self.bytes).map(Self::total).collect();
         assert!(self.buffers.iter().all(|[_, recv]| recv.read()[self.offset..] == expected));
+        report
+    }
+
+    fn count_registered(&self) -> Report {
+        let ranks = self.ranks.iter().zip(&self.buffers);
+        let buffers =
+            ranks.flat_map(|(rank, buffers)| buffers.iter().map(move |it| (rank, it.at(0))));
+        let handles: Vec<_> = buffers
+            .map(|(rank, start)| (rank.comm, register(rank, start, self.offset + self.bytes)))
+            .collect();
+        let report = self.count();
+        handles.into_iter().for_each(|(comm, handle)| ok!(ncclCommDeregister(comm, handle)));
         report
     }
 
@@ -76,6 +91,13 @@ impl<'r> Sum<'r> {
 
     fn is_a_buffer(&self, memory: &report::Line) -> bool {
         self.buffers.iter().flatten().any(|buffer| memory.holds(buffer.at(0)))
+    }
+
+    /// The bytes stored outside the buffers, as a share of the outputs.
+    fn staged_share(&self, report: &Report) -> f64 {
+        let elsewhere = report.lines("memory").filter(|memory| !self.is_a_buffer(memory));
+        let stored: usize = elsewhere.map(|memory| memory.number("stored")).sum();
+        stored as f64 / (self.bytes * self.ranks.len()) as f64
     }
 
     /// Of all bytes stored anywhere or loaded from the buffers, those that moved 16 at a time. Other
@@ -148,74 +170,67 @@ fn crossings(ranks: &[Rank], bytes: usize) -> (usize, usize) {
 #[test]
 fn a_small_all_reduce_crosses_a_link_once_and_has_no_fence() {
     for ranks in [2, 8] {
-        with_ranks(
-            |job| job,
-            ranks,
-            |ranks| {
-                for bytes in [8, 2 * KIB] {
-                    assert_eq!(crossings(ranks, bytes), (1, 0));
-                }
-            },
-        );
+        with_ranks(ranks, &[], |ranks| {
+            for bytes in [8, 2 * KIB] {
+                assert_eq!(crossings(ranks, bytes), (1, 0));
+            }
+        });
     }
 }
 
 /// There may be more, when a rank sees a later count than the one that it waits for.
 #[test]
 fn a_ring_crosses_links_at_least_twice_for_each_other_rank() {
-    let job = |job: Job| job.env("OXCCL_ALGO", "ring").env("NCCL_PROTO", "Simple");
-    with_ranks(job, 4, |ranks| {
+    with_ranks(4, &[("OXCCL_ALGO", "ring"), ("NCCL_PROTO", "Simple")], |ranks| {
         let (crossings, fences) = crossings(ranks, KIB);
         assert!(crossings >= 6 && fences > 0);
     });
 }
 
 #[test]
-fn a_large_all_reduce_sends_the_fewest_bytes_possible_16_at_a_time() {
-    with_ranks(
-        |job| job,
-        4,
-        |ranks| {
-            let sum = Sum::new(ranks, Type::F32, 8 * MIB, 0);
-            let report = sum.count();
-            let least = 2 * (ranks.len() - 1) * sum.bytes / ranks.len();
+fn a_large_all_reduce_sends_the_fewest_bytes_16_at_a_time_and_stages_none_if_registered() {
+    with_ranks(4, &[], |ranks| {
+        let sum = Sum::new(ranks, Type::F32, 8 * MIB, 0);
+        let least = 2 * (ranks.len() - 1) * sum.bytes / ranks.len();
+        for (is_registered, report) in [(false, sum.count()), (true, sum.count_registered())] {
             let sent: Vec<_> = (0..ranks.len()).map(|gpu| report.sent_by(gpu)).collect();
-            let (share, algorithm) = (sum.wide_share(&report), ranks[0].last_algorithm());
+            let (wide, staged) = (sum.wide_share(&report), sum.staged_share(&report));
             println!(
-                "counted: {algorithm} sent {sent:?} for a bound of {least}; wide share {share:.5}"
+                "counted: registered {is_registered}: sent {sent:?} for a bound of {least}; \
+                 wide share {wide:.5}; staged share {staged:.5}"
             );
             assert!(sent.iter().all(|sent| (least..=least + least / 50).contains(sent)));
-            assert!(share >= 0.99);
-        },
-    );
+            assert!(wide >= 0.99);
+            assert!(if is_registered { staged < 0.001 } else { staged >= 1.5 });
+        }
+    });
 }
 
+/// By default the sizes take a shot, steps under LL128, and the direct path.
 #[test]
 fn a_buffer_offset_by_one_element_takes_under_twice_the_instructions() {
-    with_ranks(
-        |job| job,
-        2,
-        |ranks| {
-            let mut worst = 0_f64;
-            for bytes in [16 * KIB, 512 * KIB] {
-                for data_type in [Type::F32, Type::Bf16, Type::U8] {
-                    let aligned = Sum::new(ranks, data_type, bytes, 0);
-                    let plain = aligned.count_repeated();
-                    let shifted = Sum::new(ranks, data_type, bytes, data_type.bytes()).count();
-                    let [before, after] =
-                        [&plain, &shifted].map(|it| it.of_each_gpu("instructions").sum::<usize>());
-                    let (cost, share) = (after as f64 / before as f64, aligned.wide_share(&plain));
-                    println!(
-                        "counted: {bytes} bytes of {data_type:?}: {before} instructions, {cost:.2} times \
-                     as many when offset; wide share {share:.5}"
-                    );
-                    assert!(share >= 0.99);
-                    worst = worst.max(cost);
-                }
+    with_ranks(2, &[], |ranks| {
+        let instructions = |report: &Report| report.of_each_gpu("instructions").sum::<usize>();
+        let mut worst = 0_f64;
+        for (bytes, is_registered) in [(16 * KIB, false), (512 * KIB, false), (512 * KIB, true)] {
+            let count = if is_registered { Sum::count_registered } else { Sum::count_repeated };
+            for data_type in [Type::F32, Type::Bf16, Type::U8] {
+                let aligned = Sum::new(ranks, data_type, bytes, 0);
+                let plain = count(&aligned);
+                let shifted = count(&Sum::new(ranks, data_type, bytes, data_type.bytes()));
+                let cost = instructions(&shifted) as f64 / instructions(&plain) as f64;
+                let wide = aligned.wide_share(&plain);
+                println!(
+                    "counted: {bytes} bytes of {data_type:?}, registered {is_registered}: \
+                     {} instructions, {cost:.2} times as many when offset; wide share {wide:.5}",
+                    instructions(&plain)
+                );
+                assert!(wide >= 0.99);
+                worst = worst.max(cost);
             }
-            assert!(worst < 2.0);
-        },
-    );
+        }
+        assert!(worst < 2.0);
+    });
 }
 
 /// As the driver sees it, whatever the library logs.
