@@ -135,7 +135,7 @@ on_both_executors! {
     fn a_receive_of_another_size_or_shape_is_named_on_both_ranks(executor) {
         let cases = [
             (Pair::Bytes([100, 101]), "rank 0 sent 100 bytes, but the matching receive is for 101 bytes"),
-            (Pair::Bytes([9000, 8]), "sent 9000 bytes, but the matching receive is for 8 bytes"),
+            (Pair::Bytes([90_000, 8]), "sent 90000 bytes, but the matching receive is for 8 bytes"),
             (Pair::Bytes([8, 3 << 30]), "sent 8 bytes, but the matching receive is for 2 GiB or more"),
             (Pair::Halo([[1, 2, 3, 4], [1, 4, 3, 2]]), "rank 0 sent part of a tensor, but the matching receive is for a part of another shape"),
             (Pair::ByDimension([[2, 8], [4, 4]]), "a part of another shape"),
