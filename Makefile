@@ -96,7 +96,8 @@ install: build
 	install -d '$(ROOT)/lib/pkgconfig'
 	{ echo 'prefix=$(FULL_PREFIX)'; cat packaging/nccl.pc.in; } > '$(ROOT)/lib/pkgconfig/nccl.pc'
 
-include bench/bench.mk ffi-tests/tools.mk fuzz/fuzz.mk nccl-tests-compat/client.mk gpu-kit/kit.mk python/python.mk
+include bench/bench.mk ffi-tests/tools.mk fuzz/fuzz.mk loom/loom.mk \
+        nccl-tests-compat/client.mk gpu-kit/kit.mk python/python.mk
 
 # A folder of the wheels in the variable of its name. It appears whole or not at all.
 $(TOOLS)/%:
