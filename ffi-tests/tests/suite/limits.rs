@@ -82,10 +82,12 @@ fn scratch_that_cannot_be_had_is_an_error_on_all_ranks() {
     let plan = repository().join("examples/plans/reduce_tree_4.xml");
     job.env("MSCCL_XML_FILES", plan).launch(|seat| {
         let rank = Rank::join(seat);
-        let (mut data, kind) = (vec![0u8; 8 << 20], Type::U8 as i32);
+        // The call is cut into eight messages, and the root's scratch holds one.
+        let (mut data, kind) = (vec![0u8; 32 << 20], Type::U8 as i32);
         let (at, count) = (data.as_mut_ptr(), data.len());
-        let _limit = (seat.index == 0).then(|| Limit::above(libc::RLIMIT_DATA, "VmData:", 1 << 20));
+        let limit = (seat.index == 0).then(|| Limit::above(libc::RLIMIT_DATA, "VmData:", 1 << 20));
         let code = call!(ncclReduce(at, at, count, kind, 0, 0, rank.comm, null_mut()));
+        drop(limit);
         assert!(code != SUCCESS || seat.index != 0);
         let code = crate::failures::await_error(&rank);
         assert_failure(code, code_for(seat.index == 0), &["bytes of scratch memory"]);

@@ -49,6 +49,11 @@ impl Failure {
             || trial.fault == Cut && rank == victim)
         {
             Some("it does not name the victim")
+        } else if sentence.contains("disagree on call")
+            // The sentence lists all ranks, so the victim must be a party by itself.
+            && !format!("{sentence},").contains(&format!(" on rank {victim},"))
+        {
+            Some("it does not single out the victim")
         } else if !codes.contains(&self.code) || !sentence.contains(&words) {
             Some("it is another kind of error")
         } else {
