@@ -40,5 +40,5 @@ impl Communicator {
 #[inline]
 fn start(history: &History, calls: &[Call], transfers: &[Transfer]) {
     calls.iter().for_each(|call| history.start(*call));
-    transfers.iter().for_each(|transfer| history.start_transfer(transfer.peer));
+    transfers.iter().for_each(|transfer| history.start_transfer(transfer.direction, transfer.peer));
 }

@@ -9,7 +9,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
 use crate::config::Settings;
-use crate::control::Peers;
+use crate::control::{Peers, boot_id};
 use crate::cuda::Device;
 use crate::error::Result;
 use crate::launch::fingerprint;
@@ -119,11 +119,10 @@ impl Site {
 
 impl Cores {
     fn own() -> Self {
-        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let allowed = sched_getaffinity(None).unwrap_or_default();
         let first = (0..CpuSet::MAX_CPU).find(|&core| allowed.is_set(core)).unwrap_or(0);
         Self {
-            kernel: fingerprint(boot),
+            kernel: fingerprint(boot_id()),
             first: first as u16,
             count: allowed.count().max(1) as u16,
         }

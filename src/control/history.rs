@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::arithmetic::{DataType, OPERATOR_NAMES, operator_kind};
+use crate::launch::Direction;
 
 /// How many of the latest collectives can be compared and named.
 pub const WINDOW: u64 = 1024;
@@ -153,12 +154,14 @@ impl Counter {
     }
 }
 
-/// The sends to and receives from one rank.
+/// The sends to one rank, or the receives from it.
 #[derive(Default)]
 struct Traffic {
     count: AtomicU64,
     /// The number of the last among the transfers with all ranks.
     last: AtomicU64,
+    /// The count when all were last known to have finished.
+    settled: AtomicU64,
 }
 
 type Probe = Box<dyn Fn() -> Option<u64> + Send>;
@@ -173,7 +176,8 @@ pub struct History {
     transfers: Counter,
     /// Count, packed fields and digest.
     slots: OnceLock<Box<[[AtomicU64; 3]; WINDOW as usize]>>,
-    traffic: OnceLock<Box<[Traffic]>>,
+    /// By rank and direction.
+    traffic: OnceLock<Box<[[Traffic; 2]]>>,
     /// The last call that can be compared, unless all can.
     comparable_up_to: OnceLock<u64>,
     is_interrupted: AtomicBool,
@@ -209,13 +213,18 @@ impl History {
         self.calls.started.load(Relaxed)
     }
 
-    pub fn start_transfer(&self, peer: u32) {
+    pub fn start_transfer(&self, direction: Direction, peer: u32) {
         let all =
-            self.traffic.get_or_init(|| (0..self.ranks).map(|_| Traffic::default()).collect());
-        let (traffic, number) = (&all[peer as usize], self.transfers.started.load(Relaxed) + 1);
+            self.traffic.get_or_init(|| (0..self.ranks).map(|_| Default::default()).collect());
+        let traffic = &all[peer as usize][direction as usize];
+        let (count, number) =
+            (traffic.count.load(Relaxed), self.transfers.started.load(Relaxed) + 1);
+        if !self.is_busy_with(traffic) {
+            traffic.settled.store(count, Relaxed);
+        }
         traffic.last.store(number, Relaxed);
         // Release: a reader never counts this transfer as finished by the number of the one before.
-        traffic.count.store(traffic.count.load(Relaxed) + 1, Release);
+        traffic.count.store(count + 1, Release);
         self.transfers.started.store(number, Release);
     }
 
@@ -250,6 +259,11 @@ impl History {
         self.refresh();
         self.finished_launches.lock().take();
         self.is_interrupted.store(true, Relaxed);
+    }
+
+    /// Whether a call or a transfer is unfinished.
+    pub fn is_busy(&self) -> bool {
+        self.progress().into_iter().any(Progress::is_busy)
     }
 
     /// If so, what is unfinished is no longer waited for.
@@ -300,15 +314,25 @@ impl History {
         [self.calls.read(), self.transfers.read()]
     }
 
-    /// Of the transfers with `peer`. If the last is unfinished, the others count as finished.
-    pub(super) fn progress_with(&self, peer: u32) -> Progress {
-        let Some(traffic) = self.traffic.get().and_then(|all| all.get(peer as usize)) else {
-            return Progress::default();
+    /// Of the sends to `peer`, and of the receives from it. Those that were outstanding together
+    /// count as finished only with the last of them.
+    pub(super) fn progress_with(&self, peer: u32) -> [Progress; 2] {
+        let Some(both) = self.traffic.get().and_then(|all| all.get(peer as usize)) else {
+            return Default::default();
         };
-        // Acquire: see `start_transfer`.
-        let started = traffic.count.load(Acquire);
-        let is_busy = traffic.last.load(Relaxed) > self.transfers.finished.load(Relaxed);
-        Progress { started, finished: started.saturating_sub(is_busy.into()) }
+        both.each_ref().map(|traffic| {
+            // Acquire: see `start_transfer`.
+            let started = traffic.count.load(Acquire);
+            let is_busy = self.is_busy_with(traffic);
+            Progress {
+                started,
+                finished: if is_busy { traffic.settled.load(Relaxed) } else { started },
+            }
+        })
+    }
+
+    fn is_busy_with(&self, traffic: &Traffic) -> bool {
+        traffic.last.load(Relaxed) > self.transfers.finished.load(Relaxed)
     }
 
     /// `None` before that call has started, and once it has left the window.

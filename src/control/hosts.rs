@@ -8,6 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Settings;
 
+/// Equal for the processes under one kernel, whatever their containers.
+pub fn boot_id() -> Vec<u8> {
+    std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+}
+
 /// Equal for the processes that may share memory and descriptors.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct HostId(pub [u8; 16]);
@@ -16,13 +21,12 @@ impl HostId {
     /// `NCCL_HOSTID` can part the ranks of a machine. It cannot join those of two kernels or network
     /// namespaces, which have no way to pass descriptors.
     pub fn own(settings: &Settings) -> Self {
-        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let network = std::fs::metadata("/proc/self/ns/net").map_or(0, |namespace| namespace.ino());
         let system = rustix::system::uname();
         let name = settings.host_id.as_ref().map_or(system.nodename().to_bytes(), String::as_bytes);
         let mut id = [0; 16];
         let mut hasher = blake3::Hasher::new();
-        hasher.update(&boot).update(&network.to_le_bytes()).update(name);
+        hasher.update(&boot_id()).update(&network.to_le_bytes()).update(name);
         hasher.finalize_xof().fill(&mut id);
         Self(id)
     }

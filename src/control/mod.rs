@@ -20,6 +20,7 @@ mod unique_id;
 
 pub use history::{Call, History};
 pub use hosts::Hosts;
+pub(crate) use hosts::boot_id;
 pub use launcher::Seat;
 pub use logic::Ballot;
 #[cfg(fuzzing)]

@@ -42,7 +42,7 @@ pub enum Message {
     Farewell(Vec<News>),
     /// The number and digest of the sender's last call.
     Compare(u64, u64),
-    /// Nothing if that digest was not found wrong; else those of the sender's calls from `first`.
+    /// Zero and nothing if that digest was not found wrong; else those of the sender's calls from `first`.
     Digests {
         first: u64,
         digests: Vec<u64>,
@@ -146,9 +146,9 @@ pub struct Record {
     /// None if they cannot be compared.
     pub calls: Option<u64>,
     pub last_call: Option<Entry>,
-    /// The transfers with each rank, as runs: the first rank, and the count for it and those up to
-    /// the next run. None if that would be long.
-    pub transfers: Option<Vec<(u32, u64)>>,
+    /// The sends to and receives from each rank, as runs: the first rank, and the counts for it and
+    /// those up to the next run. None if that would be long.
+    pub transfers: Option<Vec<(u32, [u64; 2])>>,
 }
 
 #[derive(Serialize, Deserialize)]

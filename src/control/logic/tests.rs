@@ -7,6 +7,7 @@ use super::*;
 use crate::arithmetic::DataType;
 use crate::control::Call;
 use crate::error::Code;
+use crate::launch::Direction::{Receive, Send};
 use crate::launch::fingerprint;
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -307,20 +308,20 @@ fn a_departure_fails_only_ranks_that_need_more_from_the_leaver() {
         let mut simulation = Simulation::joined(6, 2, 1);
         let history =
             |simulation: &Simulation, rank: usize| simulation.processes[rank].history.clone();
-        history(&simulation, 0).start_transfer(1);
+        history(&simulation, 0).start_transfer(Send, 1);
         make_calls(&simulation, 0..1, 3);
         leave(&mut simulation, 0..1);
         // Late for what the leaver has done, or waiting for others.
         make_calls(&simulation, 1..6, 2);
         (1..6).for_each(|rank| start_call(&simulation, rank, AllReduce, 1024, 0));
-        history(&simulation, 1).start_transfer(0);
-        history(&simulation, 2).start_transfer(3);
+        history(&simulation, 1).start_transfer(Receive, 0);
+        history(&simulation, 2).start_transfer(Receive, 3);
         simulation.run_for(20 * SECOND);
         assert_none_fails(&simulation);
 
         history(&simulation, 1).finish();
         let words = if needs_transfer {
-            history(&simulation, 1).start_transfer(0);
+            history(&simulation, 1).start_transfer(Receive, 0);
             "rank 0 destroyed or aborted its communicator without matching a send or receive of rank 1"
         } else {
             start_call(&simulation, 1, AllReduce, 1024, 0);
@@ -329,6 +330,42 @@ fn a_departure_fails_only_ranks_that_need_more_from_the_leaver() {
         simulation.run_for(SECOND);
         assert_all_fail(&simulation, Code::Remote, words);
     }
+}
+
+#[test]
+fn any_transfer_that_the_leaver_did_not_finish_fails_its_partner() {
+    // What rank 0 has finished, what it was in when it left, and what rank 1 then waits in.
+    let cases =
+        [(&[][..], &[Send, Send][..], Receive), (&[Send], &[], Send), (&[Send], &[Receive], Send)];
+    for ((finished, outstanding, awaited), ranks) in cases.into_iter().zip([2, 2, 100]) {
+        let mut simulation = Simulation::joined(ranks, 2, 1);
+        let history = simulation.processes[0].history.clone();
+        // Too uneven to be listed.
+        (2..ranks).step_by(2).for_each(|peer| history.start_transfer(Send, peer));
+        finished.iter().for_each(|&direction| history.start_transfer(direction, 1));
+        history.finish();
+        outstanding.iter().for_each(|&direction| history.start_transfer(direction, 1));
+        leave(&mut simulation, 0..1);
+        simulation.processes[1].history.start_transfer(awaited, 0);
+        simulation.run_for(SECOND);
+        assert_all_fail(&simulation, Code::Remote, "without matching a send or receive of rank 1");
+    }
+}
+
+#[test]
+fn a_mismatch_counts_although_its_calls_are_forgotten_before_the_answer_comes() {
+    let mut simulation = Simulation::joined(2, 2, 1);
+    (0..2).for_each(|rank| start_call(&simulation, rank, Broadcast, 8, rank));
+    simulation.set_health(1, Health::Stopped);
+    simulation.run_for(SECOND);
+    make_calls(&simulation, 0..1, 2000);
+    simulation.set_health(0, Health::Stopped);
+    simulation.set_health(1, Health::Running);
+    simulation.settle();
+    make_calls(&simulation, 1..2, 4000);
+    simulation.set_health(0, Health::Running);
+    simulation.settle();
+    assert_all_fail(&simulation, Code::InvalidUsage, "differ in the arguments or plan of call 1 ");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::Member;
+use crate::control::history::Progress;
 use crate::control::logic::message::{Fate, News, Record};
 use crate::control::logic::{Event, Manner, Message, Notice, World};
 use crate::error::{Code, Error};
@@ -57,9 +58,9 @@ impl Member {
     fn record(&self, manner: Manner) -> Record {
         let [calls, transfers] = self.history.progress();
         let peers = if transfers.started == 0 { 0..1 } else { 0..self.roster.ranks() };
-        let mut runs: Vec<_> =
-            peers.map(|peer| (peer, self.history.progress_with(peer).finished)).collect();
-        runs.dedup_by_key(|(_, count)| *count);
+        let finished = |peer| self.history.progress_with(peer).map(|progress| progress.finished);
+        let mut runs: Vec<_> = peers.map(|peer| (peer, finished(peer))).collect();
+        runs.dedup_by_key(|(_, counts)| *counts);
         let is_comparable = self.history.is_comparable();
         Record {
             manner,
@@ -88,13 +89,12 @@ impl Member {
         }
         self.mesh.gone.iter().find_map(|(&rank, fate)| {
             let Fate::Left(record) = fate else { return None };
-            let between = self.history.progress_with(rank);
             let own = self.rank;
             let when = match record.calls.filter(|_| self.history.is_comparable()) {
                 Some(finished) if calls.is_busy() && calls.started > finished => {
                     format!("without finishing call {}, which rank {own} needs", finished + 1)
                 }
-                Some(_) if between.is_busy() && between.started > transfers_with(record, own)? => {
+                Some(_) if lacks_match(self.history.progress_with(rank), record, own) => {
                     format!("without matching a send or receive of rank {own}")
                 }
                 None if record.was_busy => "with work outstanding".into(),
@@ -105,8 +105,14 @@ impl Member {
     }
 }
 
-fn transfers_with(record: &Record, rank: u32) -> Option<u64> {
-    record.transfers.as_ref()?.iter().rfind(|(first, _)| *first <= rank).map(|(_, count)| *count)
+/// Whether `rank` is in a send or receive whose other half the leaver never finished.
+fn lacks_match([sends, receives]: [Progress; 2], record: &Record, rank: u32) -> bool {
+    let Some(&(_, [sent, received])) =
+        record.transfers.iter().flatten().rfind(|(first, _)| *first <= rank)
+    else {
+        return record.was_busy && (sends.is_busy() || receives.is_busy());
+    };
+    sends.is_busy() && sends.started > received || receives.is_busy() && receives.started > sent
 }
 
 fn gone(rank: u32, manner: Manner, when: &str) -> Error {

@@ -176,7 +176,9 @@ impl Member {
     pub(super) fn compared(&mut self, line: Line, first: u64, digests: &[u64]) {
         let Some(neighbour) = self.mesh.find(line) else { return };
         neighbour.compared.1 = false;
-        if let Some(call) = first_difference(&self.history, first, digests) {
+        // Ranks that make a million calls a second may have forgotten those calls by now.
+        let offered = (first > 0 && self.history.is_comparable()).then_some(neighbour.compared.0);
+        if let Some(call) = first_difference(&self.history, first, digests).or(offered) {
             self.watch.suspect(call, neighbour.rank);
         }
     }
@@ -210,7 +212,8 @@ impl Member {
     fn answer(&mut self, question: Question, world: &mut World) {
         let ([calls, transfers], still_for) = self.observe(world);
         let peers = if transfers.is_busy() { 0..self.roster.ranks() } else { 0..0 };
-        let partners = peers.filter(|&peer| self.history.progress_with(peer).is_busy());
+        let partners = peers
+            .filter(|&peer| self.history.progress_with(peer).into_iter().any(Progress::is_busy));
         let position = Position {
             rank: self.rank,
             host: self.terms.host_name.clone(),

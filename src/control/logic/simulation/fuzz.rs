@@ -15,6 +15,7 @@ use crate::control::logic::{
 };
 use crate::control::{Call, frame};
 use crate::error::{Code, Error};
+use crate::launch::Direction::{Receive, Send};
 
 const MAX_ORDERS: usize = 100;
 /// For all of a script's waits.
@@ -210,7 +211,7 @@ impl<'a> Job<'a> {
                 let collective = Collective::ALL[detail as usize % Collective::ALL.len()];
                 history.start(Call::new(collective, 1, DataType::F32, 0, detail / 16, detail));
             }
-            4 => history.start_transfer(detail % ranks),
+            4 => history.start_transfer(if detail < 16 { Send } else { Receive }, detail % ranks),
             5 if detail == 0 => history.give_up_comparing(),
             5 if detail == 1 => history.interrupt(),
             _ => history.finish(),
