@@ -49,8 +49,21 @@ pub struct Launch {
     pub arithmetic: Arithmetic,
     pub input: usize,
     pub output: usize,
-    /// A hash of the arguments that all ranks must agree on.
+    /// A hash of the arguments that all ranks must agree on. Zero for a rank's send to itself.
     pub fingerprint: u32,
+}
+
+impl Launch {
+    #[inline]
+    pub fn is_collective(&self) -> bool {
+        self.fingerprint != 0
+    }
+
+    /// Differs from that of the same arguments in any `turn` nearby.
+    #[inline]
+    pub fn fingerprint_in(&self, turn: u32) -> u32 {
+        OF_CALL | self.fingerprint ^ turn
+    }
 }
 
 // A fingerprint's top bits tell what it stands for. Below these, it is the length of a transfer.

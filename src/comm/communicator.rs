@@ -20,6 +20,7 @@ use crate::cuda::{AbortHandle, Device};
 use crate::error::{Code, Error, Result, fail};
 use crate::guest::{StandardFloats, forks};
 use crate::launch::Transfer;
+use crate::log;
 use crate::trace::Trace;
 
 const LIVE: u64 = u64::from_le_bytes(*b"oxccl:on");
@@ -457,6 +458,22 @@ impl Communicator {
         self.interrupt();
         if let Some(kernels) = self.kernel_abort.get().filter(|_| !self.is_forked_copy()) {
             kernels.abort();
+        }
+    }
+
+    /// Stops the communicator for a failure that the control thread has found or heard of.
+    pub(super) fn heed(&self, failure: Error) {
+        let is_busy = || self.history.get().and_then(Weak::upgrade).is_some_and(|it| it.is_busy());
+        // A kernel that is cut short looks to its program like one that has finished.
+        let spoils_results = self.device.is_some()
+            && self.failure().is_none()
+            && (failure.code() == Code::InvalidUsage || self.has_captured() || is_busy());
+        self.stop(failure.clone());
+        if spoils_results {
+            let rank = self.rank();
+            log::scoped(|| {
+                tracing::warn!("rank {rank} cannot trust its results on the GPU: {failure}")
+            });
         }
     }
 

@@ -143,7 +143,7 @@ impl Init {
         });
         let mut state = ready.inspect_err(|error| peers.report(error))?;
         let lineage = Lineage::new(&state.membership);
-        peers.mailbox().on_failure(move |error| communicator.stop(error));
+        peers.mailbox().on_failure(move |error| communicator.heed(error));
         state.engine.keep(peers);
         communicator.start(state, lineage)
     }

@@ -1,8 +1,8 @@
-//! The word by which a rank tells the others of its host that it has failed, and recalls its loans.
+//! The word by which a rank whose call has failed recalls its loans.
 
 use std::sync::atomic::{AtomicU32, Ordering, fence};
 
-/// One more than the first rank to fail, or zero.
+/// One more than that rank, or zero.
 #[derive(Default)]
 #[repr(transparent)]
 pub struct Alarm(AtomicU32);

@@ -23,7 +23,7 @@ use super::views::copy_locally;
 use super::wait::Backoff;
 use super::watch::Watch;
 use crate::config::Settings;
-use crate::control::Peers;
+use crate::control::{Peers, boot_id};
 use crate::error::{Error, Result, catch, fail};
 use crate::launch::{Batch, Launch, fingerprint};
 use crate::transport::Network;
@@ -96,7 +96,7 @@ impl Executor {
     #[inline]
     pub unsafe fn run(&mut self, launches: &[Launch]) -> Result<()> {
         // SAFETY: the caller vouches for the addresses.
-        self.or_abandon(|executor| unsafe { executor.run_in_turn(launches) })
+        self.or_recall(|executor| unsafe { executor.run_in_turn(launches) })
     }
 
     #[inline]
@@ -133,10 +133,10 @@ impl Executor {
         }
     }
 
-    /// If `work` fails in any way, the links are out of step, and the other ranks must stop waiting.
+    /// If `work` fails in any way, the call returns with its loans still out.
     #[inline]
-    fn or_abandon<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        catch(|| work(self)).inspect_err(|_| self.links.region().record_failure())
+    fn or_recall<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        catch(|| work(self)).inspect_err(|_| self.links.region().recall_loans())
     }
 
     /// Compiles the launch if it is new, makes room for its scratch and puts it at its start.
@@ -155,6 +155,7 @@ impl Executor {
             self.grow_scratch(lines)?;
         }
         self.lendable = lendable;
+        self.links.take_turn(launch);
         self.cursors.clear();
         self.cursors.resize(blocks, Cursor::default());
         Ok(())
@@ -197,7 +198,7 @@ fn capacity(layout: Layout) -> Capacity {
 
 /// Collective. Containers count as hosts of their own, yet share the cores of one kernel.
 fn is_crowded(peers: &mut Peers) -> Result<bool> {
-    let kernel = fingerprint(std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
+    let kernel = fingerprint(boot_id());
     let allowed = sched_getaffinity(None).unwrap_or_default();
     let own: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
     let mut neighbours = peers.all_gather(&(kernel, own))?;
@@ -258,7 +259,7 @@ impl<'a> Task<'a> {
         }
         let progress = progress.and(executor.links.drive()?);
         if let Some(stalled) = stalled.filter(|_| !progress.moved && !progress.finished) {
-            executor.watch.check(&executor.links, stalled)?;
+            executor.watch.check(stalled)?;
         }
         Ok(progress)
     }
@@ -280,7 +281,7 @@ pub unsafe fn run_group<Tag: Copy>(
     let mut tasks = Vec::new();
     for (tag, mut executor, batch) in group {
         // SAFETY: the caller vouches for the addresses.
-        match executor.or_abandon(|executor| unsafe { Task::new(executor, batch) }) {
+        match executor.or_recall(|executor| unsafe { Task::new(executor, batch) }) {
             Ok(task) => tasks.push((tag, executor, task)),
             Err(error) => on_failure(tag, error),
         }
@@ -290,7 +291,7 @@ pub unsafe fn run_group<Tag: Copy>(
     while !tasks.is_empty() {
         let mut moved = false;
         tasks.retain_mut(|(tag, executor, task)| {
-            let progress = executor.or_abandon(|executor| task.advance(executor, stalled));
+            let progress = executor.or_recall(|executor| task.advance(executor, stalled));
             let progress = progress.unwrap_or_else(|error| {
                 on_failure(*tag, error);
                 Progress::FINISHED

@@ -15,7 +15,7 @@ use super::loans::Borrowed;
 use super::region::Region;
 use super::remote::Remote;
 use crate::error::{Error, Result};
-use crate::launch::mismatch;
+use crate::launch::{Launch, mismatch};
 use crate::transport::Network;
 
 /// Ends of one kind, numbered as they are opened.
@@ -72,6 +72,10 @@ pub struct Links {
     spares: Numbered<Spares, u32>,
     borrowed: Borrowed,
     region: Region,
+    /// How many launches have begun that all ranks make. It wraps.
+    turn: u32,
+    /// What the messages of the launch under way carry.
+    pub fingerprint: u32,
     /// A call's results from this size on are streamed.
     pub uncacheable_bytes: usize,
     /// Present unless all ranks are in the region.
@@ -88,9 +92,19 @@ impl Links {
             spares,
             borrowed,
             region,
+            turn: 0,
+            fingerprint: 0,
             uncacheable_bytes,
             remote: remote.map(Box::new),
         }
+    }
+
+    /// Once, before a launch moves anything. A message that a mismatched call has left in a link
+    /// then passes for none of a later call, even one with the same arguments.
+    #[inline]
+    pub fn take_turn(&mut self, launch: &Launch) {
+        self.turn = self.turn.wrapping_add(launch.is_collective().into());
+        self.fingerprint = launch.fingerprint_in(self.turn);
     }
 
     pub fn network(&self) -> Option<&Network> {
@@ -179,11 +193,11 @@ impl Links {
     /// may change the bytes, so nothing made from them may be passed on before this.
     #[inline]
     pub fn check_intact(&self, receiver: u32, bytes: usize) -> Result<()> {
-        if self.receivers[receiver].0.is_loan(bytes) { self.check_peers() } else { Ok(()) }
-    }
-
-    pub fn check_peers(&self) -> Result<()> {
-        self.region.failed_rank().map_or(Ok(()), |rank| Err(Error::echo(rank)))
+        let (receiver, _) = &self.receivers[receiver];
+        match receiver.is_loan(bytes) && self.region.has_recalled_loans(receiver.peer) {
+            true => Err(Error::echo(receiver.peer)),
+            false => Ok(()),
+        }
     }
 
     #[inline(always)]

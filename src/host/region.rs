@@ -28,11 +28,8 @@ fn map(file: &OwnedFd, offset: usize, bytes: usize) -> Result<Mapping> {
     Ok(Mapping::new(file, offset, bytes, ProtFlags::READ | ProtFlags::WRITE)?.left_out_of_dumps())
 }
 
-#[repr(C)]
-struct Roll {
-    alarm: Alarm,
-    /// How many ranks have left.
-    departed: AtomicU32,
+fn alarm_offset(seats: usize, seat: usize) -> usize {
+    (seats + 1) * size_of::<Doorbell>() + seat * size_of::<Alarm>()
 }
 
 pub struct Region {
@@ -41,7 +38,7 @@ pub struct Region {
     ranks: Vec<u32>,
     seat: usize,
     layout: Layout,
-    /// A doorbell for each rank, then the [`Roll`].
+    /// A doorbell for each rank, the count of those that have left, and an alarm for each.
     header: Mapping,
     plane_bytes: usize,
     planes: Vec<Option<Mapping>>,
@@ -56,7 +53,7 @@ impl Region {
         let (rank, hosts) = (peers.rank(), peers.hosts());
         let ranks = if apart { vec![rank] } else { hosts.ranks_of(hosts.of(rank)).to_vec() };
         let (seat, seats) = (ranks.partition_point(|&other| other < rank), ranks.len());
-        let header_bytes = ((seats + 1) * size_of::<Doorbell>()).next_multiple_of(MAP_ALIGNMENT);
+        let header_bytes = alarm_offset(seats, seats).next_multiple_of(MAP_ALIGNMENT);
         let plane_bytes = (seats * seats * layout.bytes()).next_multiple_of(MAP_ALIGNMENT);
         let file = match (seat == 0).then(|| create_file("oxccl")).transpose()? {
             Some(own) if apart => own,
@@ -86,14 +83,14 @@ impl Region {
         unsafe { self.doorbell_of(self.seat).as_ref() }
     }
 
-    /// Tells the ranks that wait for this one that it will never come.
-    pub fn record_failure(&self) {
-        self.roll().alarm.raise(self.ranks[self.seat]);
+    /// Ranks that only wait for this one hear of its failure from the control thread.
+    pub fn recall_loans(&self) {
+        self.alarm(self.seat).raise(self.ranks[self.seat]);
     }
 
-    /// If there is none, all loans read so far were intact.
-    pub fn failed_rank(&self) -> Option<u32> {
-        self.roll().alarm.raised_by()
+    /// If not, all that was read so far of that rank's loans was intact.
+    pub fn has_recalled_loans(&self, rank: u32) -> bool {
+        self.alarm(self.seat_of(rank).expect("a lender is in the region")).raised_by().is_some()
     }
 
     /// `peer` is a seat.
@@ -145,7 +142,12 @@ impl Region {
         self.header.at(seat * size_of::<Doorbell>()).cast()
     }
 
-    fn roll(&self) -> &Roll {
+    fn alarm(&self, seat: usize) -> &Alarm {
+        // SAFETY: the header ends with an alarm for each seat, and zeroes are a valid one.
+        unsafe { self.header.at(alarm_offset(self.seats(), seat)).cast().as_ref() }
+    }
+
+    fn departed(&self) -> &AtomicU32 {
         // SAFETY: the header has one more aligned place than it has doorbells.
         unsafe { self.doorbell_of(self.ranks.len()).cast().as_ref() }
     }
@@ -155,7 +157,7 @@ impl Drop for Region {
     /// The last rank to leave frees the pages, which forked children would otherwise keep alive.
     fn drop(&mut self) {
         // AcqRel: every rank's last use of its links precedes the freeing.
-        if self.roll().departed.fetch_add(1, Ordering::AcqRel) as usize + 1 == self.ranks.len() {
+        if self.departed().fetch_add(1, Ordering::AcqRel) as usize + 1 == self.ranks.len() {
             punch(&self.file, 0, isize::MAX.cast_unsigned());
         }
     }

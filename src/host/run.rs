@@ -167,13 +167,11 @@ impl<'a> Run<'a> {
         let mut copied: ArrayVec<_, MAX_OPERANDS> = to.iter().copied().collect();
         if let (Some(chunk), Some(input)) = (step.sent_input(), self.lendable) {
             let (start, bytes) = (self.address(chunk, pass), self.launch.geometry.pass_bytes(pass));
+            let fingerprint = links.fingerprint;
             copied.retain(|place| match *place {
-                Place::Link(sender) => !links.sender_mut(sender).lend(
-                    input,
-                    start.addr(),
-                    bytes,
-                    self.launch.fingerprint,
-                ),
+                Place::Link(sender) => {
+                    !links.sender_mut(sender).lend(input, start.addr(), bytes, fingerprint)
+                }
                 _ => true,
             });
         }
@@ -185,7 +183,7 @@ impl<'a> Run<'a> {
     #[inline(never)]
     fn attempt_remote(&self, step: &Instruction, pass: usize, links: &mut Links) -> Result<bool> {
         let Instruction { sources: from, destinations: to, count, .. } = step;
-        let fingerprint = self.launch.fingerprint;
+        let fingerprint = links.fingerprint;
         let bytes = self.launch.geometry.pass_bytes(pass) * *count as usize;
         // The slices of several chunks do not lie together.
         let whole = |place: &Place| match *place {
@@ -239,7 +237,7 @@ impl<'a> Run<'a> {
     #[inline(always)]
     fn is_ready(&self, from: &[Place], to: &[Place], links: &mut Links) -> Result<bool> {
         for receiver in links_in(from) {
-            if !links.has_message(receiver, self.launch.fingerprint)? {
+            if !links.has_message(receiver, links.fingerprint)? {
                 return Ok(false);
             }
         }
@@ -328,7 +326,8 @@ impl<'a> Run<'a> {
         }
         links_in(from).try_for_each(|receiver| links.check_intact(receiver, message_bytes))?;
         for sender in links_in(to) {
-            links.sender_mut(sender).publish(message_bytes, self.launch.fingerprint);
+            let fingerprint = links.fingerprint;
+            links.sender_mut(sender).publish(message_bytes, fingerprint);
         }
         for receiver in links_in(from) {
             let is_spoiled = self.code.hoards && links.is_worth_spoiling(receiver, message_bytes);

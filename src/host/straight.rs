@@ -99,7 +99,8 @@ impl Straight {
     /// It was made from the schedule of a launch that it suits, and whose addresses are valid.
     #[inline(always)]
     pub unsafe fn run(&self, launch: &Launch, links: &mut Links, watch: &Watch) -> Result<()> {
-        let bytes = launch.geometry.chunk_bytes;
+        links.take_turn(launch);
+        let (bytes, fingerprint) = (launch.geometry.chunk_bytes, links.fingerprint);
         for next in &self.0 {
             // SAFETY: the caller vouches for the segments, a slot is ours once its link is ready,
             // and a schedule's operands never overlap in part.
@@ -112,15 +113,14 @@ impl Straight {
                         let sender = links.claim(sender, bytes, false);
                         copy(sender.store(), sender.slot(bytes), from.address(launch), bytes);
                         finish(bytes);
-                        sender.publish(bytes, launch.fingerprint);
+                        sender.publish(bytes, fingerprint);
                     }
                     Move::Keep { from, to } => {
                         copy(Store::Cached, to.address(launch), from.address(launch), bytes);
                     }
                     Move::Receive { receiver, to } => {
-                        watch.until(links, |links| {
-                            links.has_message(receiver, launch.fingerprint)
-                        })?;
+                        watch
+                            .until(links, |links| links.has_message(receiver, links.fingerprint))?;
                         copy(
                             Store::Cached,
                             to.address(launch),
@@ -158,7 +158,7 @@ unsafe fn reduce(
                 Source { start: own.address(launch), is_input: own.is_input, is_scratch: false }
             }
             Term::Message(receiver) => {
-                watch.until(links, |links| links.has_message(receiver, launch.fingerprint))?;
+                watch.until(links, |links| links.has_message(receiver, links.fingerprint))?;
                 Source { start: links.message(receiver, bytes), is_input: false, is_scratch: false }
             }
         });

@@ -37,9 +37,7 @@ impl Watch {
 
     #[inline(always)]
     pub fn pause(&self, backoff: &mut Backoff, links: &Links) -> Result<()> {
-        backoff
-            .pause(|| links.region().doorbell())
-            .map_or(Ok(()), |stalled| self.check(links, stalled))
+        backoff.pause(|| links.region().doorbell()).map_or(Ok(()), |stalled| self.check(stalled))
     }
 
     pub fn check_abort(&self) -> Result<()> {
@@ -51,10 +49,9 @@ impl Watch {
     }
 
     #[cold]
-    pub fn check(&self, links: &Links, stalled: Duration) -> Result<()> {
+    pub fn check(&self, stalled: Duration) -> Result<()> {
         self.check_abort()?;
         crate::interrupt::poll(stalled)?;
-        links.check_peers()?;
         if let Some(timeout) = self.timeout.filter(|&timeout| stalled >= timeout) {
             fail!(Timeout, "the call made no progress for {timeout:?} (OXCCL_TIMEOUT)");
         }

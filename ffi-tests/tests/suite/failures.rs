@@ -140,6 +140,42 @@ on_both_executors! {
         }
     }
 
+    fn an_abort_in_mid_call_fails_only_those_that_wait_for_it(executor) {
+        // More than the links to one peer hold.
+        const BYTES: usize = 1 << 20;
+        job(executor, &[3]).env("NCCL_BUFFSIZE", "32768").launch(|seat| {
+            let (rank, buffer) = (Rank::join(seat), Buffer::new(&seat.device, &vec![0; BYTES]));
+            let (at, kind, comm, stream) = (buffer.at(0), Type::U8 as i32, rank.comm, seat.device.stream);
+            seat.barrier();
+            if seat.index == 0 {
+                let handle = comm as usize;
+                ok!(ncclGroupStart());
+                (0..2).for_each(|_| ok!(ncclSend(at, BYTES, kind, 1, comm, stream)));
+                let watchdog = thread::spawn(move || {
+                    thread::sleep(Duration::from_millis(200));
+                    ok!(ncclCommAbort(handle as Comm));
+                });
+                call!(ncclGroupEnd());
+                watchdog.join().unwrap();
+            }
+            seat.barrier();
+            if seat.index == 1 {
+                ok!(ncclRecv(at, 1, kind, 2, comm, stream));
+            } else if seat.index == 2 {
+                thread::sleep(Duration::from_millis(400));
+                ok!(ncclSend(at, 1, kind, 1, comm, stream));
+            }
+            seat.device.synchronize();
+            assert!(seat.index == 0 || rank.async_error() == SUCCESS);
+            seat.barrier();
+            if seat.index == 1 {
+                call!(ncclRecv(at, BYTES, kind, 0, comm, stream));
+                seat.device.synchronize();
+                assert_failure(await_error(&rank), REMOTE_ERROR, &["rank 0 destroyed or aborted"]);
+            }
+        });
+    }
+
     fn a_timeout_names_the_idle_rank_and_the_stopped_one(executor) {
         job(executor, &[3, 2]).launch(|seat| {
             let (id, processes) = (seat.unique_id(), process_ids(seat));

@@ -125,11 +125,16 @@ on_both_executors! {
     }
 
     fn two_roots_that_never_stall_are_found(executor) {
-        job(executor, &[2]).launch(|seat| {
+        let outcome = job(executor, &[2]).launch(|seat| {
             let rank = Rank::join(seat);
             let case = Case { count: 4, root: seat.index, ..Case::new(Collective::Broadcast) };
             assert_failure(attempt(&rank, case), INVALID_USAGE, &["call 1", "root is 1 on rank 1, but 0 on rank 0"]);
+            ok!(ncclCommAbort(rank.comm));
         });
+        // A GPU's program may never ask.
+        let Some(outcome) = outcome else { return };
+        let warnings = outcome.output.matches("cannot trust its results on the GPU: ranks disagree");
+        assert_eq!(warnings.count(), executor.choose(0, 2), "{}", outcome.output);
     }
 
     fn a_receive_of_another_size_or_shape_is_named_on_both_ranks(executor) {
@@ -194,6 +199,24 @@ on_both_executors! {
             }
             assert!(seat.exchange(chosen.as_bytes()).iter().all(|theirs| theirs == chosen.as_bytes()));
             rank.destroy();
+        });
+    }
+}
+
+#[test]
+fn what_a_mismatched_call_left_in_a_link_is_no_result_of_the_next() {
+    for (hosts, count) in [(&[2][..], 4), (&[2], 10_000), (&[1, 1], 4)] {
+        job(Executor::Host, hosts).launch(|seat| {
+            let rank = Rank::join(seat);
+            let usual = Case { count, ..Case::new(Collective::Broadcast) };
+            // Opens the links both ways.
+            (0..2).for_each(|root| Case { root, ..usual }.run(&rank));
+            Case { root: seat.index, ..usual }.prepare(&rank).try_issue();
+            let code = usual.prepare(&rank).try_issue();
+            if seat.index == 1 {
+                assert_failure(code, INVALID_USAGE, &["call 3", "root is 1 on rank 1"]);
+            }
+            seat.barrier();
         });
     }
 }
