@@ -143,7 +143,9 @@ enum class Pattern : u8 { AllReduce, SplitAllReduce, AllGather, ReduceScatter, A
 struct Portion {
   u64 start;  // In a segment: what this rank moves.
   u64 bytes;
+  u32 first;  // The rank whose input is read first. A reduction goes round from there.
 };
+static_assert(sizeof(Portion) == 24);
 
 // Where one rank's GPU finds the offering rank's buffers. Zero for one that it does not use.
 struct Buffers {

@@ -5,6 +5,8 @@
 //
 // A rank that declines waits for nobody. It still cannot overwrite a stamp that is in use, two
 // meetings back: its last job had data from every peer, so each has finished the job before that.
+//
+// A rank that is halted *withdraws* its offer, since its program may then reuse the buffers.
 #pragma once
 
 #include "pads.cuh"
@@ -31,6 +33,10 @@ OXCCL_INLINE Address offer_in(Address pad, u64 meeting) {
 
 OXCCL_INLINE u64 next_meeting(const Track& track) {
   return deref<RankState>(track.state).meetings + 1;
+}
+
+OXCCL_INLINE bool is_of(u64 meeting, u64 stamp) {
+  return (stamp ^ meeting << kMeetingShift) >> kMeetingShift == 0;
 }
 
 // The first warp of one block calls this.
@@ -60,7 +66,7 @@ OXCCL_INLINE Verdict meet(const Track& track, const Job& job, PadPair pads, u64 
   const bool arrived = wait_until({track, Halt::NoMessage, thread()}, [&] {
     // Pairs with the peer's fence above, and reaches the other threads through a barrier.
     stamp = load_acquire_sys(theirs);
-    return (stamp ^ meeting << kMeetingShift) >> kMeetingShift == 0;
+    return is_of(meeting, stamp);
   });
   if (!arrived) return Verdict::Halted;
   if (u32(stamp) != job.fingerprint) {
@@ -73,7 +79,25 @@ OXCCL_INLINE Verdict meet(const Track& track, const Job& job, PadPair pads, u64 
   return stamp & kOffers ? Verdict::Agreed : Verdict::Declined;
 }
 
-// A reduction reads every rank's input, in rank order, and all else writes to where the data goes.
+OXCCL_INLINE Verdict withdraw(const Track& track, const Pads& pads, u64 meeting) {
+  if (attends_peer(track)) {
+    store_relaxed_sys(offer_in(pads.of[thread()].theirs, meeting), ~meeting << kMeetingShift);
+    fence_sys();  // A peer that reads what later work puts in the buffers also finds this.
+  }
+  return Verdict::Halted;
+}
+
+// Whether no offer that was made has been withdrawn, with a barrier. If one has, this waits for a
+// halt, as a peer that had never seen it would.
+OXCCL_INLINE bool offers_stand(const Track& track, const Pads& pads, u64 meeting) {
+  const auto stands = [&] {
+    // Relaxed: where the order matters, a fence comes first.
+    return is_of(meeting, load_relaxed_sys(offer_in(pads.of[thread()].ours, meeting)));
+  };
+  return all_threads(!attends_peer(track) || wait_until({track, Halt::NoMessage, thread()}, stands));
+}
+
+// A reduction reads every rank's input, and all else writes to where the data goes.
 // No byte is touched by two ranks, so only an all-to-all could not be in place.
 OXCCL_INLINE void move_directly(const Track& track, const Job& job, Portion portion,
                                 const Party* parties, u32 block) {
@@ -89,7 +113,7 @@ OXCCL_INLINE void move_directly(const Track& track, const Job& job, Portion port
     const auto in_segment = [&](Address buffer, u32 segment) {
       return Slices::one(buffer + segment * job.segment_stride + portion.start + at);
     };
-    const auto fetch = [&](u32 rank, u32 segment, Packs& data) {
+    const auto fetch = [&](u32 rank, u32 segment, Packs& data) OXCCL_INLINE_LAMBDA {
       tile.read(in_segment(parties[rank].buffers.input, segment), data);
       premultiply(job, parties[rank].scalar, data);
     };
@@ -98,11 +122,11 @@ OXCCL_INLINE void move_directly(const Track& track, const Job& job, Portion port
       const u32 partner = rank_after(track, turn), segment = spreads ? 0 : partner;
       // The first source has registers of its own, so its loads overlap those of the second.
       Packs result = {};
-      fetch(reduces ? 0 : track.rank, segment, result);
+      fetch(portion.first, segment, result);
 #pragma unroll 1
-      for (u32 from = 1; reduces && from < track.ranks; ++from) {
+      for (u32 from = portion.first + 1; reduces && from < portion.first + track.ranks; ++from) {
         Packs next = {};
-        fetch(from, segment, next);
+        fetch(from < track.ranks ? from : from - track.ranks, segment, next);
         reduce(job, result, next);
       }
 #pragma unroll 1
@@ -124,12 +148,15 @@ OXCCL_INLINE bool adjourn(const Track& track, const Pads& pads, u64 meeting, boo
     if (has_moved) fence_sys();  // Releases the block's work to the last,
     is_last = atomicInc(&state.adjourned, track.blocks - 1) == track.blocks - 1;
     if (is_last) state.meetings = meeting;
+    if (is_last && has_moved) fence_gpu();  // which acquires it here,
   }
   if (all_threads(!is_last) || !has_moved) return true;
+  if (attends_peer(track)) fence_sys();  // and passes it on to the peers.
+  // What was read from a rank that has withdrawn since may not have been its input any more.
+  if (!offers_stand(track, pads, meeting)) return false;
   bool ok = true;
   if (attends_peer(track)) {
     const PadPair pair = pads.of[thread()];
-    fence_sys();  // which acquires it here, and passes it on to the peer.
     store_relaxed_sys(pair.theirs + offsetof(Pad, finished), meeting);
     ok = wait_until({track, Halt::NoMessage, thread()}, [&] {
       // Pairs with the peer's fence above.
@@ -157,16 +184,14 @@ OXCCL_INLINE Verdict try_direct(const Work& work, const Track& track, const Job&
     }
     parties[thread()] = party;
   }
-  if (!all_threads(verdict != Verdict::Halted)) {
-    // The caller may now reuse its buffers, so a peer that comes late must find no offer.
-    if (block == 0 && attends_peer(track)) {
-      store_relaxed_sys(offer_in(pads.of[thread()].theirs, meeting), ~meeting << kMeetingShift);
-    }
-    return Verdict::Halted;
-  }
+  if (!all_threads(verdict != Verdict::Halted)) return withdraw(track, pads, meeting);
   const bool agreed = all_threads(verdict == Verdict::Agreed);
-  if (agreed) move_directly(track, job, read<Portion>(work, job.offer, 0), parties, block);
-  if (!adjourn(track, pads, meeting, agreed)) return Verdict::Halted;
+  if (agreed) {
+    // The first offer may have come long before the last.
+    if (!offers_stand(track, pads, meeting)) return withdraw(track, pads, meeting);
+    move_directly(track, job, read<Portion>(work, job.offer, 0), parties, block);
+  }
+  if (!adjourn(track, pads, meeting, agreed)) return withdraw(track, pads, meeting);
   return agreed ? Verdict::Agreed : Verdict::Declined;
 }
 

@@ -6,6 +6,8 @@
 #include "abi.h"
 
 #define OXCCL_INLINE __device__ __forceinline__
+// For a large lambda. Out of line, it would move its captures to the stack.
+#define OXCCL_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace oxccl {
 

@@ -108,7 +108,7 @@ records! {
         padding: [u8; 7],
     }
     PadPair[16] { ours: Address, theirs: Address }
-    Portion[16] { start: u64, bytes: u64 }
+    Portion[24] { start: u64, bytes: u64, first: u32, padding: u32 }
     Buffers[16] { input: Address, output: Address }
     LoneShot[136] { track: Track, job: Job }
     View[40] { first: Address, row_bytes: u64, row_stride: u64, rows: u64, plane_stride: u64 }

@@ -24,8 +24,10 @@ pub struct Code {
     pub residence: Residence,
     pub blocks: u32,
     pub has_waits: bool,
-    /// For the executor to set.
+    /// For the executor to set, as is the next.
     pub uses_network: bool,
+    /// Whether it sends only to the rank with the next number.
+    pub sends_onward: bool,
     pub protocol: Protocol,
     /// Chunks in the longest message.
     pub message_chunks: u32,
@@ -85,6 +87,7 @@ impl Code {
             blocks: program.blocks.len() as u32,
             has_waits: !awaited.is_empty(),
             uses_network: false,
+            sends_onward: false,
             // With no link, the protocol only decides how threads share the work.
             protocol: if message_chunks == 0 { Protocol::Simple } else { schedule.protocol },
             message_chunks,

@@ -333,11 +333,8 @@ impl Executor {
     /// Compiles a routine at its first use, and enqueues its move to the GPU if there is room.
     /// Otherwise it stays on the host and travels with each launch.
     #[inline]
-    pub(super) fn prepare(&mut self, routine: &Routine, stream: Stream) -> Result<&Code> {
-        if !self.has_compiled(routine) {
-            self.install(routine, stream)?;
-        }
-        Ok(self.code(routine))
+    pub(super) fn prepare(&mut self, routine: &Routine, stream: Stream) -> Result<()> {
+        if self.has_compiled(routine) { Ok(()) } else { self.install(routine, stream) }
     }
 
     #[inline]
@@ -354,6 +351,9 @@ impl Executor {
         let mut code = Code::compile(&routine.schedule, port)?;
         code.uses_network =
             routine.links().any(|(_, link)| self.topology.route(link.peer) == Route::Network);
+        let next = (self.topology.rank + 1) % self.topology.routes.len() as u32;
+        code.sends_onward =
+            routine.links().all(|(way, link)| way == Direction::Receive || link.peer == next);
         if let Residence::Host(Words(words)) = &code.residence {
             let address = self.private.store_next;
             let end = address + size_of_val(words.as_slice()) as u64;

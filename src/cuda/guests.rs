@@ -15,8 +15,12 @@ use serde::{Deserialize, Serialize};
 use super::abi::Address;
 use super::device::Device;
 use super::memory::{DeviceMemory, IpcHandle};
-use super::retire::Holdings;
+use super::retire::{self, Holdings};
 use crate::control::Mailbox;
+
+/// How long an ending rank waits for the thread. The driver may be holding it behind a kernel of
+/// another communicator, which the program has yet to abort.
+const PARTING: Duration = Duration::from_millis(200);
 
 /// An allocation is named by its number in the asking process.
 #[derive(Clone, Serialize, Deserialize)]
@@ -68,6 +72,8 @@ impl Correspondence {
 
 struct Worker {
     requests: Sender<(u32, Request)>,
+    /// Brings what is still mapped, once there can be no more requests.
+    remains: Receiver<Holdings>,
     thread: JoinHandle<()>,
 }
 
@@ -114,9 +120,11 @@ impl Drop for Guests {
     fn drop(&mut self) {
         let shut = Door { is_shut: true, ..Door::default() };
         let Door { worker, callers, .. } = std::mem::replace(&mut *self.door.lock(), shut);
-        if let Some(Worker { requests, thread }) = worker {
+        if let Some(Worker { requests, remains, thread }) = worker {
             drop(requests);
-            let _ = thread.join();
+            if remains.recv_timeout(PARTING).is_ok() {
+                let _ = thread.join();
+            }
         }
         callers.into_iter().for_each(|peer| post(&self.mailbox, peer, &Letter::Reply(Reply::Left)));
     }
@@ -135,19 +143,23 @@ impl Door {
             let ((sender, requests), mailbox) = (mpsc::channel(), mailbox.clone());
             // It inherits the control thread's blocked signals.
             let builder = thread::Builder::new().name("oxccl-map".into());
-            let thread = builder.spawn(move || serve(device, &mailbox, requests)).ok()?;
-            self.worker = Some(Worker { requests: sender, thread });
+            let (leave, remains) = mpsc::channel();
+            let work = move || drop(leave.send(serve(device, &mailbox, requests)));
+            let thread = builder.spawn(work).ok()?;
+            self.worker = Some(Worker { requests: sender, remains, thread });
         }
         self.callers.insert(from);
         self.worker.as_ref()?.requests.send((from, request)).ok()
     }
 }
 
-fn serve(device: Device, mailbox: &Mailbox, requests: Receiver<(u32, Request)>) {
+fn serve(device: Device, mailbox: &Mailbox, requests: Receiver<(u32, Request)>) -> Holdings {
     let mut mapped = HashMap::<(u32, u64), Arc<DeviceMemory>>::new();
     for (from, request) in requests {
         let reply = match request {
             Request::Open { id, handle, bytes } => {
+                // The driver may refuse it while what was freed at its address is still mapped.
+                retire::sweep();
                 let open = || DeviceMemory::open(device, handle, bytes as usize, None);
                 let memory = mapped.remove(&(from, id)).map_or_else(open, Ok);
                 Reply::Opened(
@@ -157,16 +169,18 @@ fn serve(device: Device, mailbox: &Mailbox, requests: Receiver<(u32, Request)>) 
                 )
             }
             Request::Close(ids) => {
-                retire(ids.into_iter().filter_map(|id| mapped.remove(&(from, id))));
+                drop(hold(ids.into_iter().filter_map(|id| mapped.remove(&(from, id)))));
                 Reply::Closed
             }
         };
         post(mailbox, from, &Letter::Reply(reply));
     }
-    retire(mapped.into_values());
+    hold(mapped.into_values())
 }
 
-/// Unmapping can wait for the whole GPU, as freeing can.
-fn retire(mappings: impl Iterator<Item = Arc<DeviceMemory>>) {
-    Holdings::default().0.mapped.extend(mappings);
+/// Unmapping can wait for the whole GPU, as freeing can, so mappings are retired and not dropped.
+fn hold(mappings: impl Iterator<Item = Arc<DeviceMemory>>) -> Holdings {
+    let mut holdings = Holdings::default();
+    holdings.0.mapped.extend(mappings);
+    holdings
 }

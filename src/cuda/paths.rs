@@ -4,6 +4,7 @@
 //! affair, so the kernels settle that among themselves.
 
 use oxccl_plan::builtin::Algorithm;
+use oxccl_plan::select::Rounding;
 use oxccl_plan::{Collective, Protocol};
 use smallvec::SmallVec;
 
@@ -145,7 +146,7 @@ pub struct Offer {
 }
 
 impl Offer {
-    /// None unless every peer can reach the buffers that it would use.
+    /// None unless every peer can reach the buffers that it would use. The routine is prepared.
     pub fn of(executor: &Executor, launch: &Launch, pattern: Pattern) -> Option<Self> {
         let (registrar, rank) = (executor.registrar.as_ref()?, executor.topology.rank as usize);
         let (ranks, bytes) = (executor.topology.routes.len(), covered_bytes(launch));
@@ -166,15 +167,8 @@ impl Offer {
             Some(found)
         };
         let addresses = find(launch.input, read)?.into_iter().zip(find(launch.output, written)?);
-        let (start, end) = match read.and(written) {
-            Some(_) => {
-                let boundary = |rank: usize| bytes.min(rank * piece_bytes(executor, bytes));
-                (boundary(rank), boundary(rank + 1))
-            }
-            None => (0, bytes),
-        };
         Some(Self {
-            portion: Portion { start: start as u64, bytes: (end - start) as u64 },
+            portion: portion(executor, launch, pattern)?,
             buffers: addresses.map(|(input, output)| Buffers { input, output }).collect(),
         })
     }
@@ -195,4 +189,31 @@ impl Offer {
         self.buffers.iter().for_each(|&buffers| words.push(buffers));
         offset
     }
+}
+
+/// What the rank moves in a direct job. It reduces in the order of the routine's steps, so that no
+/// bit depends on who has registered what. None if it cannot.
+fn portion(executor: &Executor, launch: &Launch, pattern: Pattern) -> Option<Portion> {
+    let (rank, ranks) = (executor.topology.rank, executor.topology.routes.len() as u32);
+    let (bytes, is_ring) =
+        (covered_bytes(launch), matches!(launch.routine.builtin, Some((Algorithm::Ring, _))));
+    let follows_ring = || {
+        executor.code(&launch.routine).sends_onward
+            || launch.arithmetic.rounding() == Rounding::Never
+    };
+    let first = match pattern {
+        Pattern::AllGather | Pattern::AllToAll => rank,
+        // A ring's sum ends at the rank that owns it.
+        _ if is_ring => follows_ring().then_some((rank + 1) % ranks)?,
+        _ => 0,
+    };
+    let (start, end) = match pattern {
+        Pattern::AllReduce | Pattern::SplitAllReduce => {
+            let piece = if is_ring { bytes / ranks as usize } else { piece_bytes(executor, bytes) };
+            let boundary = |rank: u32| bytes.min(rank as usize * piece);
+            (boundary(rank), boundary(rank + 1))
+        }
+        _ => (0, bytes),
+    };
+    Some(Portion { start: start as u64, bytes: (end - start) as u64, first, padding: 0 })
 }

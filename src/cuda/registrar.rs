@@ -127,7 +127,7 @@ impl Registrar {
         let outcome = self.try_to_expose(&mut desk, address as Address);
         log::scoped(|| match &outcome {
             Ok(_) => tracing::debug!("rank {}: peers reach the buffer at {address:#x}", self.rank),
-            // It may go otherwise in the next run, and a sum be taken in another order.
+            // The program has done nothing that would explain the loss of speed.
             Err(cause) if cause.code() == Code::Remote => {
                 tracing::warn!("rank {}: the buffer at {address:#x} is staged: {cause}", self.rank);
             }

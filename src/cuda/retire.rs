@@ -3,7 +3,7 @@
 //! Freeing GPU memory may wait for every kernel on the device. One of those may be waiting for a
 //! call that this very thread has yet to make, so nothing is freed while any communicator of the
 //! process has work in flight. What must wait is tried again whenever one is made, is finalized or
-//! ends, and by `ncclMemAlloc`.
+//! ends, by `ncclMemAlloc`, and when a peer has this process map or unmap a buffer.
 
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicUsize, Ordering};

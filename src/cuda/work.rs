@@ -77,18 +77,20 @@ impl Demand {
                 (job_blocks, threads) = (grid.blocks.max(job_blocks), grid.threads.max(threads));
                 jobs += 1;
             };
-            let offer = match paths.next(share.executor, launch) {
+            let pattern = match paths.next(share.executor, launch) {
                 Path::Covered => continue,
                 Path::Shot(shot) => {
                     add_job(shot.grid());
                     shots += 1;
                     continue;
                 }
-                Path::DirectOrSteps(pattern) => Offer::of(share.executor, launch, pattern),
+                Path::DirectOrSteps(pattern) => Some(pattern),
                 Path::Steps => None,
             };
+            share.executor.prepare(&launch.routine, stream)?;
+            let offer = pattern.and_then(|pattern| Offer::of(share.executor, launch, pattern));
             let direct = offer.map(|offer| offer.grid(share.executor));
-            let code = share.executor.prepare(&launch.routine, stream)?;
+            let code = share.executor.code(&launch.routine);
             if !code.is_empty() {
                 uses_network |= code.uses_network;
                 let Grid { blocks, threads } = direct.unwrap_or(Grid { blocks: 0, threads: 0 });

@@ -8,6 +8,7 @@ use super::graphs::{GLOBAL, Graph, THREAD_LOCAL};
 use super::ordering::weak;
 use super::shots::{ALL_PAIRS, random_cases};
 use super::*;
+use crate::failures::{process_ids, signal};
 use crate::properties::seeded;
 
 /// Simple has no shots, so that a call of any size may go direct.
@@ -229,27 +230,185 @@ fn a_different_call_touches_no_buffer() {
     });
 }
 
-/// Rank 1 replays a graph, as a call would be refused once it has heard of the abort.
+/// Rank 1 has seen the offer before the abort, and rank 2 comes after it. They replay graphs, as
+/// their calls would be ended once they had heard of the abort.
 #[test]
-fn a_peer_that_comes_after_an_abort_leaves_the_buffers_alone() {
-    simple(on_gpus(2).threads(true)).launch(|seat| {
+fn peers_that_had_not_begun_leave_the_buffers_of_an_aborted_rank_alone() {
+    simple(on_gpus(3).threads(true)).launch(|seat| {
         let (rank, stream) = (Rank::join(seat), seat.device.stream);
         let buffer = Buffer::new(&rank.device, &integers(1));
         register(&rank, buffer.at(0), 1024);
         let graph = Graph::capture(stream, THREAD_LOCAL, || double(&buffer, rank.comm, stream));
-        if seat.index == 0 {
-            graph.replay(stream);
-            assert_waits(stream);
-            ok!(ncclCommAbort(rank.comm));
-            rank.device.synchronize();
+        for turn in [1, 0, 2] {
+            if seat.index == turn {
+                graph.replay(stream);
+                assert_waits(stream);
+                if turn == 0 {
+                    ok!(ncclCommAbort(rank.comm));
+                    rank.device.synchronize();
+                }
+            }
+            seat.barrier();
         }
-        seat.barrier();
-        if seat.index == 1 {
-            graph.replay(stream);
-            thread::sleep(Duration::from_millis(150));
+        if seat.index != 0 {
             ok!(ncclCommAbort(rank.comm));
         }
         seat.barrier();
         assert!(buffer.read() == integers(1));
+    });
+}
+
+/// Rank 1 stops half way through reading the input of rank 0, which finishes its own part, aborts
+/// and reuses the buffer. Rank 1 may then wait for ever, but not end with a wrong sum.
+#[test]
+fn what_is_read_from_an_aborted_rank_is_no_result() {
+    const BYTES: usize = 8 << 20;
+    if !is_simulated() {
+        return;
+    }
+    // One block with short turns, so that the host can look in between.
+    simple(on_gpus(2)).env("NCCL_MAX_NCHANNELS", "1").simulator(&["--seed", "1"]).launch(|seat| {
+        let (rank, processes, stream) = (Rank::join(seat), process_ids(seat), seat.device.stream);
+        let input = Buffer::new(&rank.device, &vec![1; 2 * BYTES]);
+        let output = Buffer::new(&rank.device, &vec![0; BYTES]);
+        register(&rank, input.at(0), 2 * BYTES);
+        let mut aside = rank.device;
+        aside.stream = new_stream();
+        let await_output = |bytes| {
+            // SAFETY: within the buffer.
+            while unsafe { aside.read(output.at(0), bytes) }.contains(&0) {
+                thread::sleep(Duration::from_millis(1));
+            }
+        };
+        let (send, recv, kind) = (input.at(0), output.at(0), Type::U8 as i32);
+        let call = || ok!(ncclReduceScatter(send, recv, BYTES, kind, 0, rank.comm, stream));
+        let graph = Graph::capture(stream, GLOBAL, call);
+        graph.replay(stream);
+        if seat.index == 0 {
+            let state = || std::fs::read_to_string(format!("/proc/{}/status", processes[1]));
+            while !state().unwrap().contains("T (stopped)") {
+                thread::sleep(Duration::from_millis(1));
+            }
+            await_output(BYTES);
+            ok!(ncclCommAbort(rank.comm));
+            input.write(&vec![9; 2 * BYTES]);
+            signal(processes[1], libc::SIGCONT);
+        } else {
+            await_output(1);
+            signal(processes[1], libc::SIGSTOP);
+            await_output(BYTES);
+            thread::sleep(Duration::from_millis(150));
+            // SAFETY: a live stream.
+            let waits = unsafe { (cuda::driver().cuStreamQuery)(stream) } == cuda::NOT_READY;
+            assert!(waits || output.read() == vec![2; BYTES], "a wrong sum passed for a result");
+            ok!(ncclCommAbort(rank.comm));
+        }
+        seat.barrier();
+    });
+}
+
+/// Four GPUs that are all joined, those at opposite ends twice, so that rings take several orders.
+fn uneven_machine() -> String {
+    let bus_id = |gpu: usize| format!("0000:{:02x}:00.0", 0x1a + 2 * gpu);
+    let gpu = |gpu: usize| {
+        let link = |to: usize| {
+            let count = if gpu + to == 3 { 2 } else { 1 };
+            format!(r#"<nvlink target="{}" count="{count}"/>"#, bus_id(to))
+        };
+        let links: String = (0..4).filter(|&to| to != gpu).map(link).collect();
+        format!(r#"<pci busid="{}"><gpu>{links}</gpu></pci>"#, bus_id(gpu))
+    };
+    let gpus: String = (0..4).map(gpu).collect();
+    format!(r#"<system version="1"><cpu numaid="0">{gpus}</cpu></system>"#)
+}
+
+/// Gives the ranks' outputs, and whether the call was staged. The order of a sum shows in them.
+fn reduce_by_ring(ranks: &[Rank], case: Case, registers: bool) -> (Vec<Vec<u8>>, bool) {
+    let bytes = 4 * case.count;
+    let value = |rank: usize, at| ((at * 7 + rank * 131) % 1009) as f32 / 3_f32.powi(rank as i32);
+    let prepare = |rank: &Rank| {
+        let input =
+            (0..ranks.len() * case.count).flat_map(|at| value(rank.index, at).to_le_bytes());
+        let buffers = [input.collect(), vec![0; bytes]].map(|it| Buffer::new(&rank.device, &it));
+        let registered = buffers.iter().filter(|_| registers);
+        (registered.map(|it| register(rank, it.at(0), it.bytes())).collect::<Vec<_>>(), buffers)
+    };
+    let prepared: Vec<_> = ranks.iter().map(prepare).collect();
+    let issue = |(rank, (_, [send, recv])): (&Rank, &(_, [Buffer; 2]))| {
+        let (send, recv, stream) = (send.at(0), recv.at(0), rank.device.stream);
+        let (count, kind, op) = (case.count, case.data_type as i32, case.op as i32);
+        match case.collective {
+            Collective::AllReduce => {
+                ok!(ncclAllReduce(send, recv, count, kind, op, rank.comm, stream))
+            }
+            _ => ok!(ncclReduceScatter(send, recv, count, kind, op, rank.comm, stream)),
+        }
+    };
+    let is_staged = stages(&ranks[0], || {
+        group(|| ranks.iter().zip(&prepared).for_each(issue));
+        ranks.iter().for_each(|rank| rank.device.synchronize());
+    });
+    assert_eq!(ranks[0].last_algorithm(), "builtin:ring");
+    let finish = |(rank, (handles, [_, recv])): (&Rank, &(Vec<_>, [Buffer; 2]))| {
+        handles.iter().for_each(|&handle| ok!(ncclCommDeregister(rank.comm, handle)));
+        recv.read()
+    };
+    (ranks.iter().zip(&prepared).map(finish).collect(), is_staged)
+}
+
+/// A direct job follows a ring that goes by rank number. With any other, only integers go direct.
+#[test]
+fn registering_changes_no_bit_of_what_a_ring_gives() {
+    if !is_simulated() {
+        return;
+    }
+    let even = simple(on_gpus(1).gpus(4).threads(true)).env("OXCCL_ALGO", "ring");
+    let even = even.env("NCCL_MIN_NCHANNELS", "2");
+    let uneven = even.clone().file("uneven.xml", uneven_machine());
+    for job in [even, uneven.env("NCCL_TOPO_FILE", "uneven.xml")] {
+        job.launch(|_| {
+            let (ranks, is_uneven) = (init_all(4), std::env::var_os("NCCL_TOPO_FILE").is_some());
+            // The first has chunks that are no multiple of 16 bytes.
+            for case in [
+                floats(8 * 99),
+                Case { op: Op::Avg, ..floats(4096) },
+                Case { collective: Collective::ReduceScatter, ..floats(1024) },
+                Case { data_type: Type::U32, ..floats(4096) },
+            ] {
+                let [staged, registered] = [false, true].map(|it| reduce_by_ring(&ranks, case, it));
+                assert!(staged.0 == registered.0, "{case:?}");
+                let must_stage = is_uneven && case.data_type == Type::F32;
+                assert_eq!((staged.1, registered.1), (true, must_stage), "{case:?}");
+            }
+            ranks.into_iter().for_each(Rank::destroy);
+        });
+    }
+}
+
+/// Rank 1's kernel waits when it is asked to unmap the first buffer, and is over when the second comes.
+#[test]
+fn a_peer_unmaps_what_it_had_to_keep_before_it_maps_more() {
+    if !is_simulated() {
+        return;
+    }
+    simple(on_gpus(2)).launch(|seat| {
+        let (rank, stream) = (Rank::join(seat), seat.device.stream);
+        let buffers = [(); 2].map(|()| Buffer::new(&rank.device, &integers(1)));
+        let unmappings = |on_rank_0: &dyn Fn()| {
+            let report = Report::of(|| {
+                seat.barrier();
+                (rank.index == 0).then(on_rank_0);
+                seat.barrier();
+            });
+            report.lines("call").filter(|line| line.text("name") == "cuIpcCloseMemHandle").count()
+        };
+        let call_on = |index| (rank.index == index).then(|| double(&buffers[0], rank.comm, stream));
+        call_on(1);
+        let cycle = || ok!(ncclCommDeregister(rank.comm, register(&rank, buffers[0].at(0), 1024)));
+        assert_eq!(unmappings(&cycle), 0);
+        call_on(0);
+        rank.device.synchronize();
+        assert_eq!(unmappings(&|| _ = register(&rank, buffers[1].at(0), 1024)), rank.index);
+        ok!(ncclCommAbort(rank.comm));
     });
 }

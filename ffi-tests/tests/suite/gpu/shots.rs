@@ -130,7 +130,8 @@ fn a_shot_is_one_launch_and_crosses_a_link_once_for_each_hop() {
     });
 }
 
-/// The values are such that the order of a sum shows. Under Simple, the step interpreter runs it.
+/// The values are such that the order of a sum shows. Under Simple, the step interpreter runs it
+/// on the first buffer. A ring would take another order, and `OXCCL_REPRODUCIBLE` passes it over.
 #[test]
 fn shots_direct_jobs_and_steps_all_add_in_rank_order() {
     const COUNT: usize = 3001;
@@ -141,8 +142,10 @@ fn shots_direct_jobs_and_steps_all_add_in_rank_order() {
         (0..COUNT).flat_map(|at| total(at).to_le_bytes()).collect()
     };
     assert!(sum([0, 1, 2, 3]) != sum([1, 2, 3, 0]));
-    for (algorithm, protocol) in [("oneshot", "LL"), ("twoshot", "LL"), ("twoshot", "Simple")] {
+    let ways = [("oneshot", "LL"), ("twoshot", "LL"), ("twoshot", "Simple"), ("ring", "Simple")];
+    for (algorithm, protocol) in ways {
         let job = on_gpus(4).threads(true).env("NCCL_BUFFSIZE", "8192");
+        let job = job.env("OXCCL_REPRODUCIBLE", u8::from(algorithm == "ring").to_string());
         job.env("OXCCL_ALGO", algorithm).env("NCCL_PROTO", protocol).run(|rank| {
             let input: Vec<_> =
                 (0..COUNT).flat_map(|at| value(rank.index, at).to_le_bytes()).collect();
