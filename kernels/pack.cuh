@@ -77,9 +77,8 @@ __device__ __noinline__ void store_partial(Address address, u32 bytes, Pack pack
 }
 
 // A misaligned pack is the aligned words inside it and a ragged piece at each end. No byte outside
-// it is touched, not even by a load.
-OXCCL_INLINE Pack load_misaligned(Address address) {
-  const u32 skew = address % 4;
+// it is touched, not even by a load. Its *skew* is its address modulo 4.
+OXCCL_INLINE Pack load_misaligned(Address address, u32 skew) {
   const Address base = address - skew;
   const u32 b = deref<u32>(base + 4), c = deref<u32>(base + 8), d = deref<u32>(base + 12);
   if (skew == 0) return {deref<u32>(base), b, c, d};
@@ -95,8 +94,8 @@ OXCCL_INLINE Pack load_misaligned(Address address) {
           __funnelshift_r(c, d, shift), __funnelshift_r(d, tail, shift)};
 }
 
-OXCCL_INLINE void store_misaligned(Address address, Pack pack) {
-  const u32 skew = address % 4, shift = 8 * skew;
+OXCCL_INLINE void store_misaligned(Address address, u32 skew, Pack pack) {
+  const u32 shift = 8 * skew;
   const Address base = address - skew;
   deref<u32>(base + 4) = __funnelshift_l(pack.x, pack.y, shift);
   deref<u32>(base + 8) = __funnelshift_l(pack.y, pack.z, shift);
@@ -113,9 +112,16 @@ OXCCL_INLINE void store_misaligned(Address address, Pack pack) {
   }
 }
 
+// Calls `visit` with the address's skew as a constant, which spares each pack the tests of it.
+template <typename Visit>
+OXCCL_INLINE void with_skew(Address address, Visit visit) {
+  if (address % 2 == 0) return address % 4 == 0 ? visit(0) : visit(2);
+  address % 4 == 1 ? visit(1) : visit(3);
+}
+
 OXCCL_INLINE Pack load_any(Address address, u32 bytes) {
   if (bytes < kPackBytes) return load_partial(address, bytes);
-  return address % kPackBytes == 0 ? load(address) : load_misaligned(address);
+  return address % kPackBytes == 0 ? load(address) : load_misaligned(address, address % 4);
 }
 
 OXCCL_INLINE void store_any(Address address, u32 bytes, Pack pack) {
@@ -124,8 +130,17 @@ OXCCL_INLINE void store_any(Address address, u32 bytes, Pack pack) {
   } else if (address % kPackBytes == 0) {
     store(address, pack);
   } else {
-    store_misaligned(address, pack);
+    store_misaligned(address, address % 4, pack);
   }
+}
+
+// Out of line, to keep the code small.
+__device__ __noinline__ Pack load_irregular(Address address, u32 bytes) {
+  return load_any(address, bytes);
+}
+
+__device__ __noinline__ void store_irregular(Address address, u32 bytes, Pack pack) {
+  store_any(address, bytes, pack);
 }
 
 }  // namespace oxccl

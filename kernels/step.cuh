@@ -59,9 +59,9 @@ OXCCL_INLINE bool move_data(const Track& track, const Job& job, const Operand* o
     const Operand& to = operands[i];
     if (to.place == Place::Link) Wire::seal(to.slot, packs, to.slot_bytes);
   }
-  return for_each_tile<Wire>(packs, [&](u32 index) {
+  return for_each_tile<Wire>(packs, [&](u32 index) OXCCL_INLINE_LAMBDA {
     const Tile<Wire> tile(extent, index);
-    const auto fetch = [&](const Operand& from, Packs& data) {
+    const auto fetch = [&](const Operand& from, Packs& data) OXCCL_INLINE_LAMBDA {
       if (from.place == Place::Link) return Wire::receive(track, from.slot, index, packs, data);
       tile.read(from.slices, data);
       if (from.place == Place::Input && job.scale != Scale::None) scale(job, data);

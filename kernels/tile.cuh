@@ -24,7 +24,8 @@ struct Slices {
   u32 chunks_per_segment;
 
   static OXCCL_INLINE Slices one(Address address) { return {address, 0, 0, 0, 1}; }
-  OXCCL_INLINE bool is_regular() const { return (first | stride) % kPackBytes == 0 && gap == 0; }
+  // Whether all their packs are aligned alike.
+  OXCCL_INLINE bool is_regular() const { return stride % kPackBytes == 0 && gap == 0; }
 };
 
 template <typename Wire>
@@ -43,23 +44,38 @@ class Tile {
   }
 
   OXCCL_INLINE void read(const Slices slices, Packs& data) const {
-    if (whole_ && slices.is_regular()) {
+    if (!whole_ || !slices.is_regular()) {
+      for_each_pack([&](u32 i) {
+        const Address at = address(slices, i);
+        data[i] = is_plain(at, i) ? load(at) : load_irregular(at, bytes(i));
+      });
+    } else if (slices.first % kPackBytes == 0) {
       for_each_pack([&](u32 i) { data[i] = load(regular_address(slices, i)); });
     } else {
-      for_each_pack([&](u32 i) { data[i] = load_any(address(slices, i), bytes(i)); });
+      with_skew(slices.first, [&](u32 skew) OXCCL_INLINE_LAMBDA {
+        for_each_pack([&](u32 i) { data[i] = load_misaligned(regular_address(slices, i), skew); });
+      });
     }
   }
 
   OXCCL_INLINE void write(const Slices slices, const Packs& data) const {
-    if (whole_ && slices.is_regular()) {
+    if (!whole_ || !slices.is_regular()) {
+      for_each_pack([&](u32 i) {
+        const Address at = address(slices, i);
+        is_plain(at, i) ? store(at, data[i]) : store_irregular(at, bytes(i), data[i]);
+      });
+    } else if (slices.first % kPackBytes == 0) {
       for_each_pack([&](u32 i) { store(regular_address(slices, i), data[i]); });
     } else {
-      for_each_pack([&](u32 i) { store_any(address(slices, i), bytes(i), data[i]); });
+      with_skew(slices.first, [&](u32 skew) OXCCL_INLINE_LAMBDA {
+        for_each_pack([&](u32 i) { store_misaligned(regular_address(slices, i), skew, data[i]); });
+      });
     }
   }
 
  private:
   OXCCL_INLINE u32 bytes(u32 i) const { return min(slice_bytes_ - offset_[i], kPackBytes); }
+  OXCCL_INLINE bool is_plain(Address at, u32 i) const { return (at | bytes(i)) % kPackBytes == 0; }
 
   template <typename Visit>
   OXCCL_INLINE void for_each_pack(Visit visit) const {

@@ -79,15 +79,6 @@ OXCCL_INLINE void round_part(const Job& job, Packs& partials, u32 shift, Packs& 
   });
 }
 
-// Out of line, to keep the code small.
-__device__ __noinline__ Pack load_irregular(Address address, u32 bytes) {
-  return load_any(address, bytes);
-}
-
-__device__ __noinline__ void store_irregular(Address address, u32 bytes, Pack pack) {
-  store_any(address, bytes, pack);
-}
-
 // A thread's part of a tile of one slice. It keeps less in registers than a Tile does.
 struct SliceTile {
   const Job& job;

@@ -35,19 +35,23 @@ struct Sum<'r> {
     data_type: Type,
     bytes: usize,
     offset: usize,
+    /// Whether an all-gather, which gives the same with no arithmetic, stands in for it.
+    gathers: bool,
     buffers: Vec<[Buffer; 2]>,
 }
 
 impl<'r> Sum<'r> {
-    /// Each element is zero on all ranks but one, so the sum is `total` in every type.
+    /// Each rank's input is zero outside its own segment, so the sum is `total` in every type.
     fn new(ranks: &'r [Rank], data_type: Type, bytes: usize, offset: usize) -> Self {
         let buffers = |rank: &Rank| {
-            let is_ours = |at: usize| at / data_type.bytes() % ranks.len() == rank.index;
+            let element = data_type.bytes();
+            let is_ours = |at: usize| (at - at % element) * ranks.len() / bytes == rank.index;
             let share = (0..bytes).map(|at| if is_ours(at) { Self::total(at) } else { 0 });
             let input: Vec<_> = std::iter::repeat_n(0, offset).chain(share).collect();
             [input, vec![0; offset + bytes]].map(|contents| Buffer::new(&rank.device, &contents))
         };
-        Self { ranks, data_type, bytes, offset, buffers: ranks.iter().map(buffers).collect() }
+        let buffers = ranks.iter().map(buffers).collect();
+        Self { ranks, data_type, bytes, offset, gathers: false, buffers }
     }
 
     fn total(at: usize) -> u8 {
@@ -59,7 +63,13 @@ impl<'r> Sum<'r> {
         let (count, kind) = (self.bytes / self.data_type.bytes(), self.data_type as i32);
         let issue = |(rank, buffers): (&Rank, &[Buffer; 2])| {
             let [send, recv] = buffers.each_ref().map(|buffer| buffer.at(self.offset));
-            ok!(ncclAllReduce(send, recv, count, kind, 0, rank.comm, rank.device.stream));
+            let (comm, stream) = (rank.comm, rank.device.stream);
+            if self.gathers {
+                let own = send.wrapping_add(rank.index * self.bytes / rank.ranks);
+                ok!(ncclAllGather(own, recv, count / rank.ranks, kind, comm, stream));
+            } else {
+                ok!(ncclAllReduce(send, recv, count, kind, 0, comm, stream));
+            }
         };
         self.buffers.iter().for_each(|[_, recv]| recv.write(&vec![0; self.offset + self.bytes]));
         let report = Report::of(|| {
@@ -110,7 +120,7 @@ impl<'r> Sum<'r> {
             };
             report.lines("memory").map(moved).sum()
         };
-        assert!(total("") >= 2 * self.bytes * self.ranks.len(), "{}", report.text);
+        assert!(total("") > self.bytes * self.ranks.len(), "{}", report.text);
         total("_wide") as f64 / total("") as f64
     }
 }
@@ -206,31 +216,40 @@ fn a_large_all_reduce_sends_the_fewest_bytes_16_at_a_time_and_stages_none_if_reg
     });
 }
 
-/// By default the sizes take a shot, steps under LL128, and the direct path.
+/// Holds one way of running a call to the targets for aligned and for offset buffers.
+fn compare_offsets(ranks: &[Rank], way: &str, bytes: usize) {
+    let instructions = |report: &Report| report.of_each_gpu("instructions").sum::<usize>();
+    for (gathers, data_type) in
+        [(false, Type::F32), (false, Type::Bf16), (false, Type::U8), (true, Type::U8)]
+    {
+        let [aligned, shifted] = [0, data_type.bytes()]
+            .map(|offset| Sum { gathers, ..Sum::new(ranks, data_type, bytes, offset) });
+        // The first call of each collective also stores its steps.
+        (gathers || data_type == Type::F32).then(|| aligned.count());
+        let count = if way == "direct" { Sum::count_registered } else { Sum::count };
+        let (plain, shifted) = (count(&aligned), count(&shifted));
+        let cost = instructions(&shifted) as f64 / instructions(&plain) as f64;
+        let wide = aligned.wide_share(&plain);
+        println!(
+            "counted: {way}, {} of {bytes} bytes of {data_type:?}: {} instructions, {cost:.2} \
+             times as many when offset; wide share {wide:.5}",
+            if gathers { "all-gather" } else { "sum" },
+            instructions(&plain)
+        );
+        assert!(wide >= 0.99 && cost < 2.0);
+    }
+}
+
 #[test]
 fn a_buffer_offset_by_one_element_takes_under_twice_the_instructions() {
     with_ranks(2, &[], |ranks| {
-        let instructions = |report: &Report| report.of_each_gpu("instructions").sum::<usize>();
-        let mut worst = 0_f64;
-        for (bytes, is_registered) in [(16 * KIB, false), (512 * KIB, false), (512 * KIB, true)] {
-            let count = if is_registered { Sum::count_registered } else { Sum::count_repeated };
-            for data_type in [Type::F32, Type::Bf16, Type::U8] {
-                let aligned = Sum::new(ranks, data_type, bytes, 0);
-                let plain = count(&aligned);
-                let shifted = count(&Sum::new(ranks, data_type, bytes, data_type.bytes()));
-                let cost = instructions(&shifted) as f64 / instructions(&plain) as f64;
-                let wide = aligned.wide_share(&plain);
-                println!(
-                    "counted: {bytes} bytes of {data_type:?}, registered {is_registered}: \
-                     {} instructions, {cost:.2} times as many when offset; wide share {wide:.5}",
-                    instructions(&plain)
-                );
-                assert!(wide >= 0.99);
-                worst = worst.max(cost);
-            }
-        }
-        assert!(worst < 2.0);
+        compare_offsets(ranks, "shot", 16 * KIB);
+        compare_offsets(ranks, "LL128", 512 * KIB);
+        compare_offsets(ranks, "direct", 512 * KIB);
     });
+    // One block, so that its messages are as full as those of a large call.
+    let simple = [("NCCL_PROTO", "Simple"), ("NCCL_MAX_NCHANNELS", "1")];
+    with_ranks(2, &simple, |ranks| compare_offsets(ranks, "Simple", 512 * KIB));
 }
 
 /// As the driver sees it, whatever the library logs.
@@ -255,7 +274,7 @@ fn eight_ranks_that_run_built_ins_take_under_64_mib_each() {
     }));
 }
 
-/// As `make install` ships it, with its line tables. The wheel's copy is stripped of them.
+/// As `make install` ships it, with its compressed line tables. The wheel's copy is stripped of them.
 #[test]
 fn the_library_is_under_30_mb() {
     let bytes = built("liboxccl.so").metadata().unwrap().len();
