@@ -10,6 +10,8 @@ fn main() {
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libnccl.so.2");
     // The control thread may outlive a `dlclose`.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+    // The tables that put lines in a backtrace would be most of the file.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,--compress-debug-sections=zlib");
     println!("cargo::rustc-check-cfg=cfg(fuzzing)");
     println!("cargo::rerun-if-changed={PLUGIN_LOGGER}");
     cc::Build::new().file(PLUGIN_LOGGER).compile("plugin_logger");
