@@ -21,12 +21,12 @@ from ring_plan import rank_count
 from runs import execute, seconds
 
 SURVEY_SECONDS = 15
-# With the survey they come to 450 seconds, which leaves some for processes that are slow to die.
+# With the survey they come to 460 seconds, which leaves some for processes that are slow to die.
 # Those whose hangs are the likeliest to leave a GPU unusable come last.
 PARTS: dict[str, tuple[Callable[[Section, parts.Machine], None], float]] = {
     "matrix": (parts.matrix, 130),
     "timings": (parts.timings, 100),
-    "sharing": (parts.sharing, 20),
+    "sharing": (parts.sharing, 30),
     "graphs": (parts.graphs, 45),
     "processes": (parts.processes, 40),
     "training": (parts.training, 70),

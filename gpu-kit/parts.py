@@ -42,7 +42,7 @@ FULL = Sizes(
     one_type="-b 12 -e 10M -f 7",
     processes="-b 1K -e 4M -f 64",
     timed="-b 512 -e 128M -f 8 -w 5 -n 20",
-    large="-b 256M -e 256M -w 5 -n 20",
+    large="-b 128M -e 128M -w 5 -n 20",
     replays=1000,
 )
 SMALL = Sizes(

@@ -1,5 +1,5 @@
 // What the matrix of calls does not reach: long-lived graphs, aborting a kernel that waits, and
-// buffers that are registered across processes.
+// buffers that are registered while a peer's kernel waits.
 
 #include <sys/wait.h>
 #include <unistd.h>
@@ -85,7 +85,8 @@ void abortWaiting(int size, const char* program) {
   std::printf("%s: aborted in %.1f ms\n", program, elapsed.count());
 }
 
-// Each round has a new allocation, which the driver may well put where the last one was.
+// Each round has a new allocation, which the driver may well put where the last one was. Rank 0
+// is late, so its peers have to map its buffer while their kernels wait for it.
 void sumRegistered(int rank, int size, ncclUniqueId id) {
   constexpr size_t kLargeCount = 300'001;
   constexpr size_t kBytes = kLargeCount * sizeof(int);
@@ -98,8 +99,11 @@ void sumRegistered(int rank, int size, ncclUniqueId id) {
     void *buffer, *handle;
     std::vector<int> values(kLargeCount, round * (rank + 1));
     CHECK(ncclMemAlloc(&buffer, kBytes));
-    CHECK(ncclCommRegister(comm, buffer, kBytes, &handle));
     CHECK(cudaMemcpy(buffer, values.data(), kBytes, cudaMemcpyHostToDevice));
+    if (rank == 0) std::this_thread::sleep_for(100ms);
+    auto started = std::chrono::steady_clock::now();
+    CHECK(ncclCommRegister(comm, buffer, kBytes, &handle));
+    if (std::chrono::steady_clock::now() - started > 9s) fail("a peer could not map a buffer in time");
     CHECK(ncclAllReduce(buffer, buffer, kLargeCount, ncclInt32, ncclSum, comm, nullptr));
     CHECK(cudaMemcpy(values.data(), buffer, kBytes, cudaMemcpyDeviceToHost));
     size_t right = std::ranges::count(values, round * size * (size + 1) / 2);
@@ -132,7 +136,21 @@ void registerInProcesses(int size) {
   for (int status; wait(&status) > 0;) {
     if (status != 0) fail("a rank failed");
   }
-  std::puts("all sums over registered buffers were right");
+  std::puts("processes: all sums over registered buffers were right");
+}
+
+// Each needs a GPU of its own, as freeing waits for the kernels of any rank that shares it.
+void registerInThreads(int most) {
+  int gpus = 0;
+  CHECK(cudaGetDeviceCount(&gpus));
+  int size = std::min(most, gpus);
+  if (size < 2) return void(std::puts("threads: skipped, as there is only one GPU"));
+  ncclUniqueId id;
+  CHECK(ncclGetUniqueId(&id));
+  std::vector<std::thread> threads;
+  for (int rank = 0; rank < size; rank++) threads.emplace_back(sumRegistered, rank, size, id);
+  for (std::thread& thread : threads) thread.join();
+  std::puts("threads: all sums over registered buffers were right");
 }
 
 }  // namespace
@@ -156,6 +174,7 @@ int main(int count, char** arguments) {
     std::puts("new communicators work");
   } else if (scenario == "registered") {
     registerInProcesses(size);
+    registerInThreads(size);
   } else {
     fail(kUsage);
   }

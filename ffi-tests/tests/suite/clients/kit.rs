@@ -73,6 +73,16 @@ fn several_gpus_are_timed_beside_the_library_named() {
     assert!(rows.iter().all(|row| !row.contains("| - |")), "{report}");
 }
 
+/// The kit leaves this out on one GPU.
+#[test]
+fn threads_register_buffers_while_their_peers_wait() {
+    let Some(kit) = Kit::unpack() else { return };
+    let mut command = on_gpusim(2, kit.path("oxccl-gpu-kit/bin/oxccl"));
+    command.args(["run", "--"]).arg(kit.path("oxccl-gpu-kit/bin/scenarios"));
+    let output = run_to_success(command.args(["registered", "2"]), DEADLINE);
+    assert_has(&output, &["threads: all sums", "exit status 0"]);
+}
+
 #[test]
 fn a_hang_costs_only_its_own_part() {
     let Some(kit) = Kit::unpack() else { return };
