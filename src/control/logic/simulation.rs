@@ -62,6 +62,8 @@ pub struct Simulation {
     seed: u64,
     ranks_per_host: u32,
     pub root_kind: RootKind,
+    /// Whether a rank leaves as soon as an exchange fails, as its own thread would have it.
+    pub gives_up: bool,
     /// A process that handles more is taken to spin.
     most_events: usize,
 }
@@ -82,6 +84,7 @@ impl Simulation {
             seed,
             ranks_per_host,
             root_kind: RootKind::Running,
+            gives_up: false,
             most_events: usize::MAX,
         }
     }
@@ -264,7 +267,12 @@ impl Simulation {
                 }
             }
             Action::Close(line) => self.close(place, line),
-            Action::Notify(notice) => self.processes[place].note(notice),
+            Action::Notify(notice) => {
+                if self.gives_up && matches!(notice, Notice::Gathered(Err(_))) {
+                    self.ask(place as u32, Request::Leave(Manner::Closed));
+                }
+                self.processes[place].note(notice);
+            }
         }
     }
 

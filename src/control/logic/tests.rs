@@ -164,6 +164,23 @@ fn a_fault_at_any_moment_of_init_leaves_no_rank_waiting() {
 }
 
 #[test]
+fn a_rank_that_gives_up_on_init_is_not_blamed_for_it() {
+    for seed in 0..2000 {
+        let mut simulation = Simulation::new(9, 1 + seed as u32 % 9, seed);
+        simulation.gives_up = true;
+        (0..9).for_each(|rank| simulation.start(rank, |_| ()));
+        while simulation.processes[0].seat.is_none() {
+            assert!(simulation.step());
+        }
+        (0..simulation.random(30)).for_each(|_| _ = simulation.step());
+        let victim = simulation.random(9);
+        simulation.set_health(victim, Health::Ended);
+        simulation.run_for(2 * SECOND);
+        assert_all_fail(&simulation, Code::Remote, &format!("rank {victim} "));
+    }
+}
+
+#[test]
 fn departures_in_any_order_are_no_deaths_and_hide_none() {
     for seed in 0..100 {
         let mut simulation = Simulation::joined(40, 1 + seed as u32 % 9, seed);

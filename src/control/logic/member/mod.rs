@@ -39,6 +39,8 @@ pub struct Member {
     has_spread_failure: bool,
     /// The failure to come, once its grace is over.
     doom: Option<(Instant, Error)>,
+    /// A rank that init cannot reach is blamed then, unless a cause has been heard of.
+    unreached: Option<(Instant, Error)>,
     failure: Option<Error>,
     /// Set once the rank leaves.
     end_at: Option<Instant>,
@@ -81,6 +83,7 @@ impl Member {
             last_exchange: None,
             has_spread_failure: false,
             doom: None,
+            unreached: None,
             failure: None,
             end_at: None,
             is_done: false,
@@ -107,6 +110,13 @@ impl Member {
             world.close(silent.line);
             self.hear(News::Gone(silent.rank, death(silent.rank)), None, world);
         }
+        if let Some((_, error)) = self.unreached.take_if(|(at, _)| *at <= world.now)
+            && self.doom.is_none()
+            && self.last_exchange.is_none()
+        {
+            let failure = Failure { error, after_exchanges: Some(0) };
+            self.hear(News::Failure(failure.into()), None, world);
+        }
         if let Some((_, error)) = self.doom.take_if(|(at, _)| *at <= world.now) {
             self.fail(error, world);
         }
@@ -118,9 +128,9 @@ impl Member {
     }
 
     pub fn wake_at(&self) -> Option<Instant> {
-        let doom = self.doom.as_ref().map(|(at, _)| *at);
-        let parts = [self.mesh.wake_at(), self.courier.wake_at(), self.watch_wakes_at(), doom];
-        self.end_at.or(earliest(parts))
+        let graces = [&self.doom, &self.unreached].map(|grace| grace.as_ref().map(|(at, _)| *at));
+        let parts = [self.mesh.wake_at(), self.courier.wake_at(), self.watch_wakes_at()];
+        self.end_at.or(earliest(parts.into_iter().chain(graces)))
     }
 
     pub fn is_done(&self) -> bool {
@@ -211,14 +221,10 @@ impl Member {
             )),
             (false, ClosureKind::Ended | ClosureKind::Refused | ClosureKind::Unknown) => {
                 // Nobody leaves in good order before all are connected. But it may only have given
-                // up, and for a cause that is known.
-                if self.exchange.completed == 0
-                    && self.doom.is_none()
-                    && self.last_exchange.is_none()
-                {
+                // up, for a cause that is still on its way here.
+                if self.exchange.completed == 0 {
                     let error = Error::new(Code::Remote, format!("rank {own} {}", unreached()));
-                    let failure = Failure { error, after_exchanges: Some(0) };
-                    self.hear(News::Failure(failure.into()), None, world);
+                    self.unreached.get_or_insert((world.after(GRACE), error));
                 }
                 Fate::Vanished
             }
@@ -322,7 +328,8 @@ impl Member {
 
     fn tend_exchange(&mut self, world: &mut World) {
         // The first exchange shows that every rank's death would be seen.
-        if (self.exchange.completed > 0 || self.mesh.is_connected() && self.doom.is_none())
+        let is_sound = self.doom.is_none() && self.unreached.is_none();
+        if (self.exchange.completed > 0 || self.mesh.is_connected() && is_sound)
             && let Some(all) = self.exchange.advance(world)
         {
             self.end_exchange(Ok(all), world);
