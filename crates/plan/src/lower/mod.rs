@@ -4,6 +4,7 @@
 //! lowering changes only local operands and waits: what crosses a link stays as the plan has it.
 
 mod aliasing;
+mod fuse;
 mod readings;
 mod relocate;
 mod sync;
@@ -12,6 +13,7 @@ mod tidy;
 use crate::builtin::Builtin;
 use crate::catalog::Verified;
 use crate::{Buffer, Chunk, Operand, Placement, Program, Shape, Step, StepId};
+pub use fuse::{FUSED_LINK_MESSAGES, fuse_links};
 use relocate::Strategy;
 
 /// One rank's part of a sound plan.

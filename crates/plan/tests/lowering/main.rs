@@ -1,5 +1,6 @@
 //! Lowers plans for every way of placing buffers, and proves what comes out over three passes.
 
+mod fusion;
 mod random;
 
 use fastrand::Rng;

@@ -1,0 +1,206 @@
+//! Runs plans on numbers, with and without their links fused, in random orders of their steps.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use fastrand::Rng;
+use oxccl_plan::catalog::Verified;
+use oxccl_plan::lower::{FUSED_LINK_MESSAGES, fuse_links};
+use oxccl_plan::{
+    Block, Buffer, Chunk, Collective, Operand, Placement, Plan, Program, Shape, Step, StepId, Wait,
+};
+
+use super::{PASSES, lowered};
+
+const RANKS: u32 = 3;
+const BLOCKS: u32 = 3;
+const CHUNKS: u32 = 4;
+
+/// A custom plan whose few links carry many messages.
+fn busy_plan(rng: &mut Rng) -> Plan {
+    let program =
+        Program { blocks: vec![Block::default(); BLOCKS as usize], scratch_chunks: CHUNKS };
+    let mut programs = vec![program; RANKS as usize];
+    let mut append = |rank: u32, block: u32, mut step: Step| {
+        let clobbers = |writer: &Step, other: &Step| {
+            writer.writes().any(|chunk| other.reads().chain(other.writes()).any(|it| it == chunk))
+        };
+        let program = &mut programs[rank as usize];
+        let conflicts = program.steps().filter(|(id, other)| {
+            id.block != block && (clobbers(&step, other) || clobbers(other, &step))
+        });
+        let waits: Vec<_> = conflicts.map(|(id, _)| Wait::this_pass(id)).collect();
+        step.waits.extend(waits);
+        program.blocks[block as usize].steps.push(step);
+    };
+    let buffers = [Buffer::Input, Buffer::Output, Buffer::Scratch];
+    for (rank, buffer) in (0..RANKS).flat_map(|rank| [1, 2].map(|at| (rank, buffers[at]))) {
+        let fill = Step::new([Operand::local(Buffer::Input, 0)], [Operand::local(buffer, 0)]);
+        append(rank, 0, Step { count: CHUNKS, ..fill });
+    }
+    for _ in 0..40 {
+        let (from, to, count) = (rng.u32(..RANKS), rng.u32(..RANKS), 1 + rng.u32(..4) / 3);
+        let [source, destination] = [0, 1].map(|first| {
+            Operand::local(buffers[rng.usize(first..3)], rng.u32(..CHUNKS / count) * count)
+        });
+        let mut sources: Vec<_> = (rng.u8(..3) == 0).then_some(destination).into_iter().collect();
+        if from == to {
+            sources.extend([source].into_iter().filter(|&source| source != destination));
+        } else {
+            append(from, to, Step { count, ..Step::new([source], [Operand::link(to, 0)]) });
+            sources.push(Operand::link(from, 0));
+        }
+        if !sources.is_empty() {
+            let block = if from == to { rng.u32(..BLOCKS) } else { (from + 1) % BLOCKS };
+            append(to, block, Step { count, ..Step::new(sources, [destination]) });
+        }
+    }
+    let shape =
+        Shape { collective: Collective::Custom, ranks: RANKS, chunks_per_segment: CHUNKS, root: 0 };
+    Plan { shape, programs }
+}
+
+/// A chunk of a rank in a pass. All passes have the same scratch.
+type Cell = (u32, Chunk, u32);
+
+/// Gives the outputs. Some blocks are picked far more often than others, and so run ahead.
+fn run(plan: &Plan, link_messages: u32, rng: &mut Rng) -> BTreeMap<Cell, u64> {
+    let mix = |a: u64, b: u64| (a.rotate_left(23) ^ b).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let (mut memory, mut links) = (BTreeMap::new(), BTreeMap::<_, VecDeque<Vec<u64>>>::new());
+    // By rank and block, how many steps have run in all passes.
+    let mut done: Vec<_> = plan.programs.iter().map(|it| vec![0; it.blocks.len()]).collect();
+    let mut haste = BTreeMap::new();
+    loop {
+        let (mut ready, mut is_over) = (Vec::new(), true);
+        for (rank, program) in (0..).zip(&plan.programs) {
+            let length = |block: u32| program.blocks[block as usize].steps.len() as u32;
+            for block in 0..program.blocks.len() as u32 {
+                let position = |block: u32| done[rank as usize][block as usize];
+                if position(block) == PASSES * length(block) {
+                    continue;
+                }
+                is_over = false;
+                let (pass, step) =
+                    (position(block) / length(block), position(block) % length(block));
+                let step = program.step(StepId { block, step });
+                let is_met = |&Wait { on, previous_pass }: &Wait| {
+                    let pass = pass.checked_sub(previous_pass.into());
+                    pass.is_none_or(|pass| position(on.block) > pass * length(on.block) + on.step)
+                };
+                let held = |key| links.get(&key).map_or(0, VecDeque::len) as u32;
+                if step.waits.iter().all(is_met)
+                    && step.incoming().all(|link| held((link.peer, rank, link.channel)) > 0)
+                    && step.outgoing().all(|it| held((rank, it.peer, it.channel)) < link_messages)
+                {
+                    let odds = *haste.entry((rank, block)).or_insert_with(|| 1 << rng.u32(..7));
+                    ready.extend(std::iter::repeat_n((rank, block, pass, step), odds));
+                }
+            }
+        }
+        let Some((rank, block, pass, step)) = rng.choice(ready) else {
+            assert!(is_over, "a deadlock");
+            memory.retain(|(_, chunk, _): &Cell, _| chunk.buffer == Buffer::Output);
+            return memory;
+        };
+        done[rank as usize][block as usize] += 1;
+        let cell = |first: Chunk, at| {
+            (rank, first.plus(at), if first.buffer == Buffer::Scratch { 0 } else { pass })
+        };
+        let operands = step.sources.iter().map(|source| match *source {
+            Operand::Link(link) => {
+                links.get_mut(&(link.peer, rank, link.channel)).unwrap().pop_front().unwrap()
+            }
+            Operand::Local(first) => (0..step.count)
+                .map(|at| match first.buffer {
+                    Buffer::Input => mix(mix(rank.into(), pass.into()), (first.index + at).into()),
+                    _ => memory[&cell(first, at)],
+                })
+                .collect(),
+        });
+        let value = operands.reduce(|a, b| a.iter().zip(b).map(|(&a, b)| mix(a, b)).collect());
+        for destination in &step.destinations {
+            let value = value.clone().unwrap();
+            assert_eq!(value.len(), step.count as usize);
+            match *destination {
+                Operand::Link(to) => {
+                    links.entry((rank, to.peer, to.channel)).or_default().push_back(value)
+                }
+                Operand::Local(first) => memory.extend((0..).map(|at| cell(first, at)).zip(value)),
+            }
+        }
+    }
+}
+
+fn working_steps(plan: &Plan) -> usize {
+    let steps = plan.programs.iter().flat_map(Program::steps);
+    steps.filter(|(_, step)| !step.sources.is_empty()).count()
+}
+
+fn fused(plan: &Plan) -> Plan {
+    let mut fused = plan.clone();
+    fused.programs.iter_mut().for_each(|program| fuse_links(program, |_| true));
+    fused
+}
+
+#[test]
+fn fused_plans_give_the_same_results_in_any_order() {
+    let mut spared = 0;
+    for seed in 0..200 {
+        let (rng, placements) =
+            (&mut Rng::with_seed(seed), [Placement::OutOfPlace; RANKS as usize]);
+        let verified = Verified::new(busy_plan(rng), &placements[..1]).unwrap();
+        let plan = lowered(&verified, &placements, false);
+        let (fused, expected) = (fused(&plan), run(&plan, 2, rng));
+        spared += working_steps(&plan) - working_steps(&fused);
+        for _ in 0..3 {
+            assert_eq!(run(&fused, FUSED_LINK_MESSAGES, rng), expected, "seed {seed}");
+        }
+    }
+    assert!(spared > 400, "{spared}");
+}
+
+/// As MSCCL has it: block N talks to rank N, and the rank's own block adds up its share.
+fn all_pairs(ranks: u32) -> Plan {
+    let [input, scratch] =
+        [Buffer::Input, Buffer::Scratch].map(|it| move |at| Operand::local(it, at));
+    let after = |block, step, body| Step {
+        waits: [Wait::this_pass(StepId { block, step })].into_iter().collect(),
+        ..body
+    };
+    let block = |rank, peer| -> Block {
+        if peer == rank {
+            let add = |from| after(from, 1, Step::new([input(rank), scratch(from)], [input(rank)]));
+            return (0..ranks).filter(|&from| from != rank).map(add).collect();
+        }
+        let link = Operand::link(peer, 0);
+        let steps = [
+            Step::new([input(peer)], [link]),
+            Step::new([link], [scratch(peer)]),
+            after(rank, ranks - 2, Step::new([input(rank)], [link])),
+            Step::new([link], [input(peer)]),
+        ];
+        steps.into_iter().collect()
+    };
+    let program = |rank| Program {
+        blocks: (0..ranks).map(|peer| block(rank, peer)).collect(),
+        scratch_chunks: ranks,
+    };
+    let shape =
+        Shape { collective: Collective::AllReduce, ranks, chunks_per_segment: ranks, root: 0 };
+    Plan { shape, programs: (0..ranks).map(program).collect() }
+}
+
+#[test]
+fn an_all_pairs_all_reduce_comes_to_use_no_scratch_and_to_read_no_output() {
+    let verified = Verified::new(all_pairs(4), &[Placement::InPlace]).unwrap();
+    let plan = lowered(&verified, &[Placement::OutOfPlace; 4], false);
+    let reads_only_input = |program: &Program| {
+        let mut reads = program.steps().flat_map(|(_, step)| step.reads());
+        !program.touches(Buffer::Scratch) && reads.all(|chunk| chunk.buffer == Buffer::Input)
+    };
+    assert!(!plan.programs.iter().any(reads_only_input));
+    assert!(fused(&plan).programs.iter().all(reads_only_input));
+
+    let mut untouched = plan.programs[0].clone();
+    fuse_links(&mut untouched, |_| false);
+    assert_eq!(untouched, plan.programs[0]);
+}
