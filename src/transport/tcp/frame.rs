@@ -2,6 +2,7 @@
 //! each stream if it is long.
 
 use std::io::{self, ErrorKind};
+use std::mem::MaybeUninit;
 use std::net::TcpStream;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
@@ -10,6 +11,11 @@ use arrayvec::ArrayVec;
 
 use super::MAX_STREAMS;
 
+/// Up to this many bytes, copying a message's parts together is faster than having the kernel do so.
+const JOINED_BYTES: usize = 4096;
+const NO_SIGNAL: libc::c_long = libc::MSG_NOSIGNAL as _;
+/// No flags, or no address.
+const NONE: libc::c_long = 0;
 const LENGTH_BYTES: usize = size_of::<u32>();
 /// A shorter piece would cost more in system calls than another stream gains.
 const SHORTEST_PIECE: usize = 64 << 10;
@@ -103,14 +109,11 @@ fn select(parts: [*mut [u8]; 3], range: &Range<usize>) -> ArrayVec<libc::iovec, 
 /// The vectors are valid for moving this way.
 #[inline]
 unsafe fn transfer(way: Way, socket: &TcpStream, vectors: &mut [libc::iovec]) -> io::Result<usize> {
-    // SAFETY: zeroes are a header with no address and no control data, and the caller vouches for
-    // the vectors.
+    // SAFETY: the caller vouches for the vectors.
     let moved = unsafe {
-        let mut header: libc::msghdr = std::mem::zeroed();
-        (header.msg_iov, header.msg_iovlen) = (vectors.as_mut_ptr(), vectors.len() as _);
-        match way {
-            Way::Out => libc::sendmsg(socket.as_raw_fd(), &header, libc::MSG_NOSIGNAL),
-            Way::In => libc::recvmsg(socket.as_raw_fd(), &mut header, 0),
+        match vectors.iter().map(|vector| vector.iov_len).sum() {
+            bytes @ ..=JOINED_BYTES => transfer_joined(way, socket, vectors, bytes),
+            _ => transfer_apart(way, socket, vectors),
         }
     };
     match moved {
@@ -122,5 +125,63 @@ unsafe fn transfer(way: Way, socket: &TcpStream, vectors: &mut [libc::iovec]) ->
             }
             cause => Err(cause),
         },
+    }
+}
+
+// These make their system calls directly. The C library's functions are cancellation points, which
+// costs two atomic operations a call in a process with threads.
+
+/// By way of one buffer for all the vectors' `bytes`. The contract is that of [`transfer`].
+#[inline]
+unsafe fn transfer_joined(
+    way: Way,
+    socket: &TcpStream,
+    vectors: &[libc::iovec],
+    bytes: usize,
+) -> libc::c_long {
+    let mut joined = MaybeUninit::<[u8; JOINED_BYTES]>::uninit();
+    let (start, socket) =
+        (joined.as_mut_ptr().cast::<u8>(), libc::c_long::from(socket.as_raw_fd()));
+    let pieces = vectors.iter().scan(0, |end, vector| {
+        let at = std::mem::replace(end, *end + vector.iov_len);
+        Some((vector.iov_base.cast::<u8>(), at, vector.iov_len))
+    });
+    // SAFETY: the buffer holds all the vectors, and only what has been written to it is read.
+    unsafe {
+        match way {
+            Way::Out => {
+                pieces.for_each(|(piece, at, length)| start.add(at).copy_from(piece, length));
+                libc::syscall(libc::SYS_sendto, socket, start, bytes, NO_SIGNAL, NONE, NONE)
+            }
+            Way::In => {
+                let moved =
+                    libc::syscall(libc::SYS_recvfrom, socket, start, bytes, NONE, NONE, NONE);
+                let arrived = moved.max(0) as usize;
+                for (piece, at, length) in pieces.take_while(|&(_, at, _)| at < arrived) {
+                    piece.copy_from(start.add(at), length.min(arrived - at));
+                }
+                moved
+            }
+        }
+    }
+}
+
+/// The contract is that of [`transfer`].
+#[inline]
+unsafe fn transfer_apart(
+    way: Way,
+    socket: &TcpStream,
+    vectors: &mut [libc::iovec],
+) -> libc::c_long {
+    let socket = libc::c_long::from(socket.as_raw_fd());
+    // SAFETY: zeroes are a header with no address and no control data, and the caller vouches for
+    // the vectors.
+    unsafe {
+        let mut header: libc::msghdr = std::mem::zeroed();
+        (header.msg_iov, header.msg_iovlen) = (vectors.as_mut_ptr(), vectors.len() as _);
+        match way {
+            Way::Out => libc::syscall(libc::SYS_sendmsg, socket, &raw const header, NO_SIGNAL),
+            Way::In => libc::syscall(libc::SYS_recvmsg, socket, &raw mut header, NONE),
+        }
     }
 }
