@@ -21,12 +21,20 @@ pub fn create_file(name: &str) -> Result<OwnedFd> {
 /// Gives the range its memory now, and grows the file to cover it. Unlike truncating, this cannot
 /// undo what another rank grew meanwhile.
 pub fn back(file: &OwnedFd, offset: usize, bytes: usize) -> Result<()> {
+    const PIECE_BYTES: usize = 512 << 10;
     let end = offset + bytes;
     // Growing past the limit would raise SIGXFSZ.
     if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < end as u64) {
         fail!(System, "shared memory needs a file of {end} bytes, but `ulimit -f` allows {limit}");
     }
-    retry_on_intr(|| fallocate(file, FallocateFlags::empty(), offset as u64, bytes as u64))
+    // On older kernels a signal undoes the whole call, so a long one would never end under a profiler.
+    let back_piece = |start: usize| {
+        let bytes = PIECE_BYTES.min(end - start);
+        retry_on_intr(|| fallocate(file, FallocateFlags::empty(), start as u64, bytes as u64))
+    };
+    (offset..end)
+        .step_by(PIECE_BYTES)
+        .try_for_each(back_piece)
         .or_cannot(format_args!("reserve {bytes} bytes of shared memory"))
 }
 
