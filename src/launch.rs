@@ -53,19 +53,6 @@ pub struct Launch {
     pub fingerprint: u32,
 }
 
-impl Launch {
-    #[inline]
-    pub fn is_collective(&self) -> bool {
-        self.fingerprint != 0
-    }
-
-    /// Differs from that of the same arguments in any `turn` nearby.
-    #[inline]
-    pub fn fingerprint_in(&self, turn: u32) -> u32 {
-        OF_CALL | self.fingerprint ^ turn
-    }
-}
-
 // A fingerprint's top bits tell what it stands for. Below these, it is the length of a transfer.
 const OF_LONG_TRANSFER: u32 = 0b100 << 29;
 const OF_SHAPED_TRANSFER: u32 = 0b101 << 29;
@@ -75,6 +62,18 @@ const OF_CALL: u32 = 0b110 << 29;
 pub fn fingerprint(arguments: impl Hash) -> u32 {
     let hash = rustc_hash::FxBuildHasher.hash_one(arguments);
     OF_CALL | (hash ^ hash >> 32) as u32
+}
+
+/// For that of a [`Launch`].
+#[inline]
+pub fn is_of_collective(fingerprint: u32) -> bool {
+    fingerprint != 0
+}
+
+/// Differs from the fingerprint of the same arguments in any `turn` nearby.
+#[inline]
+pub fn in_turn(fingerprint: u32, turn: u32) -> u32 {
+    OF_CALL | fingerprint ^ turn
 }
 
 fn fingerprint_as(kind: u32, arguments: impl Hash) -> u32 {

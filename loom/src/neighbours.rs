@@ -1,8 +1,17 @@
 //! Stands in for what links use of the executor's other modules. None of that is shared.
 
 pub mod copy {
+    pub const LINE_BYTES: usize = 64;
+    pub const STREAM_FROM_BYTES: usize = 2048;
+
     #[derive(Default)]
     pub struct Tuner(());
+
+    impl Tuner {
+        pub fn will_store_plainly(&self, _copies: u32) -> bool {
+            true
+        }
+    }
 
     pub enum Store<'a> {
         Cached,

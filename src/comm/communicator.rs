@@ -9,11 +9,14 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::engine::Engine;
 use super::family::Lineage;
-use super::operators::Operators;
-use super::planner::Planner;
+use super::operators::{Operators, is_created};
+use super::planner::{Planner, Recipe};
 use super::registrations::Registrations;
+use super::repeats::Repeat;
+use super::request::Spacing;
 use super::{PlanChoice, Request, group, loaded, notes};
 use crate::arithmetic::{DataType, Scale};
+
 use crate::config::Preferences;
 use crate::control::{Call, History, Membership};
 use crate::cuda::{AbortHandle, Device};
@@ -232,6 +235,7 @@ impl Communicator {
         Ok(())
     }
 
+    #[inline]
     pub fn failure(&self) -> Option<&Error> {
         self.failure.get()
     }
@@ -322,7 +326,32 @@ impl Communicator {
     #[inline]
     pub unsafe fn call(&'static self, request: &Request, stream: usize) -> Result<()> {
         let mut state = self.lock()?;
-        let State { engine, planner, operators, membership, trace, .. } = &mut *state;
+        let State { engine, planner, membership, .. } = &mut *state;
+        if let (Some(repeat), Engine::Host(executor)) = (planner.repeats.find(request), engine)
+            && !group::is_open()
+        {
+            let _floats = repeat.computes_floats.then(StandardFloats::enter);
+            self.set_last_algorithm(repeat.name);
+            planner.last_protocol = Some(repeat.protocol);
+            membership.history().start(repeat.call);
+            // SAFETY: the caller vouches for the buffers, which lie as the first call's did.
+            unsafe { executor.run_shortcut(&repeat.shortcut, [request.input, request.output]) }
+                .map_err(|error| self.settle(error))?;
+            self.log_finished(membership.history());
+            return Ok(());
+        }
+        // SAFETY: the contract is the caller's.
+        unsafe { self.plan_and_call(&mut state, request, stream) }
+    }
+
+    #[inline(never)]
+    unsafe fn plan_and_call(
+        &'static self,
+        state: &mut State,
+        request: &Request,
+        stream: usize,
+    ) -> Result<()> {
+        let State { engine, planner, operators, membership, trace, .. } = state;
         let computes_floats = request.collective.reduces() && !request.data_type.is_integer();
         let _floats = computes_floats.then(StandardFloats::enter);
         let arithmetic = operators.resolve(request.operator, request.data_type)?;
@@ -361,6 +390,19 @@ impl Communicator {
         }
         outcome?;
         self.log_submitted(membership.history(), &[call], &[]);
+
+        // A handle of an operator or a plan may come to mean another.
+        let is_lasting = !is_created(operator)
+            && !matches!(request.plan, PlanChoice::Custom(_) | PlanChoice::Loaded(_));
+        if let (Engine::Host(executor), [launch], None) = (engine, &recipe.launches[..], trace)
+            && let Some(shortcut) = executor.shortcut(launch).filter(|_| is_lasting)
+        {
+            let Recipe { name, protocol, .. } = *recipe;
+            let (request, spacing) = (*request, Spacing::of(request, self.rank(), self.ranks()));
+            let repeat =
+                Repeat { request, spacing, call, name, protocol, computes_floats, shortcut };
+            planner.repeats.keep(repeat);
+        }
         Ok(())
     }
 
@@ -405,7 +447,7 @@ impl Communicator {
 
     /// The protocol of the last collective, if there has been one.
     pub fn last_protocol(&self) -> Option<oxccl_plan::Protocol> {
-        self.lock().ok()?.planner.last_protocol()
+        self.lock().ok()?.planner.last_protocol
     }
 
     pub fn create_operator(&self, data_type: DataType, scale: Scale) -> Result<u32> {

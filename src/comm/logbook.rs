@@ -23,7 +23,15 @@ impl Communicator {
             }
             start(history, calls, transfers);
             history.finish_with(self.announced_launches());
-        } else if self.failure().is_none() {
+        } else {
+            self.log_finished(history);
+        }
+    }
+
+    /// On the host.
+    #[inline]
+    pub(super) fn log_finished(&self, history: &History) {
+        if self.failure().is_none() {
             history.finish();
         }
     }

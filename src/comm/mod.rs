@@ -14,6 +14,7 @@ mod notes;
 mod operators;
 mod planner;
 mod registrations;
+mod repeats;
 mod request;
 mod routines;
 mod selection;

@@ -8,6 +8,11 @@ use crate::host::reduce::encode;
 const PLAIN: [Operator; 4] = [Operator::Sum, Operator::Prod, Operator::Max, Operator::Min];
 const BITWISE: [Operator; 3] = [Operator::And, Operator::Or, Operator::Xor];
 
+/// Whether a handle is not one of the built-in operators.
+pub fn is_created(handle: u32) -> bool {
+    !matches!(handle, ..FIRST_CREATED | BIT_AND..=BIT_XOR)
+}
+
 pub struct Operators {
     ranks: u32,
     is_reproducible: bool,
@@ -30,7 +35,7 @@ impl Operators {
     }
 
     pub fn destroy(&mut self, handle: u32) -> Result<()> {
-        if matches!(handle, ..FIRST_CREATED | BIT_AND..=BIT_XOR) {
+        if !is_created(handle) {
             fail!(InvalidArgument, "operator {handle} is built in and cannot be destroyed");
         }
         self.find(handle)?;

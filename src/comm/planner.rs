@@ -8,6 +8,7 @@ use oxccl_plan::select::{Call, Choice, Misses, Origin, Rounding, Selector};
 use oxccl_plan::{Buffer, Collective, Placement, Protocol};
 use rustc_hash::FxHashMap;
 
+use super::repeats::Repeats;
 use super::routines::Routines;
 use super::{PlanChoice, Request, estimate, loaded, names};
 use crate::arithmetic::{AVERAGE, Arithmetic, DataType, Scale, operator_kind};
@@ -70,6 +71,8 @@ pub struct Planner {
     numbers: FxHashMap<Key, usize>,
     /// Spares the hashing when a call is like the one before.
     last: Option<(Key, usize)>,
+    pub repeats: Repeats,
+    pub last_protocol: Option<Protocol>,
     maker: Maker,
 }
 
@@ -83,7 +86,8 @@ struct Maker {
 impl Planner {
     pub fn new(rank: u32, selector: Selector) -> Self {
         let maker = Maker { rank, selector, routines: Routines::default() };
-        Self { recipes: Vec::new(), numbers: FxHashMap::default(), last: None, maker }
+        let (recipes, numbers, repeats) = Default::default();
+        Self { recipes, numbers, last: None, repeats, last_protocol: None, maker }
     }
 
     /// The count is not zero.
@@ -99,6 +103,7 @@ impl Planner {
             _ => self.find_or_make(key, arithmetic)?,
         };
         let recipe = &mut self.recipes[number];
+        self.last_protocol = Some(recipe.protocol);
         recipe.aim(request, arithmetic.scale)?;
         Ok(recipe)
     }
@@ -129,7 +134,8 @@ impl Planner {
     /// Keeps the routines, whose numbers the executor knows.
     pub fn select_with(&mut self, selector: Selector) {
         self.maker.selector = selector;
-        (self.recipes, self.numbers, self.last) = Default::default();
+        (self.recipes, self.numbers, self.last, self.repeats, self.last_protocol) =
+            Default::default();
     }
 
     /// The microseconds that the cost model expects a batch to take.
@@ -137,10 +143,6 @@ impl Planner {
         let _floats = StandardFloats::enter();
         let Maker { rank, selector, routines } = &self.maker;
         estimate::time(batch, *rank, selector, routines)
-    }
-
-    pub fn last_protocol(&self) -> Option<Protocol> {
-        self.last.map(|(_, number)| self.recipes[number].protocol)
     }
 
     /// The launches for a send of a rank to itself: an all-gather among one.

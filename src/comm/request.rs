@@ -72,6 +72,40 @@ impl Request {
     }
 }
 
+/// How two buffers must lie to be like those of a legal request.
+#[derive(Clone, Copy)]
+pub struct Spacing {
+    /// Of the output's address less the input's, wrapping: the least, and how much more it may be.
+    least: usize,
+    slack: usize,
+    /// The least address of each buffer: only one that was null may be so again.
+    floors: [usize; 2],
+}
+
+impl Spacing {
+    /// For the buffers of `rank`, which have passed [`Request::placement`].
+    pub fn of(request: &Request, rank: u32, ranks: u32) -> Self {
+        let Request { collective, root, count, data_type, input, output, .. } = *request;
+        let (inputs, outputs) =
+            Shape { collective, ranks, root, chunks_per_segment: 1 }.segments(rank);
+        let [inputs, outputs] = [inputs, outputs].map(|n| n as usize * count * data_type.bytes());
+        let floors = [input, output].map(|address| address.min(1));
+        let apart = match inputs.min(outputs) {
+            0 => Self { least: 0, slack: usize::MAX, floors },
+            _ => Self { least: inputs, slack: (inputs + outputs).wrapping_neg(), floors },
+        };
+        let in_place = Self { least: output.wrapping_sub(input), slack: 0, floors };
+        if apart.admits(input, output) { apart } else { in_place }
+    }
+
+    #[inline(always)]
+    pub fn admits(&self, input: usize, output: usize) -> bool {
+        output.wrapping_sub(input).wrapping_sub(self.least) <= self.slack
+            && input >= self.floors[0]
+            && output >= self.floors[1]
+    }
+}
+
 /// The bytes of `count` elements, if a buffer of that many `segments` can exist.
 #[inline]
 pub fn buffer_bytes(count: usize, data_type: DataType, segments: u32) -> Result<usize> {
@@ -97,5 +131,38 @@ pub fn rank_count(value: impl TryInto<u32> + Display + Copy) -> Result<u32> {
     match value.try_into() {
         Ok(ranks @ 1..=MAX_RANKS) => Ok(ranks),
         _ => fail!(InvalidArgument, "the number of ranks is {value}; it must be 1 to {MAX_RANKS}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_spacing_admits_just_the_buffers_that_are_placed_alike() {
+        let addresses = || (1000..1030).map(|output| (1015, output));
+        for collective in Collective::ALL.into_iter().filter(|&it| it != Collective::Custom) {
+            for rank in 0..3 {
+                let at = |(input, output)| Request {
+                    collective,
+                    input,
+                    output,
+                    count: 2,
+                    data_type: DataType::U8,
+                    operator: 0,
+                    root: 1,
+                    plan: PlanChoice::Automatic,
+                };
+                let placement = |buffers| at(buffers).placement(rank, 3).ok();
+                for first in addresses().filter(|&buffers| placement(buffers).is_some()) {
+                    let spacing = Spacing::of(&at(first), rank, 3);
+                    for (input, output) in addresses() {
+                        let is_alike = placement((input, output)) == placement(first);
+                        assert_eq!(spacing.admits(input, output), is_alike, "{:?}", at(first));
+                    }
+                    assert!(!spacing.admits(0, first.1) && !spacing.admits(first.0, 0));
+                }
+            }
+        }
     }
 }

@@ -40,7 +40,7 @@ impl Unchecked {
     }
 
     /// The handle is null or a communicator's, and the buffers are valid until the call has run.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn call(
         self,
         collective: Collective,

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use oxccl_plan::lower::fuse_links;
 use oxccl_plan::{Block, Buffer, Chunk, Link, Operand, Schedule, Step, StepId, Wait};
 
 use super::lending::Lending;
 use super::links::Links;
 use super::straight::Straight;
 use crate::error::Result;
+use crate::launch::Launch;
 
 #[derive(Clone, Copy)]
 pub enum Place {
@@ -72,8 +74,9 @@ pub struct Code {
     pub blocks: Vec<Vec<Instruction>>,
     pub chunks_per_segment: u32,
     pub scratch_chunks: usize,
-    pub reads_input: bool,
-    pub reads_output: bool,
+    /// The first chunk of the output that it writes, and the last of the input that it reads.
+    result_and_input: Option<(Chunk, Chunk)>,
+    reads_output: bool,
     pub is_remote: bool,
     /// Whether it receives more through shared memory than it sends, so that buffers go unused.
     pub hoards: bool,
@@ -85,7 +88,9 @@ pub struct Code {
 
 impl Code {
     pub fn compile(schedule: &Schedule, links: &mut Links) -> Result<Self> {
-        let program = &schedule.program;
+        let mut program = schedule.program.clone();
+        fuse_links(&mut program, |link| links.region().seat_of(link.peer).is_some());
+        let program = &program;
         let mut compile_block = |block: &Block| {
             let steps =
                 block.steps.iter().map(|step| Ok(Instruction::compile(step, links)?.split()));
@@ -94,8 +99,9 @@ impl Code {
         let mut blocks =
             join(program.blocks.iter().map(&mut compile_block).collect::<Result<_>>()?);
         look_ahead(&mut blocks);
-        let reads = |buffer| {
-            program.steps().any(|(_, step)| step.reads().any(|chunk| chunk.buffer == buffer))
+        let last_read = |buffer| {
+            let read = program.steps().flat_map(|(_, step)| step.reads());
+            read.filter(|chunk| chunk.buffer == buffer).max()
         };
         let messages = |side: fn(&Instruction) -> &[Place]| {
             blocks.iter().flatten().map(|step| links_in(side(step)).count()).sum::<usize>()
@@ -105,6 +111,7 @@ impl Code {
         let uncacheable_chunk_bytes = links.uncacheable_bytes / results.len().max(1);
         Ok(Self {
             uncacheable_chunk_bytes,
+            result_and_input: results.first().copied().zip(last_read(Buffer::Input)),
             hoards: messages(|step| &step.sources) > messages(|step| &step.destinations),
             straight: match &blocks[..] {
                 [block] if schedule.chunks_per_segment == 1 => Straight::of(block),
@@ -120,9 +127,24 @@ impl Code {
             blocks,
             chunks_per_segment: schedule.chunks_per_segment,
             scratch_chunks: program.scratch_chunks as usize,
-            reads_input: reads(Buffer::Input),
-            reads_output: reads(Buffer::Output),
+            reads_output: last_read(Buffer::Output).is_some(),
         })
+    }
+
+    /// Whether a launch's results should be written past the caches.
+    #[inline]
+    pub fn streams_results(&self, launch: &Launch) -> bool {
+        let offset = |chunk| launch.geometry.offset(chunk, self.chunks_per_segment, 0);
+        // Then the lines that a result overwrites have just been read into the cache.
+        let replaces_input = |(result, input)| {
+            (launch.input..=launch.input + offset(input))
+                .contains(&(launch.output + offset(result)))
+        };
+        launch.geometry.chunk_bytes >= self.uncacheable_chunk_bytes
+            && !self.reads_output
+            && !self.result_and_input.is_some_and(replaces_input)
+            // Streamed pieces end with a cache line, which must not split an element.
+            && launch.output.is_multiple_of(launch.arithmetic.data_type.bytes())
     }
 }
 

@@ -54,6 +54,12 @@ impl Default for Tuner {
 }
 
 impl Tuner {
+    /// Whether ordinary stores are in use, or will be tried within so many `copies`.
+    #[inline]
+    pub fn will_store_plainly(&self, copies: u32) -> bool {
+        !self.streams.get() || self.until_probe.get() <= copies
+    }
+
     /// One probe may have met an interrupt, so it takes two in a row to settle anything.
     fn record(&self, streams: bool) {
         if self.verdict.replace(streams) == streams {

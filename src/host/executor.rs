@@ -17,7 +17,7 @@ use super::loans::Lendable;
 use super::region::Region;
 use super::remote::Remote;
 use super::run::{Cursor, Run};
-use super::straight::Straight;
+use super::straight::Shortcut;
 use super::transfer::Transfers;
 use super::views::copy_locally;
 use super::wait::Backoff;
@@ -102,19 +102,40 @@ impl Executor {
     #[inline]
     unsafe fn run_in_turn(&mut self, launches: &[Launch]) -> Result<()> {
         for launch in launches {
-            // SAFETY: the code is the launch's, and the caller vouches for its addresses.
+            // SAFETY: the caller vouches for the launch's addresses.
             unsafe {
-                match self.codes.get(launch.routine.id) {
-                    Some(Some(Code { straight: Some(straight), .. }))
-                        if Straight::suits(launch) =>
-                    {
-                        straight.run(launch, &mut self.links, &self.watch)?;
+                match self.shortcut(launch).filter(Shortcut::is_open) {
+                    Some(shortcut) => {
+                        self.run_straight(&shortcut, [launch.input, launch.output])?
                     }
-                    _ => self.run_generally(launch)?,
+                    None => self.run_generally(launch)?,
                 }
             }
         }
         Ok(())
+    }
+
+    /// A faster way to run a small launch again.
+    #[inline]
+    pub fn shortcut(&self, launch: &Launch) -> Option<Shortcut> {
+        Shortcut::new(self.codes.get(launch.routine.id)?.as_ref()?, launch)
+    }
+
+    /// # Safety
+    /// This executor made the shortcut. The input and output are valid for its launch.
+    #[inline(always)]
+    pub unsafe fn run_shortcut(&mut self, shortcut: &Shortcut, buffers: [usize; 2]) -> Result<()> {
+        // SAFETY: the contract is the caller's.
+        self.or_recall(|executor| unsafe { executor.run_straight(shortcut, buffers) })
+    }
+
+    #[inline(always)]
+    unsafe fn run_straight(&mut self, shortcut: &Shortcut, buffers: [usize; 2]) -> Result<()> {
+        let Some(Code { straight: Some(straight), .. }) = &self.codes[shortcut.routine] else {
+            unreachable!("a shortcut has straight code")
+        };
+        // SAFETY: that is the shortcut's routine, and the caller vouches for the buffers.
+        unsafe { straight.run(shortcut, buffers, &mut self.links, &self.watch) }
     }
 
     #[inline(never)]
@@ -134,7 +155,7 @@ impl Executor {
     }
 
     /// If `work` fails in any way, the call returns with its loans still out.
-    #[inline]
+    #[inline(always)]
     fn or_recall<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         catch(|| work(self)).inspect_err(|_| self.links.region().recall_loans())
     }
@@ -155,7 +176,7 @@ impl Executor {
             self.grow_scratch(lines)?;
         }
         self.lendable = lendable;
-        self.links.take_turn(launch);
+        self.links.take_turn(launch.fingerprint);
         self.cursors.clear();
         self.cursors.resize(blocks, Cursor::default());
         Ok(())

@@ -10,13 +10,15 @@ use oxccl_plan::Link;
 use super::Progress;
 use super::code::Place;
 use super::copy;
-use super::link::{Receiver, Sender, Spares, is_long};
+use super::link::{Receiver, SLOTS, Sender, Spares, is_long};
 use super::loans::Borrowed;
 use super::region::Region;
 use super::remote::Remote;
 use crate::error::{Error, Result};
-use crate::launch::{Launch, mismatch};
+use crate::launch::{in_turn, is_of_collective, mismatch};
 use crate::transport::Network;
+
+const _: () = assert!(SLOTS >= oxccl_plan::lower::FUSED_LINK_MESSAGES);
 
 /// Ends of one kind, numbered as they are opened.
 pub struct Numbered<T, Key = Link> {
@@ -102,9 +104,9 @@ impl Links {
     /// Once, before a launch moves anything. A message that a mismatched call has left in a link
     /// then passes for none of a later call, even one with the same arguments.
     #[inline]
-    pub fn take_turn(&mut self, launch: &Launch) {
-        self.turn = self.turn.wrapping_add(launch.is_collective().into());
-        self.fingerprint = launch.fingerprint_in(self.turn);
+    pub fn take_turn(&mut self, fingerprint: u32) {
+        self.turn = self.turn.wrapping_add(is_of_collective(fingerprint).into());
+        self.fingerprint = in_turn(fingerprint, self.turn);
     }
 
     pub fn network(&self) -> Option<&Network> {
@@ -159,7 +161,7 @@ impl Links {
 
     /// Gets a sender that has room ready for a message of `bytes`. It `is_sole` if no other link gets
     /// the same.
-    #[inline]
+    #[inline(always)]
     pub fn claim(&mut self, sender: u32, bytes: usize, is_sole: bool) -> &mut Sender {
         let (sender, spares) = &mut self.senders[sender];
         if is_long(bytes) {
@@ -179,7 +181,7 @@ impl Links {
     }
 
     /// Where the message of `bytes` that has arrived lies.
-    #[inline]
+    #[inline(always)]
     pub fn message(&self, receiver: u32, bytes: usize) -> *const u8 {
         self.receivers[receiver].0.message(bytes, &self.borrowed)
     }

@@ -57,14 +57,18 @@ impl Mapping {
         unsafe { libc::madvise(self.start.as_ptr().cast(), self.bytes, MADV_COLLAPSE) };
     }
 
-    /// From now on, writes stay in this process. `file` and `offset` are those that it was made with.
+    /// From now on, writes stay in this process, or fault if it may have no more memory. `file` and
+    /// `offset` are those that it was made with.
     pub fn make_private(&self, file: &OwnedFd, offset: usize) {
         let (access, flags) =
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
+        let start = self.start.as_ptr().cast();
         // SAFETY: the range is ours, and has the same content afterwards.
-        let _ = unsafe {
-            mmap(self.start.as_ptr().cast(), self.bytes, access, flags, file, offset as u64)
-        };
+        unsafe {
+            if mmap(start, self.bytes, access, flags, file, offset as u64).is_err() {
+                let _ = rustix::mm::mprotect(start, self.bytes, rustix::mm::MprotectFlags::READ);
+            }
+        }
     }
 
     pub fn bytes(&self) -> usize {

@@ -46,9 +46,6 @@ impl<'a> Run<'a> {
         scratch: *mut u8,
         lendable: Option<&'a Lendable>,
     ) -> Self {
-        // In place, the lines that a result overwrites have just been read into the cache.
-        let is_cached = code.reads_output || (launch.input == launch.output && code.reads_input);
-        let is_uncacheable = launch.geometry.chunk_bytes >= code.uncacheable_chunk_bytes;
         Self {
             code,
             launch,
@@ -56,7 +53,7 @@ impl<'a> Run<'a> {
             // SAFETY: a scalar's address is one of the launch's.
             folder: unsafe { Folder::new(launch.arithmetic) },
             passes: launch.geometry.passes(),
-            output_store: Store::streaming_if(is_uncacheable && !is_cached),
+            output_store: Store::streaming_if(code.streams_results(launch)),
             lendable,
         }
     }

@@ -4,15 +4,55 @@
 use arrayvec::ArrayVec;
 use oxccl_plan::{Buffer, MAX_OPERANDS};
 
-use super::code::{Instruction, Place};
-use super::copy::{Store, copy, finish};
+use super::code::{Code, Instruction, Place};
+use super::copy::{STREAM_FROM_BYTES, Store, copy, finish};
 use super::fold::{Destination, Folder, Source};
 use super::lending::SHORTEST_LOAN;
+use super::link::is_long;
 use super::links::Links;
+use super::loans::heap;
 use super::watch::Watch;
 use crate::arithmetic::Scale;
 use crate::error::Result;
 use crate::launch::Launch;
+
+/// A launch that can take the short cut, less its buffers.
+#[derive(Clone, Copy)]
+pub struct Shortcut {
+    /// The number of its routine.
+    pub(super) routine: usize,
+    bytes: usize,
+    segment_stride: usize,
+    fingerprint: u32,
+    folder: Folder,
+}
+
+impl Shortcut {
+    /// `code` is the launch's.
+    #[inline]
+    pub(super) fn new(code: &Code, launch: &Launch) -> Option<Self> {
+        let bytes = launch.geometry.chunk_bytes;
+        let suits = code.straight.is_some()
+            && bytes <= launch.geometry.slice_bytes
+            && launch.arithmetic.scale == Scale::None
+            // Only the general executor spoils buffers and streams results.
+            && (bytes < SHORTEST_LOAN || !code.hoards && bytes < code.uncacheable_chunk_bytes);
+        suits.then(|| Self {
+            routine: launch.routine.id,
+            bytes,
+            segment_stride: launch.geometry.segment_stride,
+            fingerprint: launch.fingerprint,
+            // SAFETY: the launch has no scalar to read.
+            folder: unsafe { Folder::new(launch.arithmetic) },
+        })
+    }
+
+    /// Not if the general executor might lend the input.
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.bytes < SHORTEST_LOAN || !heap::was_used()
+    }
+}
 
 /// A segment of the caller's input or output.
 #[derive(Clone, Copy)]
@@ -30,12 +70,6 @@ impl Segment {
             _ => None,
         }
     }
-
-    #[inline(always)]
-    fn address(self, launch: &Launch) -> *mut u8 {
-        let buffer = if self.is_input { launch.input } else { launch.output };
-        (buffer + self.index as usize * launch.geometry.segment_stride) as *mut u8
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -45,11 +79,28 @@ enum Term {
 }
 
 enum Move {
-    Send { from: Segment, sender: u32 },
-    Keep { from: Segment, to: Segment },
-    Receive { receiver: u32, to: Segment },
-    Combine { terms: [Term; 2], to: Segment },
-    Reduce { terms: Box<[Term]>, to: Segment },
+    Send {
+        from: Segment,
+        sender: u32,
+    },
+    Keep {
+        from: Segment,
+        to: Segment,
+    },
+    Receive {
+        receiver: u32,
+        to: Segment,
+    },
+    /// Two terms commute.
+    Combine {
+        own: Segment,
+        receiver: u32,
+        to: Segment,
+    },
+    Reduce {
+        terms: Box<[Term]>,
+        to: Segment,
+    },
 }
 
 pub struct Straight(Box<[Move]>);
@@ -77,9 +128,11 @@ impl Straight {
                 (&[Term::Message(receiver)], [to]) => {
                     moves.push(Move::Receive { receiver, to: Segment::of(to)? })
                 }
-                (&[a, b], [to]) => {
-                    moves.push(Move::Combine { terms: [a, b], to: Segment::of(to)? })
-                }
+                (
+                    &[Term::Own(own), Term::Message(receiver)]
+                    | &[Term::Message(receiver), Term::Own(own)],
+                    [to],
+                ) => moves.push(Move::Combine { own, receiver, to: Segment::of(to)? }),
                 (_, [to]) => moves.push(Move::Reduce { terms, to: Segment::of(to)? }),
                 _ => return None,
             }
@@ -87,21 +140,43 @@ impl Straight {
         Some(Self(moves.into()))
     }
 
-    /// Longer messages are worth the general executor's choices of how to move them.
-    #[inline]
-    pub fn suits(launch: &Launch) -> bool {
-        let geometry = &launch.geometry;
-        geometry.chunk_bytes <= geometry.slice_bytes.min(SHORTEST_LOAN - 1)
-            && launch.arithmetic.scale == Scale::None
-    }
-
     /// # Safety
-    /// It was made from the schedule of a launch that it suits, and whose addresses are valid.
+    /// It belongs to the shortcut's routine, and the addresses are valid for that launch.
     #[inline(always)]
-    pub unsafe fn run(&self, launch: &Launch, links: &mut Links, watch: &Watch) -> Result<()> {
-        links.take_turn(launch);
-        let (bytes, fingerprint) = (launch.geometry.chunk_bytes, links.fingerprint);
-        for next in &self.0 {
+    pub unsafe fn run(
+        &self,
+        shortcut: &Shortcut,
+        [input, output]: [usize; 2],
+        links: &mut Links,
+        watch: &Watch,
+    ) -> Result<()> {
+        links.take_turn(shortcut.fingerprint);
+        let call = Call { shortcut, bytes: shortcut.bytes, input, output, watch };
+        // SAFETY: the contract is the caller's.
+        unsafe {
+            // The same code twice, so that each copy has tests for only its own kind of message.
+            #[expect(clippy::if_same_then_else)]
+            if is_long(call.bytes) { call.make(&self.0, links) } else { call.make(&self.0, links) }
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Call<'a> {
+    shortcut: &'a Shortcut,
+    bytes: usize,
+    input: usize,
+    output: usize,
+    watch: &'a Watch,
+}
+
+impl Call<'_> {
+    /// # Safety
+    /// As for [`Straight::run`].
+    #[inline(always)]
+    unsafe fn make(self, moves: &[Move], links: &mut Links) -> Result<()> {
+        let Self { shortcut, bytes, watch, .. } = self;
+        for next in moves {
             // SAFETY: the caller vouches for the segments, a slot is ours once its link is ready,
             // and a schedule's operands never overlap in part.
             unsafe {
@@ -110,71 +185,89 @@ impl Straight {
                         if !links.sender_mut(sender).has_room() {
                             watch.until(links, |links| Ok(links.sender_mut(sender).has_room()))?;
                         }
+                        let fingerprint = links.fingerprint;
                         let sender = links.claim(sender, bytes, false);
-                        copy(sender.store(), sender.slot(bytes), from.address(launch), bytes);
-                        finish(bytes);
+                        let (slot, from) = (sender.slot(bytes), self.address(from));
+                        if bytes < STREAM_FROM_BYTES {
+                            slot.copy_from_nonoverlapping(from, bytes);
+                        } else {
+                            copy(sender.store(), slot, from, bytes);
+                            finish(bytes);
+                        }
                         sender.publish(bytes, fingerprint);
                     }
                     Move::Keep { from, to } => {
-                        copy(Store::Cached, to.address(launch), from.address(launch), bytes);
+                        self.address(to).copy_from(self.address(from), bytes)
                     }
                     Move::Receive { receiver, to } => {
-                        watch
-                            .until(links, |links| links.has_message(receiver, links.fingerprint))?;
-                        copy(
-                            Store::Cached,
-                            to.address(launch),
-                            links.message(receiver, bytes),
-                            bytes,
-                        );
-                        links.release(receiver, bytes, false);
+                        let to = self.address(to);
+                        to.copy_from_nonoverlapping(self.message(receiver, links)?, bytes);
+                        self.release(receiver, links)?;
                     }
-                    Move::Combine { ref terms, to } => reduce(terms, to, launch, links, watch)?,
-                    Move::Reduce { ref terms, to } => reduce(terms, to, launch, links, watch)?,
+                    Move::Combine { own, receiver, to } => {
+                        let (own, to) = (self.address(own), self.address(to));
+                        let sources = [own, self.message(receiver, links)?].map(source);
+                        shortcut.folder.fold(&sources, &[destination(to)], bytes);
+                        self.release(receiver, links)?;
+                    }
+                    Move::Reduce { ref terms, to } => self.reduce(terms, to, links)?,
                 }
             }
         }
         Ok(())
     }
+
+    /// # Safety
+    /// As for [`Straight::run`].
+    #[inline(never)]
+    unsafe fn reduce(self, terms: &[Term], to: Segment, links: &mut Links) -> Result<()> {
+        let mut sources = ArrayVec::<_, MAX_OPERANDS>::new();
+        for term in terms {
+            sources.push(source(match *term {
+                Term::Own(own) => self.address(own),
+                Term::Message(receiver) => self.message(receiver, links)?,
+            }));
+        }
+        // SAFETY: the messages have arrived, and the caller vouches for the rest.
+        unsafe {
+            self.shortcut.folder.fold(&sources, &[destination(self.address(to))], self.bytes)
+        };
+        terms.iter().try_for_each(|term| match *term {
+            Term::Own(_) => Ok(()),
+            Term::Message(receiver) => self.release(receiver, links),
+        })
+    }
+
+    #[inline(always)]
+    fn address(self, Segment { is_input, index }: Segment) -> *mut u8 {
+        let buffer = if is_input { self.input } else { self.output };
+        (buffer + index as usize * self.shortcut.segment_stride) as *mut u8
+    }
+
+    /// Waits for it.
+    #[inline(always)]
+    fn message(self, receiver: u32, links: &mut Links) -> Result<*const u8> {
+        let fingerprint = links.fingerprint;
+        self.watch.until(links, |links| links.has_message(receiver, fingerprint))?;
+        Ok(links.message(receiver, self.bytes))
+    }
+
+    /// The peer may have lent the message, whatever this rank does.
+    #[inline(always)]
+    fn release(self, receiver: u32, links: &mut Links) -> Result<()> {
+        links.check_intact(receiver, self.bytes)?;
+        links.release(receiver, self.bytes, false);
+        Ok(())
+    }
 }
 
-/// # Safety
-/// As for [`Straight::run`].
+/// Nothing is scaled, so it does not matter which are the caller's input.
 #[inline(always)]
-unsafe fn reduce(
-    terms: &[Term],
-    to: Segment,
-    launch: &Launch,
-    links: &mut Links,
-    watch: &Watch,
-) -> Result<()> {
-    let bytes = launch.geometry.chunk_bytes;
-    // SAFETY: the launch has no scalar to read.
-    let folder = unsafe { Folder::new(launch.arithmetic) };
-    let mut sources = ArrayVec::<_, MAX_OPERANDS>::new();
-    for term in terms {
-        sources.push(match *term {
-            Term::Own(own) => {
-                Source { start: own.address(launch), is_input: own.is_input, is_scratch: false }
-            }
-            Term::Message(receiver) => {
-                watch.until(links, |links| links.has_message(receiver, links.fingerprint))?;
-                Source { start: links.message(receiver, bytes), is_input: false, is_scratch: false }
-            }
-        });
-    }
-    // SAFETY: the messages have arrived, and the caller vouches for the rest.
-    unsafe {
-        folder.fold(
-            &sources,
-            &[Destination { start: to.address(launch), store: Store::Cached, is_scratch: false }],
-            bytes,
-        )
-    };
-    for term in terms {
-        if let Term::Message(receiver) = *term {
-            links.release(receiver, bytes, false);
-        }
-    }
-    Ok(())
+fn source(start: *const u8) -> Source {
+    Source { start, is_input: false, is_scratch: false }
+}
+
+#[inline(always)]
+fn destination(start: *mut u8) -> Destination<'static> {
+    Destination { start, store: Store::Cached, is_scratch: false }
 }

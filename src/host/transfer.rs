@@ -20,7 +20,8 @@ struct Queue {
     /// A sender or a receiver, as the transfers' direction says.
     end: Place,
     direction: Direction,
-    transfers: VecDeque<Transfer>,
+    /// Each with whether it may be lent.
+    transfers: VecDeque<(Transfer, bool)>,
     /// Bytes of the first transfer that have moved.
     moved: usize,
 }
@@ -36,7 +37,8 @@ impl Transfers {
     pub unsafe fn new(all: &[Transfer], links: &mut Links, layout: Layout) -> Result<Self> {
         let mut by_link: BTreeMap<_, VecDeque<_>> = BTreeMap::new();
         for transfer in all {
-            by_link.entry((transfer.direction, transfer.peer)).or_default().push_back(*transfer);
+            let queue = by_link.entry((transfer.direction, transfer.peer)).or_default();
+            queue.push_back((*transfer, may_lend(transfer, all, layout)));
         }
         let queues = by_link.into_iter().map(|((direction, peer), transfers)| {
             let link = Link { peer, channel: TRANSFER_CHANNEL };
@@ -61,6 +63,19 @@ impl Transfers {
     }
 }
 
+/// A send that fits the link returns without its receiver, which a loan could not.
+fn may_lend(send: &Transfer, all: &[Transfer], layout: Layout) -> bool {
+    let overwrites = |other: &Transfer| {
+        other.direction == Direction::Receive
+            && other.address < send.address.saturating_add(send.bytes)
+            && send.address < other.address.saturating_add(other.bytes)
+    };
+    send.direction == Direction::Send
+        && send.strides.is_none()
+        && send.bytes > layout.buffered_bytes()
+        && !all.iter().any(overwrites)
+}
+
 impl Queue {
     fn is_over(&self, links: &mut Links) -> bool {
         match (self.direction, self.end) {
@@ -72,7 +87,7 @@ impl Queue {
 
     /// A rank that `hoards` has no use for the buffers that it receives.
     fn advance(&mut self, links: &mut Links, layout: Layout, hoards: bool) -> Result<bool> {
-        let transfer = self.transfers[0];
+        let (transfer, may_lend) = self.transfers[0];
         let bytes = layout.message_bytes.min(transfer.bytes - self.moved);
         let (local, fingerprint) =
             ((transfer.address + self.moved) as *mut u8, transfer.fingerprint);
@@ -83,8 +98,6 @@ impl Queue {
                 if !links.sender_mut(sender).has_room() {
                     return Ok(false);
                 }
-                // A send that fits the link returns without its receiver, which a loan could not.
-                let may_lend = walk.is_none() && transfer.bytes > layout.buffered_bytes();
                 let lendable = may_lend.then(|| heap::locate(local.addr(), bytes)).flatten();
                 let lend =
                     |from| links.sender_mut(sender).lend(&from, local.addr(), bytes, fingerprint);
@@ -157,5 +170,26 @@ impl Queue {
             self.moved = 0;
         }
         Ok(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::view::View;
+
+    #[test]
+    fn a_send_that_its_group_overwrites_is_not_lent() {
+        let (layout, bytes) = (Layout::new(Some(8192), 2, 1), 10_000);
+        let at = |direction, address| {
+            Transfer::new(direction, 1, View { address, bytes, strides: None })
+        };
+        let send = at(Direction::Send, 50_000);
+        let lends_beside =
+            |address| may_lend(&send, &[send, at(Direction::Receive, address)], layout);
+        assert_eq!(
+            [40_000, 40_001, 50_000, 59_999, 60_000].map(lends_beside),
+            [true, false, false, false, true]
+        );
     }
 }

@@ -46,7 +46,7 @@ pub fn wait_for(child: u32) -> i32 {
 pub fn shared_file(process: u32) -> PathBuf {
     let files = fs::read_dir(format!("/proc/{process}/fd")).unwrap();
     let is_ours = |path: &PathBuf| {
-        fs::read_link(path).is_ok_and(|to| to.to_string_lossy().contains("memfd:oxccl"))
+        fs::read_link(path).is_ok_and(|to| to.to_string_lossy().contains("memfd:oxccl "))
     };
     files.map(|entry| entry.unwrap().path()).find(is_ours).unwrap()
 }

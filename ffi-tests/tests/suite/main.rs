@@ -17,6 +17,7 @@ mod harness;
 mod language;
 mod lifecycle;
 mod limits;
+mod loans;
 mod logging;
 mod memcheck;
 mod memory;

@@ -121,3 +121,24 @@ fn all_gather_past_4_gibibytes(rank: &Rank) {
         assert!(segment.chunks(PERIOD).take(periods).all(|part| part == expected));
     }
 }
+
+#[test]
+fn streamed_results_are_right_in_a_buffer_that_is_not_aligned_for_its_type() {
+    Job::new(Executor::Host, 2).run(|rank| {
+        let (count, stream) = (2 << 20, rank.device.stream);
+        let values =
+            |factor: usize| (0..count).flat_map(move |at| ((factor * at) as f64).to_ne_bytes());
+        let input = Buffer::new(&rank.device, &values(1).collect::<Vec<_>>());
+        let output = Buffer::new(&rank.device, &vec![0; 8 * count + 8]);
+        ok!(ncclAllReduce(
+            input.at(0),
+            output.at(4),
+            count,
+            Type::F64 as i32,
+            0,
+            rank.comm,
+            stream
+        ));
+        assert!(values(2).eq(output.read()[4..][..8 * count].iter().copied()));
+    });
+}

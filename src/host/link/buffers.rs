@@ -5,7 +5,6 @@
 //! sender a spare one in exchange, and writes its own next message, to whichever peer, in the kept
 //! one. A link always has [`SLOTS`] buffers, so no exchange can make it wait.
 
-use std::collections::VecDeque;
 use std::ptr::NonNull;
 
 use super::ring::{Ring, SLOTS};
@@ -13,6 +12,8 @@ use super::ring::{Ring, SLOTS};
 /// For its reader. A two-shot all-reduce takes two messages from each peer before it has used any.
 const SPARES_PER_LINK: u32 = 2;
 const BUFFERS_PER_LINK: u32 = SLOTS + SPARES_PER_LINK;
+/// A buffer's number is its link's times this, plus its place there.
+const NUMBERS_PER_LINK: u32 = BUFFERS_PER_LINK.next_power_of_two();
 const PAGE_BYTES: usize = 4096;
 const _: () = assert!(size_of::<Ring>() <= PAGE_BYTES);
 
@@ -24,7 +25,7 @@ const MANY_RANKS_BUFFER_BYTES: usize = 256 << 10;
 /// A message over a network costs system calls or a round trip, so it should be longer; the more so
 /// if no message of that length has to stay in a cache.
 const MIXED_BUFFER_BYTES: usize = 2 << 20;
-const NETWORK_BUFFER_BYTES: usize = 4 << 20;
+const NETWORK_BUFFER_BYTES: usize = 8 << 20;
 const LINE_PAIR_BYTES: usize = 128;
 
 /// The sizes of every link of a communicator: a page for its ring, and then its first buffers.
@@ -39,8 +40,8 @@ impl Layout {
         let usual = match (regions, ranks) {
             (1, ..=FEW_RANKS) => USUAL_BUFFER_BYTES,
             (1, _) => MANY_RANKS_BUFFER_BYTES,
-            _ if regions < ranks => MIXED_BUFFER_BYTES,
-            _ => NETWORK_BUFFER_BYTES,
+            (_, ..=FEW_RANKS) if regions == ranks => NETWORK_BUFFER_BYTES,
+            _ => MIXED_BUFFER_BYTES,
         };
         let slot_bytes = buffer_bytes.unwrap_or(usual) / SLOTS as usize;
         Self { message_bytes: slot_bytes - slot_bytes % LINE_PAIR_BYTES }
@@ -57,12 +58,13 @@ impl Layout {
     }
 }
 
-/// Links laid end to end, which share their buffers. A buffer's number counts through all of them.
+/// Links laid end to end, which share their buffers.
 #[derive(Clone, Copy)]
 pub struct Plane {
     start: NonNull<u8>,
     links: u32,
-    layout: Layout,
+    link_bytes: usize,
+    message_bytes: usize,
 }
 
 // SAFETY: it is only an address in shared memory.
@@ -72,22 +74,23 @@ impl Plane {
     /// # Safety
     /// `start` is page-aligned memory for so many `links`, which outlives all that is made from it.
     pub unsafe fn new(start: NonNull<u8>, links: u32, layout: Layout) -> Self {
-        Self { start, links, layout }
+        Self { start, links, link_bytes: layout.bytes(), message_bytes: layout.message_bytes }
     }
 
     #[inline]
     pub(super) fn ring(&self, link: u32) -> NonNull<Ring> {
         assert!(link < self.links);
         // SAFETY: the link is within the plane.
-        unsafe { self.start.add(link as usize * self.layout.bytes()).cast() }
+        unsafe { self.start.add(link as usize * self.link_bytes).cast() }
     }
 
     /// Where a message of `bytes` lies in that buffer.
     #[inline]
     pub(super) fn buffer(&self, number: u32, bytes: usize) -> *mut u8 {
-        assert!(bytes <= self.layout.message_bytes);
-        let within = PAGE_BYTES + (number % BUFFERS_PER_LINK) as usize * self.layout.message_bytes;
-        self.ring(number / BUFFERS_PER_LINK).as_ptr().cast::<u8>().wrapping_add(within)
+        let (link, place) = (number / NUMBERS_PER_LINK, number % NUMBERS_PER_LINK);
+        assert!(bytes <= self.message_bytes && place < BUFFERS_PER_LINK);
+        let within = PAGE_BYTES + place as usize * self.message_bytes;
+        self.ring(link).as_ptr().cast::<u8>().wrapping_add(within)
     }
 }
 
@@ -105,36 +108,39 @@ impl Held {
 
     /// Those that a link's sender starts with.
     pub fn first(link: u32) -> [Self; SLOTS as usize] {
-        std::array::from_fn(|slot| Self::cold(link * BUFFERS_PER_LINK + slot as u32))
+        std::array::from_fn(|slot| Self::cold(link * NUMBERS_PER_LINK + slot as u32))
     }
 }
 
-/// The buffers of one plane that a rank holds outside any link, the warmest last.
+/// The buffers of one plane that a rank holds outside any link: a circle, from coldest to warmest.
 #[derive(Default)]
-pub struct Spares(VecDeque<Held>);
+pub struct Spares {
+    circle: Vec<Held>,
+    warmest: usize,
+}
 
 impl Spares {
     /// Takes those that come with a link, once, as its reader.
     pub(super) fn adopt(&mut self, link: u32) {
-        for spare in SLOTS..BUFFERS_PER_LINK {
-            self.0.push_front(Held::cold(link * BUFFERS_PER_LINK + spare));
-        }
+        let new =
+            (SLOTS..BUFFERS_PER_LINK).map(|spare| Held::cold(link * NUMBERS_PER_LINK + spare));
+        let coldest = self.circle.len().min(self.warmest + 1);
+        self.circle.splice(coldest..coldest, new);
     }
 
     /// Keeps a buffer that has just been read, and gives the coldest in exchange.
-    #[inline]
+    #[inline(always)]
     pub(super) fn keep(&mut self, read: Held) -> u32 {
-        let coldest = self.0.pop_front().expect("a reader has spares");
-        self.0.push_back(read);
-        coldest.number
+        self.warmest = if self.warmest + 1 < self.circle.len() { self.warmest + 1 } else { 0 };
+        std::mem::replace(&mut self.circle[self.warmest], read).number
     }
 
     /// Exchanges a sender's buffer for the last one kept, if that is still unused.
-    #[inline]
+    #[inline(always)]
     pub(super) fn warm_up(&mut self, own: &mut Held) {
-        if let Some(&warmest) = self.0.back().filter(|last| last.warm_bytes > 0) {
-            self.0.pop_back();
-            self.0.push_front(Held::cold(std::mem::replace(own, warmest).number));
+        if let Some(warmest) = self.circle.get_mut(self.warmest).filter(|it| it.warm_bytes > 0) {
+            *own = std::mem::replace(warmest, Held::cold(own.number));
+            self.warmest = self.warmest.checked_sub(1).unwrap_or(self.circle.len() - 1);
         }
     }
 }

@@ -11,15 +11,14 @@ use std::ptr::NonNull;
 
 use self::buffers::Held;
 pub use self::buffers::{Layout, Plane, Spares};
-use self::ring::{BODY_BYTES, Body, Reader, SLOTS, Writer};
+pub use self::ring::SLOTS;
+use self::ring::{BODY_BYTES, Body, Reader, Writer};
 use super::copy::{self, Store, Tuner};
 use super::loans::{Borrowed, Lendable, Offer, Reach};
 use super::wait::Doorbell;
 
-/// In place of a buffer's number.
+/// In place of a buffer's number. As a reply, it leaves the sender the buffer that it had.
 const NO_BUFFER: u32 = u32::MAX;
-/// A reply: the sender has its buffer back, [spoiled](copy::spoil).
-const SPOILED: u32 = NO_BUFFER - 1;
 
 /// What the ring holds for a message that is too long for it.
 #[derive(Clone, Copy)]
@@ -29,9 +28,8 @@ struct Parcel {
     buffer: u32,
     /// Whether a message in a buffer could have been a loan, had the reader taken the offer.
     is_offered: bool,
-    /// Whether the sender wrote it for this reader alone. One that writes for many streams instead,
-    /// and gains nothing from spoiling.
-    is_sole: bool,
+    /// Whether the sender would gain from getting it back [spoiled](copy::spoil).
+    invites_spoiling: bool,
     /// Where a loan lies in the sender's heap.
     offset: usize,
     offer: Offer,
@@ -73,7 +71,7 @@ pub struct Sender {
     buffers: [Held; SLOTS as usize],
     /// Of the message claimed.
     is_warm: bool,
-    is_sole: bool,
+    invites_spoiling: bool,
     offer: Option<Offer>,
     /// How much of this process's heap the reader has mapped, as last seen.
     reach: Reach,
@@ -92,7 +90,7 @@ impl Sender {
             berth,
             buffers: Held::first(berth.link),
             is_warm: false,
-            is_sole: false,
+            invites_spoiling: false,
             offer: None,
             reach: Reach::default(),
             last_loan: None,
@@ -109,23 +107,24 @@ impl Sender {
     #[inline(never)]
     fn catch_up(&mut self) -> u32 {
         self.writer.catch_up(|slot, reply| {
-            if !matches!(reply, NO_BUFFER | SPOILED) {
+            if reply != NO_BUFFER {
                 self.buffers[slot] = Held::cold(reply);
             }
         });
         self.writer.unconsumed()
     }
 
-    /// Picks the memory for the next message, which is long. There must be room.
-    #[inline]
+    /// Picks the memory for the next message, which is long. There must be room. One that `is_sole`
+    /// is for this reader alone; a sender that writes for many gains nothing from spoiling.
+    #[inline(always)]
     pub fn claim(&mut self, bytes: usize, is_sole: bool, spares: &mut Spares) {
         assert!(self.writer.unconsumed() < SLOTS);
         let buffer = &mut self.buffers[self.writer.slot()];
         spares.warm_up(buffer);
         // A few cold lines at the end matter less than a change of method.
         self.is_warm = bytes <= buffer.warm_bytes + buffer.warm_bytes / 4;
-        // It comes back only if it is spoiled.
-        (buffer.warm_bytes, self.is_sole) = (bytes, is_sole);
+        buffer.warm_bytes = 0;
+        self.invites_spoiling = is_sole && self.tuner.will_store_plainly(2 * SLOTS);
     }
 
     /// Where to write the next message, once there is room and, if it is long, a claim.
@@ -149,9 +148,23 @@ impl Sender {
         if is_long(bytes) {
             let (buffer, offer) = (self.buffers[self.writer.slot()].number, self.offer.take());
             let (is_offered, offer) = (offer.is_some(), offer.unwrap_or_default());
-            self.describe(Parcel { buffer, is_offered, is_sole: self.is_sole, offset: 0, offer });
+            let invites_spoiling = self.invites_spoiling;
+            self.describe(Parcel { buffer, is_offered, invites_spoiling, offset: 0, offer });
         }
         self.hand_over(fingerprint);
+        if is_long(bytes) && bytes < copy::STREAM_FROM_BYTES && !self.is_warm {
+            self.fetch_next_buffer(bytes);
+        }
+    }
+
+    /// Nothing that this rank reads will warm it, and its next message is likely to be as long.
+    fn fetch_next_buffer(&mut self, bytes: usize) {
+        if self.has_room() {
+            let buffer = self.slot(bytes);
+            for at in (0..bytes).step_by(copy::LINE_BYTES) {
+                copy::prefetch_for_write(buffer.wrapping_add(at));
+            }
+        }
     }
 
     /// Sends the `bytes` at `address` as a loan, if the reader can reach them. If not, they are
@@ -179,7 +192,7 @@ impl Sender {
         self.describe(Parcel {
             buffer: NO_BUFFER,
             is_offered: false,
-            is_sole: false,
+            invites_spoiling: false,
             offset,
             offer,
         });
@@ -250,7 +263,7 @@ impl Receiver {
 
     /// Whether a reader that has no use for the buffer should [spoil](copy::spoil) it.
     pub fn is_worth_spoiling(&self, bytes: usize) -> bool {
-        copy::spoiling_pays(bytes) && is_long(bytes) && self.parcel().is_sole
+        copy::spoiling_pays(bytes) && is_long(bytes) && self.parcel().invites_spoiling
     }
 
     #[inline(always)]
@@ -280,11 +293,9 @@ impl Receiver {
             if *is_offered {
                 self.reader.post_notice(borrowed.consider(self.peer, offer).word());
             }
-            reply = if is_spoiled {
-                SPOILED
-            } else {
-                spares.keep(Held { number: *buffer, warm_bytes: bytes })
-            };
+            if !is_spoiled {
+                reply = spares.keep(Held { number: *buffer, warm_bytes: bytes });
+            }
         }
         self.reader.release(reply);
         self.berth.wake_other_end();

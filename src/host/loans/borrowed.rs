@@ -3,7 +3,7 @@
 use std::os::fd::AsRawFd;
 
 use rustc_hash::FxHashMap;
-use rustix::fs::{FileType, Mode, OFlags, fstat, fstatfs, open};
+use rustix::fs::{Mode, OFlags, fstat, open};
 use rustix::mm::ProtFlags;
 
 use super::{Offer, Reach};
@@ -61,12 +61,8 @@ fn map(offer: &Offer) -> Result<Mapping> {
     };
     // Really opening something else, such as a pipe or a device, could have effects.
     let found = reach(&path, OFlags::PATH)?;
-    let is_heap = fstatfs(&found)
-        .is_ok_and(|system| system.f_type as u64 == libc::TMPFS_MAGIC as u64)
-        && fstat(&found).is_ok_and(|file| {
-            FileType::from_raw_mode(file.st_mode).is_file()
-                && (file.st_ino, file.st_nlink) == (offer.inode, 0)
-        });
+    let is_heap =
+        fstat(&found).is_ok_and(|file| (file.st_dev, file.st_ino) == (offer.device, offer.inode));
     if !is_heap {
         fail!(System, "{path} is another file");
     }

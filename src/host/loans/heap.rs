@@ -46,10 +46,12 @@ fn heap() -> RwLockWriteGuard<'static, Heap> {
 impl File {
     fn new(generation: u32) -> Result<Self> {
         let descriptor = create_file("oxccl-heap")?;
+        let status = rustix::fs::fstat(&descriptor).or_cannot("create shared memory")?;
         let offer = Offer {
             process: std::process::id(),
             descriptor: descriptor.as_raw_fd(),
-            inode: rustix::fs::fstat(&descriptor).or_cannot("create shared memory")?.st_ino,
+            device: status.st_dev,
+            inode: status.st_ino,
             whole: Reach { generation, huge_pages: 0 },
         };
         Ok(Self { descriptor, offer, taken: BTreeMap::new() })
@@ -130,10 +132,15 @@ pub unsafe fn free(address: usize) {
     heap.file.take_if(|file| file.taken.is_empty());
 }
 
+#[inline]
+pub fn was_used() -> bool {
+    // Relaxed: see `allocate`.
+    WAS_USED.load(Ordering::Relaxed)
+}
+
 /// If the range is within one allocation.
 pub fn locate(address: usize, bytes: usize) -> Option<Lendable> {
-    // Relaxed: see `allocate`.
-    if !WAS_USED.load(Ordering::Relaxed) {
+    if !was_used() {
         return None;
     }
     // An allocation may hold the lock for long, and copying is always right.

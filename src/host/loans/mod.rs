@@ -19,7 +19,8 @@ use super::mapping::HUGE_PAGE_BYTES;
 pub struct Offer {
     process: u32,
     descriptor: i32,
-    /// Tells the heap from whatever else has that path, as in another PID namespace.
+    /// These tell the heap from whatever else has that path, as in another PID namespace.
+    device: u64,
     inode: u64,
     whole: Reach,
 }
