@@ -19,7 +19,7 @@ mod neighbours;
 pub mod wait;
 
 pub use neighbours::{copy, loans};
-pub use real_std::{array, collections, hint, mem, ops, ptr, slice};
+pub use real_std::{array, collections, hint, mem, ops, ptr, slice, vec};
 
 mod cell {
     pub use crate::model::UnsafeCell;

@@ -184,6 +184,15 @@ pub fn finish(bytes: usize) {
     }
 }
 
+/// Asks for the first lines of a message all at once. A loop with much work to do for each line would
+/// wait for them one after another, until the processor has caught on.
+#[inline(always)]
+pub fn fetch_start(message: *const u8, bytes: usize) {
+    const LINES: usize = 32;
+    let offsets = (0..bytes.div_ceil(LINE_BYTES).min(LINES)).map(|line| line * LINE_BYTES);
+    offsets.for_each(|at| arch::prefetch(message.addr() + at));
+}
+
 pub use arch::prefetch_for_write;
 
 #[cfg(target_arch = "x86_64")]

@@ -5,7 +5,7 @@ use arrayvec::ArrayVec;
 use oxccl_plan::{Buffer, MAX_OPERANDS};
 
 use super::code::{Code, Instruction, Place};
-use super::copy::{STREAM_FROM_BYTES, Store, copy, finish};
+use super::copy::{STREAM_FROM_BYTES, Store, copy, fetch_start, finish};
 use super::fold::{Destination, Folder, Source};
 use super::lending::SHORTEST_LOAN;
 use super::link::is_long;
@@ -249,7 +249,11 @@ impl Call<'_> {
     fn message(self, receiver: u32, links: &mut Links) -> Result<*const u8> {
         let fingerprint = links.fingerprint;
         self.watch.until(links, |links| links.has_message(receiver, fingerprint))?;
-        Ok(links.message(receiver, self.bytes))
+        let message = links.message(receiver, self.bytes);
+        if is_long(self.bytes) {
+            fetch_start(message, self.bytes);
+        }
+        Ok(message)
     }
 
     /// The peer may have lent the message, whatever this rank does.
