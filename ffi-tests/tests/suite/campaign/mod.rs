@@ -33,6 +33,8 @@ const DEADLINE: Duration = Duration::from_secs(60);
 /// Gives no board if the trial is skipped.
 fn launch(trial: &Trial, plant: Option<Plant>) -> Option<Board> {
     let job = trial.job().env(SEED, trial.seed.to_string()).env("TMPDIR", ".");
+    // What glibc's caches hold for each thread, up to 240 KB, would count as heap in use.
+    let job = job.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
     let job = job.file(board::FILE, "\0".repeat(size_of::<Board>())).deadline(DEADLINE);
     let job = plant.into_iter().fold(job, |job, plant| plant.sow(job));
     let outcome = job.launch(|seat| life::live(trial, seat, plant))?;
