@@ -3,7 +3,7 @@
 use Collective::{AllGather, AllReduce, AllToAll, ReduceScatter};
 
 use super::counts::report::Report;
-use super::graphs::{GLOBAL, Graph};
+use super::graphs::{Graph, THREAD_LOCAL};
 use super::ordering::weak;
 use super::registered::register;
 use super::*;
@@ -84,7 +84,7 @@ fn one_rank_calls_alone_what_another_groups_and_a_third_replays() {
             calls.iter().for_each(Call::issue);
             message.issue();
         };
-        let graph = (rank.index == 2).then(|| Graph::capture(stream, GLOBAL, issue));
+        let graph = (rank.index == 2).then(|| Graph::capture(stream, THREAD_LOCAL, issue));
         for _ in 0..3 {
             match &graph {
                 Some(graph) => graph.replay(stream),
