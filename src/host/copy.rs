@@ -6,6 +6,8 @@ use std::time::Instant;
 pub const LINE_BYTES: usize = 64;
 /// Below this, streaming stores cost more to finish than they save.
 pub const STREAM_FROM_BYTES: usize = 2048;
+/// Too short for `memcpy` to use `rep movsb`.
+const PIECE_BYTES: usize = 1024;
 /// Copies from one probe to the next, once two probes have agreed.
 const PROBE_PERIOD: u32 = 256;
 /// Copies before the first probe, which would otherwise time page faults.
@@ -78,7 +80,7 @@ impl Tuner {
                 return copy(Store::streaming_if(self.streams.get()), to, from, bytes);
             }
             let half = bytes / 2;
-            let cached = timed(|| to.copy_from_nonoverlapping(from, half));
+            let cached = timed(|| plainly(to, from, half));
             let streamed = timed(|| stream(to.add(half), from.add(half), bytes - half, None));
             // The margin is for the reader, who has to fetch streamed lines from memory.
             self.record(cached > streamed + streamed / 2);
@@ -109,8 +111,39 @@ pub unsafe fn copy(store: Store<'_>, to: *mut u8, from: *const u8, bytes: usize)
                 stream(to, from, bytes, ahead)
             }
             Store::Link(tuner) if bytes >= STREAM_FROM_BYTES => tuner.copy(to, from, bytes),
-            _ => to.copy_from_nonoverlapping(from, bytes),
+            _ => plainly(to, from, bytes),
         }
+    }
+}
+
+/// A copy with ordinary stores.
+///
+/// # Safety
+/// Both pointers are valid for `bytes`, and the ranges are apart.
+#[inline(always)]
+pub unsafe fn plainly(to: *mut u8, from: *const u8, bytes: usize) {
+    // SAFETY: the contract is the caller's.
+    unsafe {
+        match bytes > PIECE_BYTES && defeats_string_copy(to.addr(), from.addr()) {
+            true => in_pieces(to, from, bytes),
+            false => to.copy_from_nonoverlapping(from, bytes),
+        }
+    }
+}
+
+/// From about 2 KiB, `memcpy` uses `rep movsb`. AMD's Zen 3 takes up to 30 times as long over that if
+/// the destination lies just after the source within their pages, as `malloc`'s large blocks do
+/// after anything aligned.
+#[inline(always)]
+fn defeats_string_copy(to: usize, from: usize) -> bool {
+    (1..LINE_BYTES).contains(&(to.wrapping_sub(from) % 4096))
+}
+
+#[inline(never)]
+unsafe fn in_pieces(to: *mut u8, from: *const u8, bytes: usize) {
+    for at in (0..bytes).step_by(PIECE_BYTES) {
+        // SAFETY: the piece is within the ranges, for which the caller vouches.
+        unsafe { to.add(at).copy_from_nonoverlapping(from.add(at), PIECE_BYTES.min(bytes - at)) };
     }
 }
 

@@ -5,7 +5,7 @@ use arrayvec::ArrayVec;
 use oxccl_plan::{Buffer, MAX_OPERANDS};
 
 use super::code::{Code, Instruction, Place};
-use super::copy::{STREAM_FROM_BYTES, Store, copy, fetch_start, finish};
+use super::copy::{STREAM_FROM_BYTES, Store, copy, fetch_start, finish, plainly};
 use super::fold::{Destination, Folder, Source};
 use super::lending::SHORTEST_LOAN;
 use super::link::is_long;
@@ -197,11 +197,14 @@ impl Call<'_> {
                         sender.publish(bytes, fingerprint);
                     }
                     Move::Keep { from, to } => {
-                        self.address(to).copy_from(self.address(from), bytes)
+                        let (to, from) = (self.address(to), self.address(from));
+                        if to != from {
+                            plainly(to, from, bytes);
+                        }
                     }
                     Move::Receive { receiver, to } => {
                         let to = self.address(to);
-                        to.copy_from_nonoverlapping(self.message(receiver, links)?, bytes);
+                        plainly(to, self.message(receiver, links)?, bytes);
                         self.release(receiver, links)?;
                     }
                     Move::Combine { own, receiver, to } => {

@@ -48,7 +48,7 @@ pub unsafe fn copy_along(mut to: Walk, mut from: Walk, mut bytes: usize) {
     while bytes > 0 {
         let run = bytes.min(to.left_in_row()).min(from.left_in_row());
         // SAFETY: the run is within a row of each, and the caller vouches for those.
-        unsafe { to.take(run).copy_from_nonoverlapping(from.take(run), run) };
+        unsafe { super::copy::plainly(to.take(run), from.take(run), run) };
         bytes -= run;
     }
 }
