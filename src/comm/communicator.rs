@@ -395,7 +395,8 @@ impl Communicator {
         let is_lasting = !is_created(operator)
             && !matches!(request.plan, PlanChoice::Custom(_) | PlanChoice::Loaded(_));
         if let (Engine::Host(executor), [launch], None) = (engine, &recipe.launches[..], trace)
-            && let Some(shortcut) = executor.shortcut(launch).filter(|_| is_lasting)
+            && let Some(shortcut) =
+                executor.shortcut(launch).filter(|it| is_lasting && it.is_open())
         {
             let Recipe { name, protocol, .. } = *recipe;
             let (request, spacing) = (*request, Spacing::of(request, self.rank(), self.ranks()));

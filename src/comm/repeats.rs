@@ -51,7 +51,8 @@ impl Repeats {
 
 #[inline(always)]
 fn place(request: &Request) -> usize {
-    let kind = request.collective as u32 | (request.operator ^ request.root) << 3;
-    let mixed = (request.count as u32 ^ kind << 20).wrapping_mul(0x9e37_79b9);
+    let Request { collective, input, output, count, data_type, operator, root, .. } = *request;
+    let kind = collective as u32 | (data_type as u32) << 4 | u32::from(input == output) << 8;
+    let mixed = (count as u32 ^ kind << 16 ^ (operator ^ root) << 25).wrapping_mul(0x9e37_79b9);
     (mixed >> (u32::BITS - PLACES.ilog2())) as usize
 }

@@ -18,8 +18,8 @@ const SHORTEST_CROWDED_LOAN: usize = 64 << 10;
 
 /// What a schedule would lend.
 pub struct Lending {
-    /// From the first input chunk that it only sends to the last.
-    chunks: RangeInclusive<Chunk>,
+    /// The input chunks that it only sends, in runs. There is at least one.
+    runs: Vec<RangeInclusive<Chunk>>,
     senders: Vec<u32>,
     /// Of a chunk that is worth lending.
     least_bytes: usize,
@@ -46,8 +46,10 @@ impl Lending {
         // Two cores that read the same cached lines at once take them from each other.
         let is_contended =
             reductions.flat_map(|step| step.reads()).any(|chunk| lent.contains(&chunk));
-        Some(Self {
-            chunks: *lent.first()?..=*lent.last()?,
+        let lent = Vec::from_iter(lent);
+        let runs = lent.chunk_by(|a, b| a.plus(1) == *b).map(|run| run[0]..=run[run.len() - 1]);
+        (!lent.is_empty()).then(|| Self {
+            runs: runs.collect(),
             senders: senders.into_iter().collect(),
             least_bytes: if is_contended { uncacheable_chunk_bytes } else { 0 },
             results,
@@ -66,11 +68,16 @@ impl Lending {
     fn if_unchanging(&self, launch: &Launch) -> Option<Lendable> {
         let (geometry, chunks) = (launch.geometry, launch.routine.schedule.chunks_per_segment);
         let offset = |chunk: &Chunk| geometry.offset(*chunk, chunks, 0);
-        let start = launch.input + offset(self.chunks.start());
-        let end = launch.input + offset(self.chunks.end()) + geometry.chunk_bytes;
-        let mut results = self.results.iter().map(|chunk| launch.output + offset(chunk));
-        heap::locate(start, end - start).filter(|_| {
-            results.all(|result| end <= result || result + geometry.chunk_bytes <= start)
+        let mut spans = self.runs.iter().map(|run| {
+            launch.input + offset(run.start())
+                ..launch.input + offset(run.end()) + geometry.chunk_bytes
+        });
+        let whole = spans.clone().next()?.start..spans.clone().next_back()?.end;
+        let results = self.results.iter().map(|chunk| launch.output + offset(chunk));
+        heap::locate(whole.start, whole.len()).filter(|_| {
+            spans.all(|lent| {
+                results.clone().all(|at| lent.end <= at || at + geometry.chunk_bytes <= lent.start)
+            })
         })
     }
 

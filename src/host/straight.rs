@@ -4,7 +4,7 @@
 use arrayvec::ArrayVec;
 use oxccl_plan::{Buffer, MAX_OPERANDS};
 
-use super::code::{Code, Instruction, Place};
+use super::code::{Code, Instruction, Place, links_in};
 use super::copy::{STREAM_FROM_BYTES, Store, copy, fetch_start, finish, plainly};
 use super::fold::{Destination, Folder, Source};
 use super::lending::SHORTEST_LOAN;
@@ -82,6 +82,7 @@ enum Move {
     Send {
         from: Segment,
         sender: u32,
+        is_sole: bool,
     },
     Keep {
         from: Segment,
@@ -118,9 +119,10 @@ impl Straight {
             match (&*terms, &*step.destinations) {
                 ([], _) => {}
                 (&[Term::Own(from)], destinations) => {
+                    let is_sole = links_in(destinations).count() == 1;
                     for place in destinations {
                         moves.push(match *place {
-                            Place::Link(sender) => Move::Send { from, sender },
+                            Place::Link(sender) => Move::Send { from, sender, is_sole },
                             _ => Move::Keep { from, to: Segment::of(place)? },
                         });
                     }
@@ -181,12 +183,12 @@ impl Call<'_> {
             // and a schedule's operands never overlap in part.
             unsafe {
                 match *next {
-                    Move::Send { from, sender } => {
+                    Move::Send { from, sender, is_sole } => {
                         if !links.sender_mut(sender).has_room() {
                             watch.until(links, |links| Ok(links.sender_mut(sender).has_room()))?;
                         }
                         let fingerprint = links.fingerprint;
-                        let sender = links.claim(sender, bytes, false);
+                        let sender = links.claim(sender, bytes, is_sole);
                         let (slot, from) = (sender.slot(bytes), self.address(from));
                         if bytes < STREAM_FROM_BYTES {
                             slot.copy_from_nonoverlapping(from, bytes);

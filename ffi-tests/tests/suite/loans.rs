@@ -60,10 +60,11 @@ fn random_calls_on_any_mix_of_memory() {
 
 #[test]
 fn lent_data_takes_no_room_in_the_links() {
-    job(2).run(|plain| {
+    job(3).run(|plain| {
         let in_links = || fs::metadata(shared_file(std::process::id())).unwrap().blocks() * 512;
-        let (rank, large) = (lending(plain, true), Case::new(Collective::AllGather));
-        let large = Case { count: 1 << 20, ..large };
+        // The middle rank's result lies between the chunks that it lends.
+        let (rank, large) = (lending(plain, true), Case::new(Collective::ReduceScatter));
+        let large = Case { count: 1 << 19, placement: Placement::InPlace, ..large };
         let _anchor = introduce(&rank, 16 << 20);
         let before = in_links();
         large.run(&rank);
@@ -74,30 +75,35 @@ fn lent_data_takes_no_room_in_the_links() {
     });
 }
 
+/// The reader has no library memory, and so takes the short cut for small calls if it also sends.
 #[test]
 fn a_late_reader_gets_an_error_rather_than_what_an_aborted_lender_wrote_since() {
-    job(2).launch(|seat| {
-        let rank = lending(&Rank::join(seat), true);
-        let _anchor = introduce(&rank, 1 << 20);
-        let call = Case { count: 1 << 15, ..Case::new(Collective::Broadcast) }.prepare(&rank);
-        if seat.index == 0 {
-            let comm = rank.comm as usize;
-            let aborter = std::thread::spawn(move || {
-                std::thread::sleep(Duration::from_millis(200));
-                ok!(ncclCommAbort(comm as Comm));
-            });
-            // A root that had copied its data would have returned long before.
-            assert_ne!(call.try_issue(), SUCCESS);
-            aborter.join().unwrap();
-            call.buffers().iter().for_each(|buffer| buffer.write(&vec![7; buffer.bytes()]));
+    for collective in [Collective::Broadcast, Collective::AllGather] {
+        job(2).launch(|seat| {
+            let rank = lending(&Rank::join(seat), seat.index == 0);
+            let _anchor = introduce(&rank, 1 << 20);
+            let case = Case { count: 1 << 14, ..Case::new(collective) };
+            case.run(&rank);
+            let call = case.prepare(&rank);
+            if seat.index == 0 {
+                let comm = rank.comm as usize;
+                let aborter = std::thread::spawn(move || {
+                    std::thread::sleep(Duration::from_millis(200));
+                    ok!(ncclCommAbort(comm as Comm));
+                });
+                // A root that had copied its data would have returned long before.
+                assert_ne!(call.try_issue(), SUCCESS);
+                aborter.join().unwrap();
+                call.buffers().iter().for_each(|buffer| buffer.write(&vec![7; buffer.bytes()]));
+                seat.barrier();
+            } else {
+                seat.barrier();
+                assert_failure(call.try_issue(), REMOTE_ERROR, &["rank 0"]);
+                ok!(ncclCommAbort(rank.comm));
+            }
             seat.barrier();
-        } else {
-            seat.barrier();
-            assert_failure(call.try_issue(), REMOTE_ERROR, &["rank 0"]);
-            ok!(ncclCommAbort(rank.comm));
-        }
-        seat.barrier();
-    });
+        });
+    }
 }
 
 #[test]

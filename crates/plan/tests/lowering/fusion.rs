@@ -158,7 +158,7 @@ fn fused_plans_give_the_same_results_in_any_order() {
     assert!(spared > 400, "{spared}");
 }
 
-/// As MSCCL has it: block N talks to rank N, and the rank's own block adds up its share.
+/// Block N talks to rank N, and the rank's own block adds up its share.
 fn all_pairs(ranks: u32) -> Plan {
     let [input, scratch] =
         [Buffer::Input, Buffer::Scratch].map(|it| move |at| Operand::local(it, at));
