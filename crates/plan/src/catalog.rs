@@ -33,6 +33,7 @@ pub struct Verified {
     pub(crate) code_words: OnceLock<usize>,
     /// Whether ranks may be lowered from different proofs.
     pub(crate) may_mix: OnceLock<bool>,
+    pub(crate) coarsened: OnceLock<Option<Arc<Self>>>,
 }
 
 impl Verified {
@@ -78,6 +79,7 @@ impl Verified {
             remarks,
             code_words: OnceLock::new(),
             may_mix: OnceLock::new(),
+            coarsened: OnceLock::new(),
             plan,
         })
     }

@@ -7,6 +7,7 @@
 
 pub mod builtin;
 pub mod catalog;
+mod coarsen;
 mod collective;
 pub mod compile;
 pub mod cost;

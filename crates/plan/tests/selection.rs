@@ -102,11 +102,14 @@ fn each_reason_passes_a_plan_over() {
 fn the_first_fitting_plan_wins_and_a_builtin_does_the_rest() {
     let small = Entry { bytes: 0..=64, ..entry("small", Collective::AllGather, 0, 1) };
     let any = |name| entry(name, Collective::AllGather, 0, 3);
-    let selector = selector(RANKS, HOST, vec![small, any("first"), any("second")]);
-    let choice = selector.choose(&floats(Collective::AllGather, 11)).unwrap();
-    let parts: Vec<_> =
-        choice.iter().map(|part| (part.name(), part.offset, part.bytes())).collect();
-    assert_eq!(parts, [("first".into(), 0, 42), ("builtin:oneshot".into(), 42, 2)]);
+    let parts = |target| {
+        let selector = selector(RANKS, target, vec![small.clone(), any("first"), any("second")]);
+        let choice = selector.choose(&floats(Collective::AllGather, 11)).unwrap();
+        Vec::from_iter(choice.iter().map(|part| (part.name(), part.offset, part.bytes())))
+    };
+    assert_eq!(parts(GPU), [("first".into(), 0, 42), ("builtin:oneshot".into(), 42, 2)]);
+    // The host joins the three instances, and one chunk divides any count.
+    assert_eq!(parts(HOST), [("first".into(), 0, 44)]);
 }
 
 #[test]

@@ -356,14 +356,24 @@ impl Selector {
             return Err(PassedOver::Undivided { chunks, count });
         }
         self.check_plan_order(&entry.verified, call)?;
-        let geometry = self.fit(call, chunks, &entry.verified.footprint, entry.protocol)?;
+        let mut geometry = self.fit(call, chunks, &entry.verified.footprint, entry.protocol)?;
         if let Target::Cuda { code_words: room, .. } = self.target
             && entry.verified.code_words() > room
         {
             return Err(PassedOver::Code { wanted: entry.verified.code_words(), room });
         }
-        let origin = Origin::Plan(entry.clone());
-        let part = Part { origin, label: None, protocol: entry.protocol, offset: 0, geometry };
+        let mut entry = entry.clone();
+        // Across hosts, instances may be there to use several connections.
+        if !self.target.is_gpu()
+            && self.follows_thresholds()
+            && let Some(coarse) = entry.verified.coarsened().cloned()
+        {
+            let chunks = coarse.plan.shape.chunks_per_segment;
+            geometry = self.fit(call, chunks, &coarse.footprint, entry.protocol)?;
+            entry.verified = coarse;
+        }
+        let (protocol, origin) = (entry.protocol, Origin::Plan(entry));
+        let part = Part { origin, label: None, protocol, offset: 0, geometry };
         Ok(self.complete(part, call))
     }
 

@@ -158,41 +158,76 @@ fn fused_plans_give_the_same_results_in_any_order() {
     assert!(spared > 400, "{spared}");
 }
 
-/// Block N talks to rank N, and the rank's own block adds up its share.
-fn all_pairs(ranks: u32) -> Plan {
-    let [input, scratch] =
-        [Buffer::Input, Buffer::Scratch].map(|it| move |at| Operand::local(it, at));
-    let after = |block, step, body| Step {
-        waits: [Wait::this_pass(StepId { block, step })].into_iter().collect(),
-        ..body
-    };
-    let block = |rank, peer| -> Block {
-        if peer == rank {
-            let add = |from| after(from, 1, Step::new([input(rank), scratch(from)], [input(rank)]));
-            return (0..ranks).filter(|&from| from != rank).map(add).collect();
-        }
+/// Block N talks to rank N. A rank's share has `lanes` chunks, each added up by a block of its own.
+fn all_pairs(ranks: u32, lanes: u32) -> Plan {
+    let [input, scratch] = [Buffer::Input, Buffer::Scratch]
+        .map(|buffer| move |rank, lane| Operand::local(buffer, rank * lanes + lane));
+    let after = |block, step| Wait::this_pass(StepId { block, step });
+    let talk = |rank, peer| -> Block {
         let link = Operand::link(peer, 0);
+        let sums = (0..lanes).map(|lane| after(ranks + lane, ranks - 2));
         let steps = [
-            Step::new([input(peer)], [link]),
-            Step::new([link], [scratch(peer)]),
-            after(rank, ranks - 2, Step::new([input(rank)], [link])),
-            Step::new([link], [input(peer)]),
+            Step::new([input(peer, 0)], [link]),
+            Step::new([link], [scratch(peer, 0)]),
+            Step { waits: sums.collect(), ..Step::new([input(rank, 0)], [link]) },
+            Step::new([link], [input(peer, 0)]),
         ];
-        steps.into_iter().collect()
+        steps.into_iter().filter(|_| peer != rank).map(|it| Step { count: lanes, ..it }).collect()
     };
-    let program = |rank| Program {
-        blocks: (0..ranks).map(|peer| block(rank, peer)).collect(),
-        scratch_chunks: ranks,
+    let add_up = |rank, lane| -> Block {
+        let add = |from| Step {
+            waits: [after(from, 1)].into_iter().collect(),
+            ..Step::new([input(rank, lane), scratch(from, lane)], [input(rank, lane)])
+        };
+        (0..ranks).filter(|&from| from != rank).map(add).collect()
+    };
+    let chunks = ranks * lanes;
+    let program = |rank| {
+        let talkers = (0..ranks).map(|peer| talk(rank, peer));
+        let blocks = talkers.chain((0..lanes).map(|lane| add_up(rank, lane))).collect();
+        Program { blocks, scratch_chunks: chunks }
     };
     let shape =
-        Shape { collective: Collective::AllReduce, ranks, chunks_per_segment: ranks, root: 0 };
+        Shape { collective: Collective::AllReduce, ranks, chunks_per_segment: chunks, root: 0 };
     Plan { shape, programs: (0..ranks).map(program).collect() }
+}
+
+/// Two instances of an all-reduce, each on its own half of the buffer, blocks and channel.
+fn stacked(plan: &Plan) -> Plan {
+    let chunks = plan.shape.chunks_per_segment;
+    let double = |program: &Program| {
+        let mut second = program.blocks.clone();
+        for step in second.iter_mut().flat_map(|block| &mut block.steps) {
+            step.waits.iter_mut().for_each(|wait| wait.on.block += program.blocks.len() as u32);
+            for operand in step.sources.iter_mut().chain(&mut step.destinations) {
+                match operand {
+                    Operand::Local(chunk) => chunk.index += chunks,
+                    Operand::Link(link) => link.channel += 1,
+                }
+            }
+        }
+        Program { blocks: [&program.blocks[..], &second].concat(), scratch_chunks: 2 * chunks }
+    };
+    let shape = Shape { chunks_per_segment: 2 * chunks, ..plan.shape };
+    Plan { shape, programs: plan.programs.iter().map(double).collect() }
+}
+
+#[test]
+fn coarsening_stops_where_it_would_change_what_ranks_send_or_add() {
+    let coarsened = |plan| {
+        let coarse = Verified::new(plan, &[Placement::InPlace]).unwrap().coarsened().cloned();
+        coarse.map(|it| (it.plan.shape.chunks_per_segment, it.footprint.blocks))
+    };
+    for (ranks, lanes) in [(2, 1), (2, 2), (4, 1), (4, 3), (4, 4)] {
+        assert_eq!(coarsened(all_pairs(ranks, lanes)), (lanes > 1).then_some((ranks, ranks)));
+        assert_eq!(coarsened(stacked(&all_pairs(ranks, lanes))), Some((ranks, ranks)));
+    }
 }
 
 #[test]
 fn an_all_pairs_all_reduce_comes_to_use_no_scratch_and_to_read_no_output() {
-    let verified = Verified::new(all_pairs(4), &[Placement::InPlace]).unwrap();
-    let plan = lowered(&verified, &[Placement::OutOfPlace; 4], false);
+    let verified = Verified::new(all_pairs(4, 3), &[Placement::InPlace]).unwrap();
+    let plan = lowered(verified.coarsened().unwrap(), &[Placement::OutOfPlace; 4], false);
     let reads_only_input = |program: &Program| {
         let mut reads = program.steps().flat_map(|(_, step)| step.reads());
         !program.touches(Buffer::Scratch) && reads.all(|chunk| chunk.buffer == Buffer::Input)
