@@ -53,7 +53,7 @@ fn under_strict_overcommit_a_link_reserves_its_memory_or_says_how_much() {
             ok!(ncclCommInitAll(comms.as_mut_ptr(), 2, null()));
             call!(ncclSend(&mut 0, 1, Type::U8 as i32, 1, comms[0], null_mut()))
         };
-        assert_failure(send_a_byte(), SYSTEM_ERROR, &["reserve 268439552 bytes of shared memory"]);
+        assert_failure(send_a_byte(), SYSTEM_ERROR, &["reserve 335548416 bytes of shared memory"]);
         crate::machine::set("NCCL_BUFFSIZE", "");
         assert_success(send_a_byte(), "a link of the usual size");
     });
