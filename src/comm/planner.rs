@@ -185,7 +185,7 @@ impl Maker {
             },
             self.selector.ranks(),
         );
-        let choice = self.choose(&call, key.plan)?;
+        let choice = self.selector.coarsen(self.choose(&call, key.plan)?, &call);
         let name = choice[0].name();
         log::scoped(|| {
             let (rank, bytes, protocol) = (self.rank, call.bytes(ranks), choice[0].protocol);

@@ -1,7 +1,7 @@
 //! Which launches may [lend](super::loans) their input rather than copy it.
 
 use std::collections::BTreeSet;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use oxccl_plan::{Chunk, Program};
 
@@ -68,17 +68,16 @@ impl Lending {
     fn if_unchanging(&self, launch: &Launch) -> Option<Lendable> {
         let (geometry, chunks) = (launch.geometry, launch.routine.schedule.chunks_per_segment);
         let offset = |chunk: &Chunk| geometry.offset(*chunk, chunks, 0);
-        let mut spans = self.runs.iter().map(|run| {
+        let spans = self.runs.iter().map(|run| {
             launch.input + offset(run.start())
                 ..launch.input + offset(run.end()) + geometry.chunk_bytes
         });
         let whole = spans.clone().next()?.start..spans.clone().next_back()?.end;
-        let results = self.results.iter().map(|chunk| launch.output + offset(chunk));
-        heap::locate(whole.start, whole.len()).filter(|_| {
-            spans.all(|lent| {
-                results.clone().all(|at| lent.end <= at || at + geometry.chunk_bytes <= lent.start)
-            })
-        })
+        let overlaps =
+            |lent: &Range<usize>, at| at < lent.end && lent.start < at + geometry.chunk_bytes;
+        let is_overwritten = |at| overlaps(&whole, at) && spans.clone().any(|it| overlaps(&it, at));
+        let mut results = self.results.iter().map(|chunk| launch.output + offset(chunk));
+        heap::locate(whole.start, whole.len()).filter(|_| !results.any(is_overwritten))
     }
 
     /// A launch is not over until this says no.

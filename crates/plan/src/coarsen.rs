@@ -10,20 +10,28 @@ use std::sync::Arc;
 use crate::catalog::Verified;
 use crate::{Block, Buffer, Chunk, Collective, Operand, Plan, Program, Shape, Step, StepId, Wait};
 
+/// The first call of a plan waits for this work, so a larger plan is left as it is.
+const MAX_STEPS: usize = 1 << 16;
+const MAX_BLOCKS: u32 = 256;
+
 /// Gives what a block does for the first of so many lanes, in segments of so many chunks.
 type FirstLane = fn(block: &Block, lanes: u32, chunks: u32) -> Block;
 
 impl Verified {
     /// A plan with fewer chunks that gives every rank and every pair the same work, if one is found.
-    /// Its sums are associated as those of the first lane were.
+    /// It may associate sums differently, but keeps rank order and the ranks' agreement.
     pub fn coarsened(&self) -> Option<&Arc<Self>> {
         let make = || {
             let unstacked = self.narrowed(first_stretch);
             unstacked.as_ref().unwrap_or(self).narrowed(every_nth).or(unstacked).map(Arc::new)
         };
         // The chunks of a custom plan are part of its meaning.
-        let is_standard = self.plan.shape.collective != Collective::Custom;
-        self.coarsened.get_or_init(|| is_standard.then(make)?).as_ref()
+        let is_eligible = || {
+            self.plan.shape.collective != Collective::Custom
+                && self.footprint.blocks <= MAX_BLOCKS
+                && self.plan.programs.iter().flat_map(Program::steps).nth(MAX_STEPS).is_none()
+        };
+        self.coarsened.get_or_init(|| is_eligible().then(make)?).as_ref()
     }
 
     /// With as many lanes as will do.
@@ -42,7 +50,10 @@ impl Verified {
                 return None;
             }
             plan.programs.iter_mut().for_each(drop_idle_steps);
-            Self::new(plan, &placements).ok()
+            Self::new(plan, &placements).ok().filter(|coarse| {
+                coarse.summation <= self.summation
+                    && coarse.remarks.iter().all(|remark| self.remarks.contains(remark))
+            })
         })
     }
 }

@@ -104,7 +104,8 @@ fn the_first_fitting_plan_wins_and_a_builtin_does_the_rest() {
     let any = |name| entry(name, Collective::AllGather, 0, 3);
     let parts = |target| {
         let selector = selector(RANKS, target, vec![small.clone(), any("first"), any("second")]);
-        let choice = selector.choose(&floats(Collective::AllGather, 11)).unwrap();
+        let call = floats(Collective::AllGather, 11);
+        let choice = selector.coarsen(selector.choose(&call).unwrap(), &call);
         Vec::from_iter(choice.iter().map(|part| (part.name(), part.offset, part.bytes())))
     };
     assert_eq!(parts(GPU), [("first".into(), 0, 42), ("builtin:oneshot".into(), 42, 2)]);

@@ -3,11 +3,11 @@
 mod sketch;
 
 use oxccl_plan::catalog::{Entry, Verified};
-use oxccl_plan::lower::Usage;
+use oxccl_plan::lower::{Usage, fuse_links};
 use oxccl_plan::verify::limits::MAX_CHUNKS;
 use oxccl_plan::verify::{Fault, verify_lowered};
 use oxccl_plan::xml::{self, Dialect, Document, Heading};
-use oxccl_plan::{Collective, Placement, Plan, Step};
+use oxccl_plan::{Collective, Link, Placement, Plan, Program, Step};
 
 /// The verifier's cost grows with the chunks that a file claims, which takes only a digit each time.
 /// Plans between this and the verifier's own limit would take up the whole run.
@@ -28,6 +28,7 @@ pub fn run(input: &[u8]) -> bool {
     }
     let Some(entry) = check(document.verify(String::new())) else { return false };
     lower(&entry.verified);
+    entry.verified.coarsened().inspect(|coarse| lower(coarse));
     for dialect in [Dialect::Oxccl, Dialect::Msccl, Dialect::Rccl] {
         write_and_read(&entry, dialect);
     }
@@ -64,8 +65,22 @@ fn lower(verified: &Verified) {
         for program in &plan.programs {
             assert!(program.scratch_chunks <= verified.footprint.scratch_chunks);
             assert!(program.blocks.len() as u32 <= verified.footprint.blocks);
+            let mut fused = program.clone();
+            fuse_links(&mut fused, |_| true);
+            assert_eq!(messages(&fused), messages(program));
         }
     }
+}
+
+/// Each with whether it is sent, and its length.
+fn messages(program: &Program) -> Vec<(Link, bool, u32)> {
+    let mut messages = Vec::new();
+    for (_, step) in program.steps() {
+        messages.extend(step.incoming().map(|link| (link, false, step.count)));
+        messages.extend(step.outgoing().map(|link| (link, true, step.count)));
+    }
+    messages.sort_unstable();
+    messages
 }
 
 fn write_and_read(entry: &Entry, dialect: Dialect) {

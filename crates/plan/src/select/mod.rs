@@ -356,25 +356,32 @@ impl Selector {
             return Err(PassedOver::Undivided { chunks, count });
         }
         self.check_plan_order(&entry.verified, call)?;
-        let mut geometry = self.fit(call, chunks, &entry.verified.footprint, entry.protocol)?;
+        let geometry = self.fit(call, chunks, &entry.verified.footprint, entry.protocol)?;
         if let Target::Cuda { code_words: room, .. } = self.target
             && entry.verified.code_words() > room
         {
             return Err(PassedOver::Code { wanted: entry.verified.code_words(), room });
         }
-        let mut entry = entry.clone();
-        // Across hosts, instances may be there to use several connections.
-        if !self.target.is_gpu()
-            && self.follows_thresholds()
-            && let Some(coarse) = entry.verified.coarsened().cloned()
-        {
-            let chunks = coarse.plan.shape.chunks_per_segment;
-            geometry = self.fit(call, chunks, &coarse.footprint, entry.protocol)?;
-            entry.verified = coarse;
-        }
-        let (protocol, origin) = (entry.protocol, Origin::Plan(entry));
-        let part = Part { origin, label: None, protocol, offset: 0, geometry };
+        let origin = Origin::Plan(entry.clone());
+        let part = Part { origin, label: None, protocol: entry.protocol, offset: 0, geometry };
         Ok(self.complete(part, call))
+    }
+
+    /// For a choice that will run, since it may take a second proof: the same with its plan's
+    /// instances joined, where they gain nothing. Across hosts they may be there for more connections.
+    pub fn coarsen(&self, choice: Choice, call: &Call) -> Choice {
+        let call = &call.as_all_ranks_see_it();
+        if let Origin::Plan(entry) = &choice[0].origin
+            && !self.target.is_gpu()
+            && self.follows_thresholds()
+            && let Some(verified) = entry.verified.coarsened().cloned()
+            && let chunks = verified.plan.shape.chunks_per_segment
+            && let Ok(geometry) = self.fit(call, chunks, &verified.footprint, entry.protocol)
+        {
+            let origin = Origin::Plan(Entry { verified, ..entry.clone() });
+            return self.complete(Part { origin, geometry, ..choice[0].clone() }, call);
+        }
+        choice
     }
 
     /// Cuts as much of each segment as it can into `chunks` equal chunks.

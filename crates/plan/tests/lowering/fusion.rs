@@ -224,6 +224,34 @@ fn coarsening_stops_where_it_would_change_what_ranks_send_or_add() {
     }
 }
 
+/// Every second chunk of this scratch is a sound plan too, but has rank 2's value before rank 1's.
+#[test]
+fn coarsening_keeps_a_sum_in_rank_order() {
+    let [input, output, scratch] = [Buffer::Input, Buffer::Output, Buffer::Scratch]
+        .map(|buffer| move |index| Operand::local(buffer, index));
+    let coarsens = |places: [[u32; 2]; 2]| {
+        let messages = || (1..3).flat_map(|from| (0..2).map(move |chunk| (from, chunk)));
+        let place = |from: u32, chunk: u32| scratch(places[from as usize - 1][chunk as usize]);
+        let copies = (0..2).map(|chunk| Step::new([input(chunk)], [output(chunk)]));
+        let receives =
+            messages().map(|(from, at)| Step::new([Operand::link(from, 0)], [place(from, at)]));
+        let sums =
+            messages().map(|(from, at)| Step::new([output(at), place(from, at)], [output(at)]));
+        let root = Program {
+            blocks: vec![copies.chain(receives).chain(sums).collect()],
+            scratch_chunks: 6,
+        };
+        let sends = (0..2).map(|chunk| Step::new([input(chunk)], [Operand::link(0, 0)]));
+        let other = Program { blocks: vec![sends.collect()], scratch_chunks: 0 };
+        let shape =
+            Shape { collective: Collective::Reduce, ranks: 3, chunks_per_segment: 2, root: 0 };
+        let plan = Plan { shape, programs: vec![root, other.clone(), other] };
+        Verified::new(plan, &[Placement::OutOfPlace]).unwrap().coarsened().is_some()
+    };
+    assert!(coarsens([[0, 1], [2, 3]]));
+    assert!(!coarsens([[1, 4], [3, 2]]));
+}
+
 #[test]
 fn an_all_pairs_all_reduce_comes_to_use_no_scratch_and_to_read_no_output() {
     let verified = Verified::new(all_pairs(4, 3), &[Placement::InPlace]).unwrap();
