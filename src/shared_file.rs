@@ -21,19 +21,27 @@ pub fn create_file(name: &str) -> Result<OwnedFd> {
 /// Gives the range its memory now, and grows the file to cover it. Unlike truncating, this cannot
 /// undo what another rank grew meanwhile.
 pub fn back(file: &OwnedFd, offset: usize, bytes: usize) -> Result<()> {
-    const PIECE_BYTES: usize = 512 << 10;
+    back_in_pieces(file, offset, bytes, usize::MAX)
+}
+
+/// The same for a long range that nobody else uses yet, which is all freed if that fails. On older
+/// kernels a signal undoes a whole call, so one for all of it would never end under a profiler.
+pub fn back_unused(file: &OwnedFd, offset: usize, bytes: usize) -> Result<()> {
+    back_in_pieces(file, offset, bytes, 1 << 20).inspect_err(|_| punch(file, offset, bytes))
+}
+
+fn back_in_pieces(file: &OwnedFd, offset: usize, bytes: usize, piece_bytes: usize) -> Result<()> {
     let end = offset + bytes;
     // Growing past the limit would raise SIGXFSZ.
     if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < end as u64) {
         fail!(System, "shared memory needs a file of {end} bytes, but `ulimit -f` allows {limit}");
     }
-    // On older kernels a signal undoes the whole call, so a long one would never end under a profiler.
     let back_piece = |start: usize| {
-        let bytes = PIECE_BYTES.min(end - start);
+        let bytes = piece_bytes.min(end - start);
         retry_on_intr(|| fallocate(file, FallocateFlags::empty(), start as u64, bytes as u64))
     };
     (offset..end)
-        .step_by(PIECE_BYTES)
+        .step_by(piece_bytes)
         .try_for_each(back_piece)
         .or_cannot(format_args!("reserve {bytes} bytes of shared memory"))
 }

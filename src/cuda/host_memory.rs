@@ -12,7 +12,7 @@ use super::abi::Address;
 use super::device::Device;
 use super::driver::api;
 use crate::error::{OrSystem, Result};
-use crate::shared_file::{back, create_file};
+use crate::shared_file::{back_unused, create_file};
 
 /// The largest page size that Linux uses for base pages.
 pub const PAGE_BYTES: usize = 64 << 10;
@@ -59,7 +59,7 @@ impl HostMemory {
     pub fn create(device: Device, bytes: usize) -> Result<(Self, OwnedFd)> {
         let bytes = bytes.next_multiple_of(PAGE_BYTES);
         let file = create_file("oxccl")?;
-        back(&file, 0, bytes)?;
+        back_unused(&file, 0, bytes)?;
         Ok((Self::map(device, file.as_fd(), 0, bytes)?, file))
     }
 

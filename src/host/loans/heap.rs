@@ -12,7 +12,7 @@ use rustix::mm::ProtFlags;
 use super::{Lendable, Offer, Reach};
 use crate::error::{OrSystem, Result, fail};
 use crate::host::mapping::{HUGE_PAGE_BYTES, MAP_ALIGNMENT, Mapping};
-use crate::shared_file::{back, create_file, punch};
+use crate::shared_file::{back, back_unused, create_file, punch};
 
 struct File {
     descriptor: OwnedFd,
@@ -84,7 +84,7 @@ impl File {
                     .try_for_each(|at| back(file, offset + at, 1))?;
                 mapping.collapse();
             }
-            back(file, offset, bytes)
+            back_unused(file, offset, bytes)
         };
         back_all().inspect_err(|_| punch(file, offset, bytes))?;
         self.taken.insert(offset, offset + bytes);
