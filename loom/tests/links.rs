@@ -191,13 +191,13 @@ fn a_loan_that_changed_is_known_to_be_recalled() {
     let (alarm, loan) = &*shared;
     let lenders = shared.clone();
     let lender = loom::thread::spawn(move || {
-        lenders.0.raise(7);
+        lenders.0.raise();
         lenders.1.store(1, Relaxed);
     });
     while loan.load(Relaxed) == 0 {
         loom::thread::yield_now();
     }
-    assert_eq!(alarm.raised_by(), Some(7), "a changed loan passed for intact");
+    assert!(alarm.is_raised(), "a changed loan passed for intact");
     lender.join().unwrap();
 }
 

@@ -2,25 +2,25 @@
 
 use std::sync::atomic::{AtomicU32, Ordering, fence};
 
-/// One more than that rank, or zero.
+/// Each rank has its own. Zero until it is raised.
 #[derive(Default)]
 #[repr(transparent)]
 pub struct Alarm(AtomicU32);
 
 impl Alarm {
-    pub fn raise(&self, rank: u32) {
+    pub fn raise(&self) {
         // Relaxed: the word is the whole message.
-        let _ = self.0.compare_exchange(0, rank + 1, Ordering::Relaxed, Ordering::Relaxed);
+        self.0.store(1, Ordering::Relaxed);
         // Release: the word precedes whatever the program now does to buffers that are still lent.
         fence(Ordering::Release);
     }
 
-    /// If there is none, all loans read so far were intact.
+    /// If not, all loans read so far were intact.
     #[inline]
-    pub fn raised_by(&self) -> Option<u32> {
+    pub fn is_raised(&self) -> bool {
         // Acquire: our loads from a loan precede that of the word.
         fence(Ordering::Acquire);
         // Relaxed: as above.
-        self.0.load(Ordering::Relaxed).checked_sub(1)
+        self.0.load(Ordering::Relaxed) != 0
     }
 }

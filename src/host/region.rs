@@ -85,12 +85,12 @@ impl Region {
 
     /// Ranks that only wait for this one hear of its failure from the control thread.
     pub fn recall_loans(&self) {
-        self.alarm(self.seat).raise(self.ranks[self.seat]);
+        self.alarm(self.seat).raise();
     }
 
     /// If not, all that was read so far of that rank's loans was intact.
     pub fn has_recalled_loans(&self, rank: u32) -> bool {
-        self.alarm(self.seat_of(rank).expect("a lender is in the region")).raised_by().is_some()
+        self.alarm(self.seat_of(rank).expect("a lender is in the region")).is_raised()
     }
 
     /// `peer` is a seat.

@@ -180,22 +180,6 @@ impl<T: Into<u64> + TryFrom<u64, Error: core::fmt::Debug>> Atomic<T> {
     pub fn swap(&self, value: T, order: Ordering) -> T {
         self.word().swap(value.into(), planted(order)).try_into().unwrap()
     }
-
-    #[track_caller]
-    pub fn compare_exchange(
-        &self,
-        old: T,
-        new: T,
-        success: Ordering,
-        failure: Ordering,
-    ) -> Result<T, T> {
-        let (success, failure) = (planted(success), planted(failure));
-        let narrow = |found: u64| found.try_into().unwrap();
-        self.word()
-            .compare_exchange(old.into(), new.into(), success, failure)
-            .map(narrow)
-            .map_err(narrow)
-    }
 }
 
 #[track_caller]
