@@ -121,9 +121,8 @@ fn drop_idle_steps(program: &mut Program) {
     let mut stand_ins = HashMap::<StepId, BTreeMap<u32, u32>>::new();
     for id in program.order() {
         let step = program.step(id);
-        let previous = id.step.checked_sub(1).map(|step| StepId { step, ..id });
         let mut before = BTreeMap::new();
-        for earlier in step.waits.iter().map(|wait| wait.on).chain(previous) {
+        for earlier in program.predecessors(id) {
             for (&block, &step) in &stand_ins[&earlier] {
                 before.entry(block).and_modify(|it: &mut u32| *it = step.max(*it)).or_insert(step);
             }

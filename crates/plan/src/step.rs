@@ -211,6 +211,12 @@ impl Program {
         self.steps().flat_map(|(_, step)| step.reads().chain(step.writes()))
     }
 
+    /// The steps of its own pass that one directly follows: those it waits for, and the one before.
+    pub(crate) fn predecessors(&self, id: StepId) -> impl Iterator<Item = StepId> {
+        let waits = self.step(id).waits.iter().filter(|wait| !wait.previous_pass);
+        waits.map(|wait| wait.on).chain(id.step.checked_sub(1).map(|step| StepId { step, ..id }))
+    }
+
     /// All steps, each after those of this pass that it waits for. The waits form no cycle.
     pub(crate) fn order(&self) -> Vec<StepId> {
         let mut order = Vec::new();

@@ -5,7 +5,7 @@
 //! executor with one thread for all blocks can use a link from any step instead, so long as the
 //! link's messages keep their order.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, btree_map};
 
 use crate::{Buffer, Chunk, Link, MAX_OPERANDS, Operand, Program, Step, StepId, Wait};
 
@@ -72,8 +72,8 @@ fn follow_previous_pass(program: &mut Program, step: StepId, on: StepId) {
 fn users<'a, Links: Iterator<Item = Link>>(
     program: &'a Program,
     side: impl Fn(&'a Step) -> Links,
-) -> std::collections::btree_map::IntoIter<Link, Vec<StepId>> {
-    let mut users = std::collections::BTreeMap::<_, Vec<_>>::new();
+) -> btree_map::IntoIter<Link, Vec<StepId>> {
+    let mut users = BTreeMap::<_, Vec<_>>::new();
     for (id, step) in program.steps() {
         side(step).for_each(|link| users.entry(link).or_default().push(id));
     }
@@ -87,10 +87,8 @@ impl Clocks {
     fn new(program: &Program, order: &[StepId]) -> Self {
         let mut clocks = HashMap::<_, Vec<u32>>::new();
         for &id in order {
-            let waits = program.step(id).waits.iter().filter(|wait| !wait.previous_pass);
-            let previous = id.step.checked_sub(1).map(|step| StepId { step, ..id });
             let mut clock = vec![0; program.blocks.len()];
-            for earlier in waits.map(|wait| wait.on).chain(previous) {
+            for earlier in program.predecessors(id) {
                 clock.iter_mut().zip(&clocks[&earlier]).for_each(|(own, &it)| *own = it.max(*own));
                 let own = &mut clock[earlier.block as usize];
                 *own = (earlier.step + 1).max(*own);
