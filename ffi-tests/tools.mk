@@ -20,6 +20,7 @@ cupy-14.2.0 := --no-deps --no-compile cupy-cuda13x==14.2.0 cuda-pathfinder==1.10
 jax-0.10.2 := --no-deps --no-compile jax==0.10.2 jaxlib==0.10.2 ml-dtypes==0.7.0 numpy==2.2.6 \
               opt-einsum==3.4.0 scipy==1.17.1
 cmake-4.5.1 := cmake==4.5.1
+nvdisasm-13.5.76 := nvidia-cuda-nvdisasm==13.5.76
 
 # It takes gigabytes, so of the filtered runs only those that ask for it get it. Other projects
 # have their own use for this name, so only the command line can set it.
@@ -38,12 +39,13 @@ export OXCCL_TEST_CUPY := $(TOOLS)/cupy-14.2.0
 export OXCCL_TEST_JAX := $(TOOLS)/jax-0.10.2
 endif
 export OXCCL_TEST_CMAKE := $(TOOLS)/cmake-4.5.1/cmake/data/bin/cmake
+export OXCCL_TEST_NVDISASM := $(TOOLS)/nvdisasm-13.5.76/nvidia/cu13/bin/nvdisasm
 export OXCCL_TEST_NVIDIA_HEADERS := $(TOOLS)/nccl-headers-2.32.7
 export OXCCL_TEST_OLDER_NVIDIA_HEADERS := $(TOOLS)/nccl-headers-2.29.7
 NVIDIA_HEADERS := $(OXCCL_TEST_NVIDIA_HEADERS) $(OXCCL_TEST_OLDER_NVIDIA_HEADERS)
 
 test: | $(OXCCL_TEST_TORCH) $(OXCCL_TEST_CUPY) $(OXCCL_TEST_JAX) $(TOOLS)/cmake-4.5.1 \
-        $(OXCCL_TEST_NEWER_TORCH) $(NVIDIA_HEADERS)
+        $(OXCCL_TEST_NEWER_TORCH) $(NVIDIA_HEADERS) $(TOOLS)/nvdisasm-13.5.76
 
 $(NVIDIA_HEADERS): $(TOOLS)/nccl-headers-%:
 	$(PYTHON) -m pip install --quiet --disable-pip-version-check --target $@.$$$$ \

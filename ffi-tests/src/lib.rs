@@ -21,6 +21,7 @@ mod containers;
 pub mod cuda;
 mod device;
 mod job;
+pub mod machine_code;
 pub mod namespaces;
 mod process;
 mod rank;
