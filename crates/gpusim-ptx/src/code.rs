@@ -149,6 +149,8 @@ pub(crate) struct Access {
     pub scope: Scope,
     pub acquires: bool,
     pub releases: bool,
+    /// Whether the address must be a multicast address.
+    pub multimem: bool,
 }
 
 impl Access {
@@ -160,6 +162,7 @@ impl Access {
             scope: if order.is_some() { scope } else { Scope::Warp },
             acquires: matches!(order, Some("acquire" | "acq_rel" | "sc")),
             releases: matches!(order, Some("release" | "acq_rel" | "sc")),
+            multimem: false,
         }
     }
 }

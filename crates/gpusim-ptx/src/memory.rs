@@ -64,6 +64,14 @@ impl Span {
     }
 }
 
+/// What a range of multicast addresses leads to.
+pub struct Team {
+    /// The same addresses, once for each GPU's memory.
+    pub members: Vec<Span>,
+    /// How many of them a reducing load reads. Only a broken switch leaves any out.
+    pub reduced: usize,
+}
+
 /// Global memory as one GPU sees it.
 ///
 /// # Safety
@@ -73,6 +81,20 @@ impl Span {
 pub unsafe trait GlobalMemory {
     /// The span that holds `address`, or why there is none.
     fn resolve(&self, address: u64) -> Result<Span, String>;
+
+    /// Whether any address may be a multicast address.
+    fn has_multicast(&self) -> bool {
+        false
+    }
+
+    fn is_multicast(&self, _address: u64) -> bool {
+        false
+    }
+
+    /// The team that `address` leads to, or why there is none.
+    fn team(&self, _address: u64) -> Result<Team, String> {
+        Err("not a multicast address".into())
+    }
 
     /// A number that changes when a span goes away.
     fn generation(&self) -> u64;

@@ -25,6 +25,13 @@ pub struct Traffic {
     pub stored: Moved,
 }
 
+/// What one GPU's link has carried for accesses to multicast addresses, whichever GPU made them.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Switched {
+    pub sent: Moved,
+    pub received: Moved,
+}
+
 /// The work of one GPU's kernels. A warp's instructions and crossings are added when it exits.
 #[derive(Clone, Debug, Default)]
 pub struct Counts {
@@ -50,6 +57,7 @@ type Page = [Option<Origin>; PAGE_WORDS as usize];
 #[derive(Default)]
 pub struct Tally {
     pub gpus: BTreeMap<u32, Counts>,
+    pub switched: BTreeMap<u32, Switched>,
     origins: FxHashMap<u64, Box<Page>>,
 }
 
@@ -104,6 +112,10 @@ impl Counter<'_> {
     /// Returns the crossings that the loaded value has behind it.
     pub fn load(&mut self, touch: Touch) -> u32 {
         touch.add_to(&mut self.traffic(touch.span).loaded);
+        self.crossings_behind(touch)
+    }
+
+    fn crossings_behind(&self, touch: Touch) -> u32 {
         let (page, words) = touch.place();
         let origins = self.tally.origins.get(&page).map_or(&[][..], |page| &page[words]);
         let behind = |origin: &Origin| origin.crossings + u32::from(origin.gpu != self.gpu);
@@ -112,6 +124,41 @@ impl Counter<'_> {
 
     pub fn store(&mut self, touch: Touch, crossings: u32) {
         touch.add_to(&mut self.traffic(touch.span).stored);
+        self.set_origin(touch, crossings);
+    }
+
+    fn link_of(&mut self, touch: Touch) -> &mut Switched {
+        let Home::Device { gpu, .. } = touch.span.home else {
+            unreachable!("only GPUs are in teams")
+        };
+        self.tally.switched.entry(gpu).or_default()
+    }
+
+    /// Every member sends its value to the switch, and this GPU receives one. Returns as [`Self::load`].
+    pub fn reduce_in_switch<'s>(&mut self, members: impl Iterator<Item = Touch<'s>>) -> u32 {
+        let mut crossings = 0;
+        for (index, touch) in members.enumerate() {
+            if index == 0 {
+                touch.add_to(&mut self.tally.switched.entry(self.gpu).or_default().received);
+            }
+            touch.add_to(&mut self.link_of(touch).sent);
+            crossings = self.crossings_behind(touch).max(crossings);
+        }
+        crossings
+    }
+
+    /// This GPU sends one value to the switch, and every member receives it, this GPU too.
+    pub fn multicast<'s>(&mut self, members: impl Iterator<Item = Touch<'s>>, crossings: u32) {
+        for (index, touch) in members.enumerate() {
+            if index == 0 {
+                touch.add_to(&mut self.tally.switched.entry(self.gpu).or_default().sent);
+            }
+            touch.add_to(&mut self.link_of(touch).received);
+            self.set_origin(touch, crossings);
+        }
+    }
+
+    fn set_origin(&mut self, touch: Touch, crossings: u32) {
         let (page, words) = touch.place();
         let page = self.tally.origins.entry(page).or_insert_with(|| Box::new([None; _]));
         page[words].fill(Some(Origin { gpu: self.gpu, crossings }));

@@ -21,6 +21,18 @@ pub enum Links {
     None,
 }
 
+/// How the switch does multicast. Each fault is the last GPU's alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Switch {
+    Sound,
+    /// Binding memory fails
+    Unbindable,
+    /// Reducing loads leave one GPU out
+    WrongSums,
+    /// Multicast stores do not arrive
+    Lossy,
+}
+
 #[derive(Clone, Debug, Args)]
 pub struct Machine {
     /// Number of GPUs
@@ -42,6 +54,14 @@ pub struct Machine {
     /// How the GPUs are joined to each other
     #[arg(long, value_enum, default_value_t = Links::Nvlink)]
     pub links: Links,
+
+    /// Let the NVLink switch multicast stores and reduce loads
+    #[arg(long, value_enum, num_args = 0..=1, require_equals = true, default_missing_value = "sound")]
+    pub multicast: Option<Switch>,
+
+    /// Multicast objects to which memory can be bound at one time
+    #[arg(long, value_name = "N", default_value_t = 128)]
+    pub multicast_groups: u32,
 
     /// Join each GPU to the processor by NVLink-C2C, as far as NVML tells
     #[arg(long)]
@@ -102,6 +122,8 @@ impl Machine {
             sms,
             name,
             links,
+            multicast,
+            multicast_groups,
             c2c,
             queues,
             driver_version,
@@ -117,6 +139,9 @@ impl Machine {
         let mut text = format!(
             "--gpus={gpus}\0--compute-capability={major}.{minor}\0--sms={sms}\0--name={name}\0--links={links}\0--stall-report={stall_report}"
         );
+        let switch = multicast.and_then(|switch| switch.to_possible_value());
+        text.extend(switch.map(|switch| format!("\0--multicast={}", switch.get_name())));
+        text += &format!("\0--multicast-groups={multicast_groups}");
         text.extend(c2c.then_some("\0--c2c"));
         text.extend(queues.map(|queues| format!("\0--queues={queues}")));
         text.extend(driver_version.map(|release| format!("\0--driver-version={release}")));
@@ -141,6 +166,10 @@ impl Machine {
     pub(crate) fn randomness(&self, gpu: Gpu) -> Option<fastrand::Rng> {
         let seed = self.seed.or(self.weak_memory.then_some(0))?;
         Some(fastrand::Rng::with_seed(seed.rotate_left(8) ^ u64::from(gpu.0)).fork())
+    }
+
+    pub(crate) fn has_multicast(&self) -> bool {
+        self.multicast.is_some() && self.links == Links::Nvlink && self.compute_capability >= 90
     }
 
     /// Whether two different GPUs can map each other's memory.

@@ -29,6 +29,17 @@ const INTRODUCED: &[(Release, &[&str])] = &[
     (Release(11, 4), &["cuDeviceGetUuid_v2", "cuGraphInstantiateWithFlags"]),
     (Release(11, 7), &["cuMemGetHandleForAddressRange"]),
     (Release(12, 0), &["cuCtxGetId", "cuGetProcAddress_v2", "cuStreamGetId"]),
+    (
+        Release(12, 1),
+        &[
+            "cuMulticastAddDevice",
+            "cuMulticastBindAddr",
+            "cuMulticastBindMem",
+            "cuMulticastCreate",
+            "cuMulticastGetGranularity",
+            "cuMulticastUnbind",
+        ],
+    ),
     (Release(12, 3), &["cuStreamGetCaptureInfo_v3"]),
     (
         Release(12, 4),

@@ -1,9 +1,9 @@
 //! What all processes under one launcher share: the machine's description, the locks on simulated
 //! memory, and a doorbell that wakes sleeping engines.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
@@ -21,6 +21,7 @@ struct SharedState {
 pub struct Session {
     pub(crate) machine: Machine,
     state: MmapRaw,
+    folder: PathBuf,
 }
 
 impl Session {
@@ -43,7 +44,22 @@ impl Session {
         if state.len() != size_of::<SharedState>() {
             return Err(io::Error::other("the launcher is of another version"));
         }
-        Ok(Self { machine, state })
+        Ok(Self { machine, state, folder: folder.into() })
+    }
+
+    /// The lowest group of the switch that no process refers to, and its file, now locked.
+    pub(crate) fn free_multicast_group(&self) -> io::Result<(u64, File)> {
+        let mut group = 0;
+        loop {
+            let path = self.folder.join(format!("multicast-{group}"));
+            let file =
+                File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+            match file.try_lock() {
+                Ok(()) => return Ok((group, file)),
+                Err(TryLockError::WouldBlock) => group += 1,
+                Err(TryLockError::Error(error)) => return Err(error),
+            }
+        }
     }
 
     fn state(&self) -> &SharedState {

@@ -11,7 +11,7 @@ use crate::parse::{Arg, Instruction, Parsed};
 use crate::types::{Space, Type};
 
 /// No launch has clusters, so each block is its own.
-fn take_scope(i: &mut Instruction) -> Option<Scope> {
+pub(super) fn take_scope(i: &mut Instruction) -> Option<Scope> {
     i.take_with(|name| match name {
         "cta" | "cluster" => Some(Scope::Block),
         "gpu" | "gl" => Some(Scope::Gpu),
@@ -40,7 +40,11 @@ const CACHE_HINTS: &[&str] = &[
 ];
 
 /// The space that is accessed, the base operand, and what to add to it for a generic address.
-fn address<'t>(b: &mut Builder<'t>, arg: &Arg<'t>, stated: Space) -> Parsed<(Space, Operand, u64)> {
+pub(super) fn address<'t>(
+    b: &mut Builder<'t>,
+    arg: &Arg<'t>,
+    stated: Space,
+) -> Parsed<(Space, Operand, u64)> {
     let Arg::Address(inner) = arg else { return Err("expected an address".into()) };
     let (space, base, displacement) = match **inner {
         Arg::Name(name, displacement) => {
@@ -69,7 +73,8 @@ pub(super) fn transfer<'t>(b: &mut Builder<'t>, i: &mut Instruction<'t>) -> Pars
     while i.take_any(CACHE_HINTS).is_some() {}
     let count = i.take_with(|name| name.strip_prefix('v')?.parse().ok()).unwrap_or(1);
 
-    let stores = i.opcode == "st";
+    let multimem = i.opcode == "multimem";
+    let stores = i.opcode == "st" || multimem;
     let [first, second] = i.exactly()?;
     let (place, values) =
         if stores { (first, second.elements()) } else { (second, first.elements()) };
@@ -84,7 +89,7 @@ pub(super) fn transfer<'t>(b: &mut Builder<'t>, i: &mut Instruction<'t>) -> Pars
     operands.push(base);
     let (results, inputs) = operands.split_at(if stores { 0 } else { count });
     let insn = b.emit(Op::Lanes(handler), results, inputs);
-    insn.access = Access::new(space, order, scope);
+    insn.access = Access { multimem, ..Access::new(space, order, scope) };
     insn.immediate = displacement;
     insn.publishes = stores && space != Space::Local;
     Ok(())
@@ -118,7 +123,8 @@ pub(super) fn atomic<'t>(b: &mut Builder<'t>, i: &mut Instruction<'t>) -> Parsed
     let ty = i.take_type()?;
     let stated = i.take_space();
     let order = i.take_any(&["relaxed", "acquire", "release", "acq_rel"]).or(Some("relaxed"));
-    let scope = take_scope(i).unwrap_or(Scope::Gpu);
+    let multimem = i.opcode == "multimem";
+    let scope = take_scope(i).unwrap_or(if multimem { Scope::System } else { Scope::Gpu });
     i.take("noftz");
     let name =
         i.require(&["add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas"])?;
@@ -145,7 +151,7 @@ pub(super) fn atomic<'t>(b: &mut Builder<'t>, i: &mut Instruction<'t>) -> Parsed
         "exch" => b.add_scalar(|[_, x, ..]| x),
         _ => b.add_scalar(move |[old, x, y, _]| if value(old) == value(x) { y } else { old }),
     };
-    if i.opcode == "red" {
+    if i.opcode != "atom" {
         i.args.insert(0, Arg::Name("_", 0));
     }
     if name != "cas" {
@@ -162,7 +168,7 @@ pub(super) fn atomic<'t>(b: &mut Builder<'t>, i: &mut Instruction<'t>) -> Parsed
     let inputs = [b.input(x, ty)?, b.input(y, ty)?, base, b.constant(Class::Narrow, operation)];
     let result = b.result(result, ty)?;
     let insn = b.emit(Op::Lanes(handler), &[result], &inputs);
-    insn.access = Access::new(space, order, scope);
+    insn.access = Access { multimem, ..Access::new(space, order, scope) };
     insn.immediate = displacement;
     Ok(())
 }

@@ -12,6 +12,7 @@ mod integer;
 mod layout;
 mod memory;
 mod moves;
+mod multimem;
 
 use builder::Builder;
 
@@ -110,6 +111,7 @@ fn select<'t>(b: &mut Builder<'t>, i: &mut Instruction<'t>) -> Parsed<()> {
         "cvta" | "isspacep" => moves::address_space(b, i),
         "ld" | "ldu" | "st" => memory::transfer(b, i),
         "atom" | "red" => memory::atomic(b, i),
+        "multimem" => multimem::multimem(b, i),
         "fence" | "membar" => memory::fence(b, i),
         "bra" | "brx" | "ret" | "exit" | "trap" | "nanosleep" | "activemask" => {
             control::simple(b, i)

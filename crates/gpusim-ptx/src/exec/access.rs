@@ -24,7 +24,7 @@ pub(super) struct Part<'m> {
     pub lanes: u32,
     /// The address of the first lane.
     pub address: u64,
-    lock: Option<&'m PageLock>,
+    pub lock: Option<&'m PageLock>,
 }
 
 impl Part<'_> {
@@ -61,7 +61,12 @@ impl<'m> Exec<'_, 'm> {
 
     /// The part that holds the first of the `pending` lanes.
     #[inline(always)]
-    fn part(&mut self, request: Request, addresses: &Addresses, pending: u32) -> Checked<Part<'m>> {
+    pub(super) fn part(
+        &mut self,
+        request: Request,
+        addresses: &Addresses,
+        pending: u32,
+    ) -> Checked<Part<'m>> {
         let address = addresses[first_lane(pending)];
         let region = self.region(request, first_lane(pending), address)?;
         let (mut start, mut end) = (region.span.start, region.span.start + region.span.len);
@@ -78,7 +83,7 @@ impl<'m> Exec<'_, 'm> {
     }
 
     #[cold]
-    fn watch(&mut self, part: &Part, addresses: &Addresses, size: u64) {
+    pub(super) fn watch(&mut self, part: &Part, addresses: &Addresses, size: u64) {
         let of_lanes = || Lanes(part.lanes).map(|lane| addresses[lane]);
         let (low, high) =
             (of_lanes().min().unwrap_or(part.address), of_lanes().max().unwrap_or(part.address));
@@ -199,7 +204,13 @@ impl<'m> Exec<'_, 'm> {
     /// Operands: `N` values, then the address.
     #[inline(always)]
     pub fn store<T: Lane, const N: usize>(&mut self, insn: &Insn, mask: u32) -> Step {
-        self.count(Request::of::<[T; N]>(insn, Intent::Store), insn.operands[N], mask);
+        let request = Request::of::<[T; N]>(insn, Intent::Store);
+        if self.is_multicast(insn, insn.operands[N], mask) {
+            return self.multicast(request, insn.operands[N], mask, |exec, request, mask| {
+                exec.store::<T, N>(request.insn, mask)
+            });
+        }
+        self.count(request, insn.operands[N], mask);
         if self.port.weak.is_some() {
             self.store_weakly::<T, N>(insn, mask)
         } else {
@@ -273,6 +284,11 @@ impl<'m> Exec<'_, 'm> {
     pub fn atomic(&mut self, insn: &Insn, mask: u32, size: u64) -> Step {
         let request = Request { insn, intent: Intent::Atomic, size };
         let [result, x, y, base, operation, ..] = insn.operands;
+        if insn.access.multimem && self.port.member.is_none() {
+            return self.multicast(request, base, mask, |exec, request, mask| {
+                exec.atomic(request.insn, mask, request.size)
+            });
+        }
         let operation = &self.function.scalars[self.registers.lane(operation, 0) as usize];
         let addresses = self.addresses(insn, base);
         // An atomic that changes nothing, like a failed attempt to take a lock, is a poll.

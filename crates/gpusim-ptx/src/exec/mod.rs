@@ -5,6 +5,7 @@ mod block;
 mod collective;
 mod counting;
 mod frame;
+mod multimem;
 mod poll;
 mod resolve;
 mod warp;
@@ -22,7 +23,7 @@ use crate::fault::LaneFault;
 use crate::lanes::Registers;
 use crate::tally::Counter;
 use crate::weak::BlockMemory;
-use crate::{BlockId, GlobalMemory, Module, PageLocks, Span, Tally, WeakMemory};
+use crate::{BlockId, GlobalMemory, Module, PageLocks, Span, Tally, Team, WeakMemory};
 
 /// Each function's local memory has a slot of this many addresses.
 pub(crate) const LOCAL_SLOT: u64 = 1 << 20;
@@ -73,6 +74,10 @@ pub struct Port<'m> {
     locks: &'m PageLocks,
     generation: u64,
     recent: Vec<Span>,
+    has_multicast: bool,
+    teams: Vec<Team>,
+    /// During an access to a multicast address, the member of its team whose turn it is.
+    member: Option<usize>,
     weak: Option<BlockMemory<'m>>,
     counter: Option<Counter<'m>>,
     /// If set, it decides which warps run and for how long.
@@ -93,6 +98,9 @@ impl<'m> Port<'m> {
             locks: memory.locks(),
             generation: memory.generation(),
             recent: Vec::new(),
+            has_multicast: memory.has_multicast(),
+            teams: Vec::new(),
+            member: None,
             weak: None,
             counter: None,
             scheduler: None,

@@ -132,6 +132,9 @@ impl Exec<'_, '_> {
 
     #[inline]
     fn global_span(&mut self, address: u64) -> Result<Span, String> {
+        if let Some(member) = self.port.member {
+            return self.port.member_span(member, address);
+        }
         let recent = &mut self.port.recent;
         if let Some(span) = recent.iter().rev().find(|span| span.contains(address)) {
             return Ok(*span);

@@ -51,8 +51,7 @@ not_simulated! {
     cuMemFreeAsync cuMemPoolCreate cuMemPoolDestroy cuMemPoolImportFromShareableHandle
     cuMemPoolImportPointer cuMemPoolSetAccess cuMipmappedArrayCreate cuMipmappedArrayDestroy
     cuMipmappedArrayGetLevel cuSurfObjectCreate cuSurfObjectDestroy cuTexObjectCreate
-    cuTexObjectDestroy cuMemGetAllocationPropertiesFromHandle cuMulticastAddDevice cuMulticastBindMem
-    cuMulticastCreate cuMulticastUnbind cuStreamWriteValue32
+    cuTexObjectDestroy cuMemGetAllocationPropertiesFromHandle cuStreamWriteValue32
 }
 
 #[derive(Clone, Copy)]

@@ -23,6 +23,7 @@ mod green;
 mod lookup;
 mod memory;
 mod module;
+mod multicast;
 mod nvml;
 mod pointer;
 mod runtime;

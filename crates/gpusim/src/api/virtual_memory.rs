@@ -3,7 +3,7 @@
 use std::os::fd::IntoRawFd;
 
 use super::{Array, Out, unsupported};
-use crate::driver::memory::{DeviceMemory, GRANULARITY, Protection};
+use crate::driver::memory::{DeviceMemory, GRANULARITY, Multicast, Protection, duplicate};
 use crate::driver::{Handle, driver};
 use crate::error::{Code, Result, require};
 use crate::machine::Gpu;
@@ -51,7 +51,7 @@ fn checked(properties: Option<&Properties>) -> Result<(Gpu, bool)> {
     Ok((properties.location.gpu()?, properties.handle_types != 0))
 }
 
-fn require_descriptor(handle_type: u32) -> Result<()> {
+pub(super) fn require_descriptor(handle_type: u32) -> Result<()> {
     if handle_type == POSIX_DESCRIPTOR {
         Ok(())
     } else {
@@ -81,19 +81,30 @@ exports! {
     }
 
     fn cuMemRelease(handle: Handle) {
-        driver()?.physical.release(handle)
+        let driver = driver()?;
+        driver.multicast.remove(handle).map(drop).or_else(|_| driver.physical.release(handle))
     }
 
     fn cuMemExportToShareableHandle(descriptor: Out<i32>, handle: Handle, handle_type: u32, flags: u64) {
         require_descriptor(handle_type)?;
         require(flags == 0, "the flags must be zero")?;
-        descriptor.set(driver()?.physical.get(handle)?.export_descriptor()?.into_raw_fd())
+        let driver = driver()?;
+        let exported = match driver.multicast.get(handle) {
+            Ok(object) => object.export_descriptor(),
+            Err(_) => driver.physical.get(handle)?.export_descriptor(),
+        };
+        descriptor.set(exported?.into_raw_fd())
     }
 
     fn cuMemImportFromShareableHandle(handle: Out<Handle>, descriptor: usize, handle_type: u32) {
         require_descriptor(handle_type)?;
         let driver = driver()?;
-        let memory = DeviceMemory::import_descriptor(descriptor.try_into().unwrap_or(-1))?;
+        let file = duplicate(descriptor.try_into().unwrap_or(-1))?;
+        if Multicast::is_in(&file) {
+            let object = Multicast::open(file)?;
+            return handle.set(driver.multicast.add(|_| object).0);
+        }
+        let memory = DeviceMemory::import(&file)?;
         handle.set(driver.physical.retain(memory.into()))
     }
 
@@ -115,6 +126,10 @@ exports! {
     fn cuMemMap(address: u64, len: u64, offset: u64, handle: Handle, flags: u64) {
         require(offset == 0 && flags == 0, "the offset and the flags must be zero")?;
         let driver = driver()?;
+        if let Ok(object) = driver.multicast.get(handle) {
+            object.wait_for_team();
+            return driver.memory.write().map_multicast(address, len, object);
+        }
         driver.memory.write().map(address, len, driver.physical.get(handle)?)
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use gpusim_ptx::{Counts, Home, Tally, Traffic};
+use gpusim_ptx::{Counts, Home, Switched, Tally, Traffic};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 const FORMAT_VERSION: u32 = 1;
@@ -69,6 +69,13 @@ fn write_report(report: &mut String, tally: &Tally) -> std::fmt::Result {
                 loaded.bytes, loaded.wide_bytes, stored.bytes, stored.wide_bytes
             )?;
         }
+    }
+    for (gpu, Switched { sent, received }) in &tally.switched {
+        writeln!(
+            report,
+            "switch gpu={gpu} sent={} sent_wide={} received={} received_wide={}",
+            sent.bytes, sent.wide_bytes, received.bytes, received.wide_bytes
+        )?;
     }
     Ok(())
 }

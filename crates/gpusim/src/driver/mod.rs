@@ -50,6 +50,7 @@ pub struct Driver {
     captures: Mutex<Vec<capture::Capture>>,
     /// Physical memory made by `cuMemCreate`.
     pub physical: memory::Retained,
+    pub multicast: Handles<memory::Multicast>,
     /// The engine holds a read lock while a block runs, so memory never goes away under a kernel.
     pub memory: RwLock<memory::AddressSpace>,
     inbox: engine::Inbox,
@@ -135,6 +136,7 @@ impl Driver {
             user_objects: Handles::new("user object"),
             captures: Mutex::default(),
             physical: memory::Retained::default(),
+            multicast: Handles::new("multicast object"),
             memory: RwLock::new(memory::AddressSpace::new(&session.machine)),
             inbox: engine::Inbox::default(),
         }

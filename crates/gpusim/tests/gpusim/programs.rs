@@ -65,6 +65,16 @@ cases!(graphs {
     replay_after_free: "cuGraphLaunch: 4 bytes at", "an event that the graph uses was destroyed";
 });
 
+cases!(multicast {
+    the_switch_reduces_and_broadcasts("--gpus 3 --multicast");
+    processes_share_an_object("--gpus 2 --multicast --weak-memory");
+    sums_need_a_release_and_an_acquire("--gpus 2 --multicast --weak-memory");
+    links_carry_what_a_switch_would("--gpus 3 --multicast");
+    groups_run_out("--gpus 2 --multicast --multicast-groups 1"): "granularity", "team is full", "has bound";
+    an_unbound_member_faults("--gpus 2 --multicast"): "GPU 1 has no memory bound";
+    support_is_off_by_default: "needs --multicast";
+});
+
 cases!(ordering {
     message_passing_needs_both_fences_in_scope("--gpus 2 --weak-memory");
     release_and_acquire_are_cumulative("--gpus 2 --weak-memory");

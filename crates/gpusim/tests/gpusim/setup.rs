@@ -80,6 +80,7 @@ pub fn case(program: &'static str, case: &str, options: &str) -> Option<Command>
             "-gencode=arch=compute_75,code=compute_75 -gencode=arch=compute_90,code=compute_90 -gencode=arch=compute_120,code=compute_120"
         }
         "api" => "-arch=sm_75 --no-compress -lineinfo",
+        "multicast" => "-arch=sm_90",
         _ => "-arch=sm_80",
     };
     let built = BUILT.lock().unwrap().entry(program).or_default().clone();

@@ -5,6 +5,7 @@
 //! reuses addresses.
 
 mod addresses;
+mod multicast;
 mod pages;
 mod transfer;
 mod view;
@@ -19,7 +20,8 @@ use addresses::Addresses;
 use gpusim_ptx::GARBAGE;
 use gpusim_ptx::WeakMemory;
 use memmap2::{MmapMut, MmapRaw};
-pub use pages::{DeviceMemory, IpcHandle};
+pub use multicast::Multicast;
+pub use pages::{DeviceMemory, IpcHandle, duplicate};
 use parking_lot::Mutex;
 pub use transfer::Transfer;
 pub(super) use view::View;
@@ -38,6 +40,7 @@ pub enum Backing {
     Imported(Arc<DeviceMemory>, u32),
     /// Mapped with `cuMemMap`, with each GPU's rights.
     Virtual(Arc<DeviceMemory>, [Protection; MAX_GPUS]),
+    Multicast(Arc<Multicast>, [Protection; MAX_GPUS]),
     Pinned(Arc<MmapRaw>),
     Registered {
         writable: bool,
@@ -59,7 +62,7 @@ impl Mapping {
             Backing::Allocated(memory)
             | Backing::Imported(memory, _)
             | Backing::Virtual(memory, _) => Some(memory),
-            Backing::Pinned(_) | Backing::Registered { .. } => None,
+            Backing::Multicast(..) | Backing::Pinned(_) | Backing::Registered { .. } => None,
         }
     }
 
@@ -68,6 +71,7 @@ impl Mapping {
             Backing::Allocated(memory)
             | Backing::Imported(memory, _)
             | Backing::Virtual(memory, _) => memory.bytes(),
+            Backing::Multicast(..) => std::ptr::null_mut(),
             Backing::Pinned(pages) => pages.as_mut_ptr(),
             Backing::Registered { .. } => self.start as *mut u8,
         }

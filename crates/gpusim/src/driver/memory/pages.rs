@@ -68,6 +68,15 @@ pub(super) fn anonymous_file() -> io::Result<File> {
     }
 }
 
+/// The descriptor stays the caller's.
+pub fn duplicate(descriptor: i32) -> Result<File> {
+    // SAFETY: duplicating has no preconditions; a bad descriptor gives an error.
+    let duplicate = unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 0) };
+    require(duplicate >= 0, "not an open file descriptor")?;
+    // SAFETY: the duplicate is new, so nothing else owns it.
+    Ok(unsafe { File::from_raw_fd(duplicate) })
+}
+
 fn extent(len: u64) -> u64 {
     PAGE + len.next_multiple_of(PAGE)
 }
@@ -172,13 +181,8 @@ impl DeviceMemory {
         }
     }
 
-    /// The descriptor stays the caller's.
-    pub fn import_descriptor(descriptor: i32) -> Result<Self> {
-        // SAFETY: duplicating has no preconditions; a bad descriptor gives an error.
-        let duplicate = unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 0) };
-        require(duplicate >= 0, "not an open file descriptor")?;
-        // SAFETY: the duplicate is new, so nothing else owns it.
-        Self::map(&unsafe { File::from_raw_fd(duplicate) }, 0, Origin::Imported)
+    pub fn import(file: &File) -> Result<Self> {
+        Self::map(file, 0, Origin::Imported)
     }
 
     pub(super) fn bytes(&self) -> *mut u8 {

@@ -59,6 +59,11 @@ impl AddressSpace {
                 {
                     return Err(invalid("cuMemSetAccess has given no GPU access"));
                 }
+                Backing::Multicast(..) => {
+                    return Err(invalid(
+                        "copies and fills of multicast addresses are not simulated",
+                    ));
+                }
                 Backing::Imported(memory, _) if !memory.is_alive() => {
                     return Err(invalid("the process that owns this memory has freed it"));
                 }

@@ -1,8 +1,8 @@
 //! Which memory a context's kernels may touch.
 
-use gpusim_ptx::{GlobalMemory, Home, PageLocks, Span};
+use gpusim_ptx::{GlobalMemory, Home, PageLocks, Span, Team};
 
-use super::{AddressSpace, Backing, Protection};
+use super::{AddressSpace, Backing, Mapping, Protection};
 use crate::driver::context::Context;
 use crate::{Links, Session};
 
@@ -35,6 +35,11 @@ unsafe impl GlobalMemory for View<'_> {
         };
         let Context { handle, gpu, .. } = *self.context;
         let (memory, writable) = match &mapping.backing {
+            Backing::Multicast(..) => {
+                return Err(
+                    "a multicast address takes only stores and multimem instructions".into()
+                );
+            }
             Backing::Pinned(_) => return Ok(span),
             &Backing::Registered { writable } => return Ok(Span { writable, ..span }),
             Backing::Virtual(memory, rights) => match rights[gpu.0 as usize] {
@@ -70,6 +75,38 @@ unsafe impl GlobalMemory for View<'_> {
             loses_stores: !is_near && links == Links::Lossy,
             ..span
         })
+    }
+
+    fn has_multicast(&self) -> bool {
+        self.session.machine.has_multicast()
+    }
+
+    fn is_multicast(&self, address: u64) -> bool {
+        self.space
+            .find(address)
+            .is_some_and(|mapping| matches!(mapping.backing, Backing::Multicast(..)))
+    }
+
+    fn team(&self, address: u64) -> Result<Team, String> {
+        let Some(Mapping { start, backing: Backing::Multicast(object, rights), .. }) =
+            self.space.find(address)
+        else {
+            return Err(self
+                .space
+                .diagnose(address)
+                .filter(|_| self.space.find(address).is_none())
+                .unwrap_or_else(|| "not a multicast address".into()));
+        };
+        let gpu = self.context.gpu;
+        match rights[gpu.0 as usize] {
+            Protection::None => Err("cuMemSetAccess has not given this GPU access".into()),
+            protection => object.team(
+                &self.session.machine,
+                gpu,
+                [*start, address],
+                protection == Protection::ReadWrite,
+            ),
+        }
     }
 
     fn generation(&self) -> u64 {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{AddressSpace, Backing, DeviceMemory};
+use super::{AddressSpace, Backing, DeviceMemory, Multicast};
 use crate::Machine;
 use crate::driver::Handle;
 use crate::error::{Code, Error, Result, require};
@@ -91,11 +91,29 @@ impl AddressSpace {
     }
 
     pub fn map(&mut self, start: u64, len: u64, memory: Arc<DeviceMemory>) -> Result<()> {
+        self.map_whole(
+            start,
+            len,
+            memory.len,
+            Backing::Virtual(memory, [Protection::None; MAX_GPUS]),
+        )
+    }
+
+    pub fn map_multicast(&mut self, start: u64, len: u64, object: Arc<Multicast>) -> Result<()> {
+        self.map_whole(
+            start,
+            len,
+            object.len(),
+            Backing::Multicast(object, [Protection::None; MAX_GPUS]),
+        )
+    }
+
+    fn map_whole(&mut self, start: u64, len: u64, whole: u64, backing: Backing) -> Result<()> {
         require(
             start.is_multiple_of(GRANULARITY),
             "the address is not a multiple of the granularity",
         )?;
-        if len != memory.len {
+        if len != whole {
             return Err(Code::NotSupported.because("the size must be that of the whole allocation"));
         }
         require(
@@ -104,12 +122,7 @@ impl AddressSpace {
             "the range is not reserved",
         )?;
         require(!self.overlaps(start, len), "memory is already mapped in the range")?;
-        self.insert(
-            start,
-            len,
-            Handle::NULL,
-            Backing::Virtual(memory, [Protection::None; MAX_GPUS]),
-        );
+        self.insert(start, len, Handle::NULL, backing);
         Ok(())
     }
 
@@ -118,7 +131,7 @@ impl AddressSpace {
         let (mut starts, mut next) = (Vec::new(), start);
         while next - start < len
             && let Some(mapping) = self.mappings.get(&next)
-            && matches!(mapping.backing, Backing::Virtual(..))
+            && matches!(mapping.backing, Backing::Virtual(..) | Backing::Multicast(..))
         {
             starts.push(next);
             next = mapping.end();
@@ -146,9 +159,11 @@ impl AddressSpace {
         protection: Protection,
     ) -> Result<()> {
         for start in self.whole_mappings(start, len)? {
-            if let Some(Backing::Virtual(memory, rights)) =
-                self.mappings.get_mut(&start).map(|mapping| &mut mapping.backing)
-            {
+            let backing = self.mappings.get_mut(&start).map(|mapping| &mut mapping.backing);
+            if let Some(Backing::Multicast(object, rights)) = backing {
+                require(object.has(gpu), "the device is not in the multicast team")?;
+                rights[gpu.0 as usize] = protection;
+            } else if let Some(Backing::Virtual(memory, rights)) = backing {
                 if memory.gpu != gpu && !machine.can_map(gpu, memory.gpu) {
                     return Err(Code::InvalidDevice
                         .because(format!("GPU {} has no link to GPU {}", gpu.0, memory.gpu.0)));
