@@ -20,7 +20,7 @@ mod tally;
 mod types;
 mod weak;
 
-pub use exec::{Activity, Block, Launch, Pool, Port};
+pub use exec::{Activity, Block, Launch, Overlap, Pool, Port};
 pub use fault::{Fault, FaultKind, PtxError};
 pub use lanes::host_is_supported;
 pub use memory::{GARBAGE, GlobalMemory, Home, PageLocks, Span, Team};

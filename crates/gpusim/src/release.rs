@@ -28,6 +28,7 @@ const INTRODUCED: &[(Release, &[&str])] = &[
     ),
     (Release(11, 4), &["cuDeviceGetUuid_v2", "cuGraphInstantiateWithFlags"]),
     (Release(11, 7), &["cuMemGetHandleForAddressRange"]),
+    (Release(11, 8), &["cuLaunchKernelEx"]),
     (Release(12, 0), &["cuCtxGetId", "cuGetProcAddress_v2", "cuStreamGetId"]),
     (
         Release(12, 1),

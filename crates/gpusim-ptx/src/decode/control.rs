@@ -57,6 +57,15 @@ pub(super) fn simple<'t>(b: &mut Builder<'t>, i: &mut Instruction<'t>) -> Parsed
     Ok(())
 }
 
+pub(super) fn grid_dependency<'t>(b: &mut Builder<'t>, i: &mut Instruction<'t>) -> Parsed<()> {
+    let run = match i.require(&["wait", "launch_dependents"])? {
+        "wait" => handler!(|exec, _insn, _mask| exec.await_prerequisite()),
+        _ => handler!(|exec, _insn, _mask| exec.launch_dependents()),
+    };
+    b.emit(Op::Lanes(run), &[], &[]);
+    Ok(())
+}
+
 pub(super) fn call<'t>(b: &mut Builder<'t>, i: &mut Instruction<'t>) -> Parsed<()> {
     i.take("uni");
     let (results, rest) = match &i.args[..] {

@@ -113,6 +113,7 @@ fn select<'t>(b: &mut Builder<'t>, i: &mut Instruction<'t>) -> Parsed<()> {
         "atom" | "red" => memory::atomic(b, i),
         "multimem" => multimem::multimem(b, i),
         "fence" | "membar" => memory::fence(b, i),
+        "griddepcontrol" => control::grid_dependency(b, i),
         "bra" | "brx" | "ret" | "exit" | "trap" | "nanosleep" | "activemask" => {
             control::simple(b, i)
         }

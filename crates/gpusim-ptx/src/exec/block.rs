@@ -102,6 +102,12 @@ impl Block {
         }
     }
 
+    /// Makes every parked warp try again.
+    pub fn wake(&mut self) {
+        self.warps.iter_mut().for_each(|warp| warp.poll.wake());
+        self.ready |= std::mem::take(&mut self.parked);
+    }
+
     /// Gives the warps that can run some turns. With `free_turns`, parked warps also go round their
     /// spin loops that many times, since they may be counting turns towards a timeout or an abort check.
     ///
@@ -115,7 +121,7 @@ impl Block {
     ) -> Result<Activity, Fault> {
         if std::mem::replace(&mut self.generation, port.generation) != port.generation {
             self.warps.iter_mut().for_each(|warp| warp.poll.reset());
-            self.ready |= std::mem::take(&mut self.parked);
+            self.wake();
         }
         let mut worked = false;
         let turns =

@@ -4,6 +4,7 @@ mod access;
 mod block;
 mod collective;
 mod counting;
+mod dependency;
 mod frame;
 mod multimem;
 mod poll;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 
 pub use block::{Activity, Block};
+pub use dependency::Overlap;
 pub use frame::Pool;
 
 use crate::code::Function;
@@ -82,6 +84,7 @@ pub struct Port<'m> {
     counter: Option<Counter<'m>>,
     /// If set, it decides which warps run and for how long.
     pub scheduler: Option<&'m mut Rng>,
+    pub overlap: Overlap,
     /// A bit for each [`crate::Home`] that got a volatile or atomic write.
     pub written: u32,
     /// A bit for each [`crate::Home`] that a parked warp watches.
@@ -104,6 +107,7 @@ impl<'m> Port<'m> {
             weak: None,
             counter: None,
             scheduler: None,
+            overlap: Overlap::default(),
             written: 0,
             watched: 0,
         }

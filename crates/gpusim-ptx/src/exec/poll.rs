@@ -95,6 +95,11 @@ impl Poll {
         }
     }
 
+    /// Makes the parked lanes try again.
+    pub fn wake(&mut self) {
+        self.epoch = self.epoch.wrapping_add(1);
+    }
+
     /// Announces a volatile load, and returns whether to [`Self::watch`] what it reads.
     pub fn before_load(&mut self, line: u32, address: u64, mask: u32) -> Result<bool, Stop> {
         let key =

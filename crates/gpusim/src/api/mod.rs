@@ -20,6 +20,7 @@ mod counts;
 mod device;
 mod graph;
 mod green;
+mod launch;
 mod lookup;
 mod memory;
 mod module;

@@ -30,11 +30,10 @@ fn pack(kernel: &Kernel, arguments: Arguments, extra: Array<usize>) -> Result<Ve
     else {
         return Err(Code::InvalidValue.because("`extra` must give a buffer and its size"));
     };
-    require(
-        Array(size as *const usize).get(1)? == [packed.len()],
-        "the buffer's size is not that of the kernel's parameters",
-    )?;
-    Ok(Array(buffer as *const u8).get(packed.len())?.to_vec())
+    let size = Array(size as *const usize).get(1)?[0];
+    require(size <= packed.len(), "the buffer is longer than the kernel's parameters")?;
+    packed[..size].copy_from_slice(Array(buffer as *const u8).get(size)?);
+    Ok(packed)
 }
 
 pub(super) fn launch(
@@ -130,7 +129,7 @@ exports! {
         arguments: Arguments,
         extra: Array<usize>,
     ) {
-        let shape = Shape { grid: [grid_x, grid_y, grid_z], block: [block_x, block_y, block_z], dynamic_shared_bytes: shared_bytes as usize };
+        let shape = Shape::new([grid_x, grid_y, grid_z], [block_x, block_y, block_z], shared_bytes as usize);
         launch(function, shape, stream, arguments, extra)
     }
 }

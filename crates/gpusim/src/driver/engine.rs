@@ -123,6 +123,9 @@ impl Engine {
                     queue.pop_front();
                     pass.progressed = true;
                 }
+                if let Some(grid) = early_grid(queue) {
+                    grid.advance(self.driver, &mut self.resources, &mut pass, true);
+                }
             }
             self.queues.retain(|queue| !queue.is_empty());
             // Nudges go by the clock, which must not disturb a seeded order while there is work.
@@ -210,6 +213,25 @@ impl Engine {
     }
 }
 
+/// The stream's next kernel, if that is a programmatic dependent launch which the running one has let
+/// start. Events between the two do not prevent that, unless they wait for other work.
+fn early_grid(queue: &mut VecDeque<Work>) -> Option<&mut Grid> {
+    if !matches!(&queue.front()?.task, Task::Kernel(grid) if grid.has_triggered()) {
+        return None;
+    }
+    let next = 1 + queue.iter().skip(1).position(|work| !matches!(work.task, Task::Marker))?;
+    let is_met = |dependency: &Arc<Completion>| {
+        let mut passed =
+            queue.range(..next).flat_map(|work| work.started.iter().chain([&work.done]));
+        dependency.is_done() || passed.any(|it| Arc::ptr_eq(it, dependency))
+    };
+    let may_start = queue.range(..=next).all(|work| work.dependencies.iter().all(is_met));
+    match &mut queue[next].task {
+        Task::Kernel(grid) if may_start && grid.may_start_early => Some(grid),
+        _ => None,
+    }
+}
+
 impl Work {
     /// Does what can be done now, and returns whether the work is finished.
     fn advance(
@@ -235,7 +257,7 @@ impl Work {
             _ if is_cancelled => true,
             _ if !self.dependencies.is_empty() => false,
             Task::Marker | Task::EndOfGraph { .. } => true,
-            Task::Kernel(grid) => grid.advance(driver, resources, pass),
+            Task::Kernel(grid) => grid.advance(driver, resources, pass, false),
             Task::Transfer(_)
                 if !self.done.is_wanted() && self.submitted.elapsed() < TRANSFER_DELAY =>
             {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use fastrand::Rng;
-use gpusim_ptx::{Activity, Block, BlockId, Fault, Launch, Pool, Port, WeakMemory};
+use gpusim_ptx::{Activity, Block, BlockId, Fault, Launch, Overlap, Pool, Port, WeakMemory};
 
 use super::context::Context;
 use super::green::GreenContext;
@@ -19,6 +19,8 @@ const WHOLE_SM: u64 = 1_441_440;
 /// So that a large grid of short blocks does not hold up the other streams.
 const ADMISSIONS_PER_PASS: usize = 64;
 const MOST_FREE_TURNS: u32 = 1024;
+/// A block stands still for so many passes once it has let the next grid start.
+const PASSES_AT_TRIGGER: u32 = 4;
 
 /// What the grids of a process compete for.
 pub(super) struct Resources {
@@ -67,6 +69,7 @@ struct Resident {
     nudged_in_round: u64,
     /// Doubles with each nudge that finds the block still waiting.
     free_turns: u32,
+    has_triggered: bool,
 }
 
 pub struct Grid {
@@ -84,6 +87,9 @@ pub struct Grid {
     lingered: u32,
     /// The link crossings that its GPU's earlier kernels have behind them, while they are counted.
     crossings_before: u32,
+    pub may_start_early: bool,
+    /// Whether it runs while the kernel before it is unfinished.
+    is_early: bool,
 }
 
 impl Grid {
@@ -92,12 +98,15 @@ impl Grid {
         context: Arc<Context>,
         green: Option<Arc<GreenContext>>,
         blocks_per_sm: u32,
+        may_start_early: bool,
     ) -> Self {
         Self {
             id: Handle::unique(),
             rotation: 0,
             lingered: 0,
             crossings_before: 0,
+            may_start_early,
+            is_early: false,
             unstarted: launch.blocks(),
             launch,
             context,
@@ -138,13 +147,32 @@ impl Grid {
         }
     }
 
+    /// Lets the grid see all that earlier work has done.
+    fn follow_earlier_work(&mut self, driver: &Driver) {
+        self.with_weak_memory(driver, WeakMemory::begin_grid);
+        self.crossings_before = counts::tally()
+            .and_then(|tally| Some(tally.gpus.get(&self.context.gpu.0)?.crossings))
+            .unwrap_or(0);
+    }
+
+    /// Whether every block has let the next grid start, or has finished.
+    pub(super) fn has_triggered(&self) -> bool {
+        self.unstarted == 0 && self.resident.iter().all(|resident| resident.has_triggered)
+    }
+
     /// Runs each resident block once, starts more if they fit, and returns whether all have finished.
+    /// A grid that `is_early` cannot finish.
     pub(super) fn advance(
         &mut self,
         driver: &Driver,
         resources: &mut Resources,
         pass: &mut Pass,
+        is_early: bool,
     ) -> bool {
+        if std::mem::replace(&mut self.is_early, is_early) && !is_early {
+            self.follow_earlier_work(driver);
+            self.resident.iter_mut().for_each(|resident| resident.block.wake());
+        }
         let mut index = 0;
         while index < self.resident.len() {
             index += usize::from(self.visit(driver, resources, pass, index, 0));
@@ -157,10 +185,7 @@ impl Grid {
             let blocks = self.launch.blocks();
             if self.unstarted == blocks {
                 self.rotation = self.scheduler(resources).map_or(0, |rng| rng.u64(..blocks));
-                self.with_weak_memory(driver, WeakMemory::begin_grid);
-                self.crossings_before = counts::tally()
-                    .and_then(|tally| Some(tally.gpus.get(&self.context.gpu.0)?.crossings))
-                    .unwrap_or(0);
+                self.follow_earlier_work(driver);
             }
             // CUDA promises no order, so blocks start in the one that a program is least likely to assume.
             self.unstarted -= 1;
@@ -171,10 +196,11 @@ impl Grid {
                 pause: self.scheduler(resources).map_or(0, pause),
                 nudged_in_round: resources.nudge_round,
                 free_turns: 1,
+                has_triggered: false,
             });
             self.visit(driver, resources, pass, self.resident.len() - 1, 0);
         }
-        self.unstarted == 0 && self.resident.is_empty() && self.finish(driver, pass)
+        self.unstarted == 0 && self.resident.is_empty() && !is_early && self.finish(driver, pass)
     }
 
     /// The end of a kernel lands all its stores, which would hide a missing fence before its last flag.
@@ -234,7 +260,7 @@ impl Grid {
             Ok(Activity::Waiting) => return true,
             Ok(Activity::Worked) => {
                 self.resident[index].free_turns = 1;
-                self.resident[index].pause = self.scheduler(resources).map_or(0, pause);
+                self.resident[index].pause += self.scheduler(resources).map_or(0, pause);
                 return true;
             }
             Ok(Activity::Finished) => {
@@ -274,7 +300,14 @@ impl Grid {
             // address space flushes before it unmaps, and the locks last as long as the process.
             unsafe { port.weaken(weak, resident.id) };
         }
+        let (is_early, has_triggered) = (self.is_early, resident.has_triggered);
+        port.overlap = Overlap { is_early, has_triggered, stops_at_trigger: !has_triggered };
         let activity = resident.block.run(&self.launch, &mut port, &mut resources.pool, free_turns);
+        if port.overlap.has_triggered && !has_triggered {
+            (resident.has_triggered, resident.pause) = (true, PASSES_AT_TRIGGER);
+            resident.block.wake();
+            pass.progressed = true;
+        }
         pass.written |= port.written;
         pass.watched |= port.watched;
         activity

@@ -33,6 +33,14 @@ pub struct Shape {
     pub grid: [u32; 3],
     pub block: [u32; 3],
     pub dynamic_shared_bytes: usize,
+    /// Whether it is a programmatic dependent launch.
+    pub may_start_early: bool,
+}
+
+impl Shape {
+    pub fn new(grid: [u32; 3], block: [u32; 3], dynamic_shared_bytes: usize) -> Self {
+        Self { grid, block, dynamic_shared_bytes, may_start_early: false }
+    }
 }
 
 impl LoadedModule {
@@ -146,7 +154,7 @@ impl Driver {
                 return Err(Code::InvalidHandle.because(cause));
             }
         }
-        let Shape { grid, block, dynamic_shared_bytes } = shape;
+        let Shape { grid, block, dynamic_shared_bytes, may_start_early } = shape;
         let within = |extents: [u32; 3], limits: [u32; 3]| {
             (0..3).all(|axis| (1..=limits[axis]).contains(&extents[axis]))
         };
@@ -185,6 +193,7 @@ impl Driver {
                 context.clone(),
                 green.clone(),
                 blocks_per_sm,
+                may_start_early,
             )))
         };
         self.issue(&stream, recipe).map(drop)

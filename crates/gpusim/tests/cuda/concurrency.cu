@@ -335,3 +335,50 @@ CASE(loading_and_freeing_wait_for_kernels) {
     releaser.join();
   }
 }
+
+// CUDA only may start a dependent launch early, and gpusim does.
+SIMULATOR_CASE(a_dependent_launch_starts_at_the_trigger_and_waits_for_the_end) {
+  // The first kernel triggers once word 0 is set, and ends once word 1 is.
+  const char* ptx = R"(.version 8.0
+.target sm_90
+.address_size 64
+.entry first(.param .u64 words) {
+  .reg .u64 %w; .reg .u32 %v; .reg .pred %p;
+  ld.param.u64 %w, [words];
+A: ld.volatile.u32 %v, [%w]; setp.eq.u32 %p, %v, 0; @%p bra A;
+  griddepcontrol.launch_dependents;
+B: ld.volatile.u32 %v, [%w+4]; setp.eq.u32 %p, %v, 0; @%p bra B;
+}
+.entry second(.param .u64 words, .param .u64 unused) {
+  .reg .u64 %w;
+  ld.param.u64 %w, [words];
+  st.volatile.u32 [%w+8], 1;
+  griddepcontrol.wait;
+  st.volatile.u32 [%w+12], 1;
+})";
+  volatile uint32_t* words = pinned<uint32_t>(4);
+  CUmodule module;
+  CUfunction first, second;
+  OK(cuModuleLoadData(&module, ptx));
+  OK(cuModuleGetFunction(&first, module, "first"));
+  OK(cuModuleGetFunction(&second, module, "second"));
+  size_t bytes = sizeof words;
+  void* extra[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, &words, CU_LAUNCH_PARAM_BUFFER_SIZE, &bytes, nullptr};
+  for (int is_allowed : {0, 1}) {
+    words[0] = words[1] = words[2] = words[3] = 0;
+    CUlaunchAttribute attribute = {CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+    attribute.value.programmaticStreamSerializationAllowed = is_allowed;
+    const CUlaunchConfig config = {2, 1, 1, 64, 1, 1, 0, nullptr, &attribute, 1};
+    for (CUfunction kernel : {first, second}) OK(cuLaunchKernelEx(&config, kernel, nullptr, extra));
+    usleep(50000);
+    CHECK_EQ(words[2], 0);
+    words[0] = 1;
+    do usleep(50000);
+    while (is_allowed && words[2] == 0);
+    CHECK_EQ(words[2], is_allowed);
+    CHECK_EQ(words[3], 0);
+    words[1] = 1;
+    OK(cudaDeviceSynchronize());
+    CHECK_EQ(words[3], 1);
+  }
+}

@@ -48,6 +48,7 @@ cases!(concurrency {
     blocks_wait_for_room("--sms 2");
     streams_share_hardware_queues("--queues 2");
     loading_and_freeing_wait_for_kernels;
+    a_dependent_launch_starts_at_the_trigger_and_waits_for_the_end;
     stalls("--stall-report 0"): "no progress", "count_in", "warp 0: lanes 0xffffffff poll 0x";
 });
 

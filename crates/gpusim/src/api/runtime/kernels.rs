@@ -123,7 +123,7 @@ runtime! {
     }
 
     fn cudaLaunchKernel(symbol: usize, grid: Dim3, block: Dim3, arguments: Arguments, shared_bytes: usize, stream: Handle) {
-        let shape = Shape { grid: grid.0, block: block.0, dynamic_shared_bytes: shared_bytes };
+        let shape = Shape::new(grid.0, block.0, shared_bytes);
         launch(function(symbol)?, shape, stream, arguments, Array(std::ptr::null()))
     }
 
