@@ -15,7 +15,7 @@ use std::{env, fs, thread};
 use tempfile::TempDir;
 
 use crate::api::{self, UniqueId};
-use crate::namespaces::{self, Namespaces};
+use crate::namespaces::{self, Namespaces, Networks};
 use crate::process::POLL;
 use crate::{Containers, Device, Rank, built, cuda_toolkit, run_to_success, skip};
 
@@ -73,6 +73,7 @@ pub struct Job {
     /// The rank that is to die.
     victim: Option<usize>,
     in_namespaces: bool,
+    networks: Option<Networks>,
     containers: Containers,
     deadline: Duration,
     simulator: Vec<String>,
@@ -98,6 +99,7 @@ impl Job {
             hosts: Vec::new(),
             victim: None,
             in_namespaces: false,
+            networks: None,
             containers: Containers::default(),
             deadline: Duration::from_secs(executor.choose(120, 300)),
             simulator: Vec::new(),
@@ -145,6 +147,17 @@ impl Job {
     /// Makes each of two hosts a network namespace.
     pub fn in_namespaces(self) -> Self {
         Self { in_namespaces: true, ..self }
+    }
+
+    /// Makes each host a network namespace, with these networks between them.
+    pub fn on_networks(self, networks: &Networks) -> Self {
+        Self { networks: Some(networks.clone()), ..self.in_namespaces() }
+    }
+
+    /// As [`Job::on_networks`], and tells the library of their speeds through `OXCCL_FABRIC`.
+    pub fn on_fabric(self, networks: &Networks) -> Self {
+        let job = self.on_networks(networks).file("fabric.json", networks.fabric_file());
+        job.env("OXCCL_FABRIC", "fabric.json")
     }
 
     /// Starts each rank in namespaces of its own. The ranks must be processes.
@@ -251,7 +264,7 @@ impl Job {
             work(index);
             process::exit(0);
         }
-        let namespaces = &self.in_namespaces.then(Namespaces::create);
+        let namespaces = &self.in_namespaces.then(|| Namespaces::create(self.networks.as_ref()));
         thread::scope(|scope| {
             for index in 0..self.ranks {
                 scope.spawn(move || {

@@ -6,6 +6,7 @@ pub mod buffer;
 pub mod call;
 pub mod error;
 pub mod event;
+pub mod fabric;
 pub mod fingerprint;
 pub mod interrupt;
 pub mod label;

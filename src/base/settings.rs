@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use oxccl_plan::builtin::Algorithm;
@@ -14,7 +15,9 @@ use oxccl_socket::env::{
 use oxccl_socket::{Key, SocketSettings};
 
 use crate::base::error::Result;
+use crate::base::fabric::LoadedFabric;
 use crate::base::log;
+use crate::base::process::system;
 use crate::base::rma::{MAX_COUNTERS, RmaLimits};
 
 const TIMEOUT: &str = "OXCCL_TIMEOUT";
@@ -115,6 +118,10 @@ pub struct Settings {
     pub rma: RmaLimits,
     /// `NCCL_TOPO_FILE`
     pub topology_file: Option<PathBuf>,
+    /// `OXCCL_FABRIC`
+    pub fabric_file: Option<PathBuf>,
+    /// What that file holds, once the ranks have agreed on it.
+    pub fabric: Option<Arc<LoadedFabric>>,
     /// `NCCL_HOSTID`: replaces the host's name.
     pub host_id: Option<String>,
     /// Where to listen and connect, and how long a host may be silent.
@@ -193,6 +200,7 @@ impl Settings {
                 indexes: None,
             },
             topology_file: raw("NCCL_TOPO_FILE").map(PathBuf::from),
+            fabric_file: raw("OXCCL_FABRIC").map(PathBuf::from),
             plan_sources: PlanSources {
                 xml_files: raw("MSCCL_XML_FILES"),
                 config: raw("MSCCL_CONFIG").map(PathBuf::from),
@@ -211,6 +219,10 @@ impl Settings {
         self.ctas.least = self.ctas.least.or(ctas.least);
         self.ctas.most = self.ctas.most.or(ctas.most);
         self.net = self.net.take().or_else(|| net.clone());
+    }
+
+    pub fn host_name(&self) -> String {
+        self.host_id.clone().unwrap_or_else(system::host_name)
     }
 
     pub fn restrictions(&self) -> Restrictions {

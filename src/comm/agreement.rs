@@ -1,6 +1,7 @@
 //! Makes sure at init that all ranks will select the same algorithm for every call.
 
 use std::fmt;
+use std::sync::Arc;
 
 use oxccl_plan::Collective;
 use oxccl_plan::builtin::Algorithm;
@@ -10,6 +11,7 @@ use oxccl_plan::select::{Lists, Restrictions};
 use serde::{Deserialize, Serialize};
 
 use crate::base::error::{Result, fail};
+use crate::base::fabric::LoadedFabric;
 use crate::base::log;
 use crate::base::rma::RmaLimits;
 use crate::base::settings::Settings;
@@ -53,10 +55,14 @@ pub fn agree(
     fn shown(value: Option<impl fmt::Debug>) -> String {
         value.map_or("unset".into(), |value| format!("{value:?}"))
     }
+    let load = |path| LoadedFabric::load(path, &settings.host_name()).map(Arc::new);
+    settings.fabric = settings.fabric_file.as_deref().map(load).transpose()?;
+    let fabric = settings.fabric.as_ref().map(|it| format!("digest {}", it.file.digest()));
     let terms = [
         ("the version of oxccl", env!("CARGO_PKG_VERSION").to_owned()),
         ("the kind of communicator (OXCCL_DEVICE)", device.map_or("host", |_| "cuda").to_owned()),
         ("OXCCL_MACHINE", shown(settings.machine.as_ref())),
+        ("the contents of OXCCL_FABRIC", fabric.unwrap_or("unset".into())),
     ];
     let (names, values): (Vec<_>, Vec<_>) = terms.into_iter().unzip();
     require_equal(&names, &peers.all_gather(&values)?)?;

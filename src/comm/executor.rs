@@ -46,7 +46,7 @@ impl Executor {
             }
         };
         if let Some(network) = executor.network() {
-            survey.add_network(peers, network)?;
+            survey.add_network(network);
         }
         Ok((executor, survey))
     }

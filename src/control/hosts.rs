@@ -24,7 +24,7 @@ impl HostId {
         let kernel = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(stand_in);
         let network = fs::metadata("/proc/self/ns/net");
         let network = network.map_or_else(stand_in, |namespace| namespace.ino().to_string());
-        let name = settings.host_id.clone().unwrap_or_else(system::host_name);
+        let name = settings.host_name();
         let mut id = *blake3::hash(kernel.as_bytes()).as_bytes();
         id[8..16]
             .copy_from_slice(&blake3::hash((network + " " + &name).as_bytes()).as_bytes()[..8]);

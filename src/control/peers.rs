@@ -19,7 +19,6 @@ use super::membership::LeaveOnDrop;
 use super::thread::{self, ActorSpec, Lease};
 use super::{Key, Mailbox, Membership, UniqueId};
 use crate::base::error::{Code, Error, OrSystem, Result, fail};
-use crate::base::process::system;
 use crate::base::settings::Settings;
 
 /// Bounds how long an abort goes unnoticed.
@@ -255,7 +254,7 @@ fn start_actor(
             error: lease.network_as_set.clone().err().map(quote),
             thread,
         },
-        host_name: settings.host_id.clone().unwrap_or_else(system::host_name),
+        host_name: settings.host_name(),
         process_id: std::process::id(),
     };
     let (mailbox, (replies, notices)) = (Mailbox::new(tag), mpsc::channel());

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use oxccl_plan::cost::{Fabric, Medium};
-use oxccl_plan::topology::{Cluster, Distance, Host, Path};
+use oxccl_plan::topology::{Cluster, Distance, Host, Path, PortGraph};
 use serde::{Deserialize, Serialize};
 
 use super::cores::{Cores, crowding};
@@ -29,6 +29,8 @@ struct RankInfo {
 pub struct Survey {
     pub cluster: Cluster,
     pub fabric: Fabric,
+    /// There are some if any link crosses a network.
+    pub ports: Option<Arc<PortGraph>>,
     /// The machine type that was detected.
     pub machine: String,
     /// Whether the host ranks under this rank's kernel cannot all have a core at once.
@@ -76,7 +78,8 @@ impl Survey {
             false => (Route::Host, Medium::SharedMemory),
         };
         let (fabric, machine) = (Fabric::new(medium), GENERIC.into());
-        let mut survey = Self { cluster, fabric, machine, is_crowded: false, detour, ranks };
+        let mut survey =
+            Self { cluster, fabric, ports: None, machine, is_crowded: false, detour, ranks };
         if let Some(first) = &survey.ranks[0].gpu {
             if (0..survey.cluster.ranks()).all(|rank| survey.gpu(rank).machine == first.machine) {
                 survey.machine = first.machine.clone();
@@ -101,25 +104,16 @@ impl Survey {
         routes
     }
 
-    /// Collective. Adds the NICs that the ranks use, which are known only once a net is open.
-    pub fn add_network(&mut self, peers: &mut Peers, network: &Network) -> Result<()> {
-        let first = network.nics().next().map(|nic| nic.name.clone());
-        let slowest = network.nics().map(|nic| nic.megabits_per_second).min();
-        let all = peers.all_gather(&(first, network.nics().count(), slowest))?;
-        // The ranks of a host use at least this many NICs between them.
-        let nics = |host: &Host| {
-            let ranks = host.ranks().iter().map(|&rank| &all[rank as usize]);
-            let firsts: BTreeSet<_> = ranks.clone().map(|(first, ..)| first).collect();
-            ranks.map(|&(_, count, _)| count).fold(firsts.len(), usize::max) as u32
-        };
-        self.fabric.nics = self.cluster.hosts().iter().map(nics).min().unwrap_or(1);
-        // A speed of zero is an unknown one.
-        if let Some(megabits) = all.iter().filter_map(|rank| rank.2).filter(|&rate| rate > 0).min()
-        {
+    /// Adds the ports that the ranks use, which are known only once a net is open.
+    pub fn add_network(&mut self, network: &Network) {
+        let graph = network.graph();
+        let used: Vec<_> = graph.used_ports().collect();
+        self.fabric.nics = used.iter().map(|ports| ports.len() as u32).min().unwrap_or(1);
+        if let Some(megabits) = used.iter().flatten().map(|&port| graph.port(port).megabits).min() {
             self.fabric.nic_rate = f64::from(megabits) / 8.0;
         }
         self.fabric.network = if network.is_tcp() { Medium::Tcp } else { Medium::Rdma };
-        Ok(())
+        self.ports = Some(graph.clone());
     }
 
     pub(super) fn gpu(&self, rank: u32) -> &GpuInfo {

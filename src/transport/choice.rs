@@ -1,15 +1,18 @@
 //! Which nets a communicator uses, and in what order: vendors' plugins, InfiniBand, TCP.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use oxccl_plan::Link;
+use oxccl_plan::topology::{
+    Cluster, Distance, PortGraph, Routing, StatedNic, StatedPorts, Statement,
+};
 
-use super::net::{Net, Nic, nic_index};
+use super::net::{Net, Nic};
+use super::path::Path;
 use super::plugin::Loaded;
-use super::tcp::{self, Tcp};
+use super::tcp::{self, Interfaces, Tcp};
 use crate::base::error::{Code, Error, Result, fail};
+use crate::base::log;
 use crate::base::settings::Settings;
 use crate::control::Peers;
 
@@ -79,103 +82,152 @@ fn has_rdma_devices() -> bool {
 /// Each net that this process would try, with its NICs or why it cannot be used.
 pub fn survey(settings: &Settings) -> Vec<(String, Result<Vec<Nic>>)> {
     let nics = |Candidate { name, net, .. }| (name, net.map(|net| net.nics().to_vec()));
-    let tcp = is_allowed(tcp::NAME, settings).then(|| (tcp::NAME.into(), tcp::nics(settings)));
+    let interfaces = || Interfaces::find(settings).map(|it| it.nics);
+    let tcp = is_allowed(tcp::NAME, settings).then(|| (tcp::NAME.into(), interfaces()));
     plugins(settings).into_iter().map(nics).chain(tcp).collect()
 }
 
-/// What a rank tells the others of a net: its name, and why it cannot be used.
-type NetStatus = (String, Option<String>);
+/// Which of some NICs are nearest to a rank's GPU, with its own first, and how near they are.
+pub type Nearest<'a> = &'a dyn Fn(&[Nic]) -> (Vec<usize>, Distance);
+
+/// What a rank tells the others of a net: its name, and its NICs or why it cannot be used.
+type NetStatus = (String, Result<Statement, String>);
+
+fn state(nics: &[Nic], nearest: Option<Nearest>) -> Statement {
+    let describe = |nic: &Nic| StatedNic {
+        name: nic.name.clone(),
+        megabits: nic.megabits_per_second,
+        attachment: nic.attachment,
+        is_optional: nic.is_optional,
+        distance: nearest.map_or(Distance::Local, |it| it(std::slice::from_ref(nic)).1),
+    };
+    Statement { nics: nics.iter().map(describe).collect(), paired: nearest.map(|it| it(nics).0[0]) }
+}
+
+/// What all ranks have told each other.
+pub struct Statements {
+    cluster: Cluster,
+    /// Each rank's host name comes from the first rank of its host alone.
+    host_names: Vec<Option<String>>,
+    nets: Vec<Vec<NetStatus>>,
+}
+
+impl Statements {
+    pub fn host_names(&self) -> Vec<&str> {
+        self.host_names.iter().flatten().map(String::as_str).collect()
+    }
+
+    /// All ranks have this net.
+    pub fn ports(&self, net: &str) -> StatedPorts<'_> {
+        let statements = self.nets.iter().filter_map(|statuses| {
+            statuses.iter().find_map(|(name, it)| it.as_ref().ok().filter(|_| name == net))
+        });
+        StatedPorts::new(&self.cluster, statements.collect())
+    }
+
+    fn graph(&self, net: &str, settings: &Settings) -> Result<PortGraph> {
+        let routing = if net == tcp::NAME { Routing::ByRail } else { Routing::Any };
+        let ports = self.ports(net);
+        match settings.fabric.as_ref().filter(|it| it.file.net.eq_ignore_ascii_case(net)) {
+            Some(it) => ports.graph_of(&it.file, &self.host_names()).map_err(|why| it.refusal(why)),
+            None => Ok(ports.graph(routing, true)),
+        }
+    }
+
+    /// Collective. Optional interfaces may lead nowhere, so links fall back to a path without them.
+    fn open_tcp(
+        &self,
+        peers: &mut Peers,
+        interfaces: Interfaces,
+        settings: &Settings,
+        timeout: Duration,
+    ) -> Result<Vec<Path>> {
+        let (rank, ports) = (peers.rank(), self.ports(tcp::NAME));
+        let graph = self.graph(tcp::NAME, settings)?;
+        let is_used = |port: u32| !ports.nic(port).is_optional || graph.leads_out(port);
+        let wanted = |nic: usize| is_used(graph.nics_of(rank)[nic]);
+        let net = Arc::new(Tcp::open(peers, interfaces, wanted, settings, timeout)?);
+        let has_optional =
+            (0..graph.ports().len() as u32).any(|it| is_used(it) && ports.nic(it).is_optional);
+        let fallback = has_optional.then(|| ports.graph(Routing::ByRail, false));
+        Ok([graph].into_iter().chain(fallback).map(|it| Path::new(net.clone(), it, rank)).collect())
+    }
+}
 
 /// Collective: the nets that all ranks have, in rank 0's order. Never empty.
 pub fn agree(
     peers: &mut Peers,
     settings: &Settings,
+    nearest: Option<Nearest>,
     timeout: Duration,
-) -> Result<Vec<Arc<dyn Net>>> {
+) -> Result<(Vec<Path>, Statements)> {
     let mut own = plugins(settings);
-    let status = |own: &Candidate| (own.name.clone(), own.net.as_ref().err().map(Error::to_string));
-    let tcp = is_allowed(tcp::NAME, settings).then(|| (tcp::NAME.into(), None));
-    let all: Vec<Vec<NetStatus>> =
-        peers.all_gather(&own.iter().map(status).chain(tcp).collect())?;
+    let interfaces =
+        is_allowed(tcp::NAME, settings).then(|| Interfaces::find(settings)).transpose()?;
+    let status = |Candidate { name, net, .. }: &Candidate| {
+        (name.clone(), net.as_ref().map(|net| state(net.nics(), nearest)).map_err(Error::to_string))
+    };
+    let tcp = interfaces.as_ref().map(|it| (tcp::NAME.into(), Ok(state(&it.nics, nearest))));
+    let leads = peers.local_ranks()[0] == peers.rank();
+    let statuses: Vec<NetStatus> = own.iter().map(status).chain(tcp).collect();
+    let gathered = peers.all_gather(&(leads.then(|| settings.host_name()), statuses))?;
+    let (host_names, nets) = gathered.into_iter().unzip();
+    let statements = Statements { cluster: peers.hosts().clone(), host_names, nets };
+    let all = &statements.nets;
 
     own.sort_by_key(|own| all[0].iter().position(|(name, _)| *name == own.name));
-    let (mut nets, mut passed_over) = (Vec::new(), Vec::new());
+    let (mut paths, mut passed_over) = (Vec::new(), Vec::new());
     for Candidate { name, net, is_expected } in own {
-        match (net, obstacle(&name, &all)) {
-            (Ok(net), None) => nets.push(net),
+        match (net, obstacle(&name, all)) {
+            (Ok(net), None) => {
+                paths.push(Path::new(net, statements.graph(&name, settings)?, peers.rank()));
+            }
             // Behind a net that works, it is no loss.
-            (..) if !nets.is_empty() => {}
+            (..) if !paths.is_empty() => {}
             (Ok(_), Some(why)) => passed_over.push((format!("{name} cannot be used: {why}"), true)),
             (Err(why), _) => {
                 passed_over.push((format!("{name} cannot be used: {why}"), is_expected))
             }
         }
     }
-    match obstacle(tcp::NAME, &all) {
-        None => nets.push(Arc::new(Tcp::open(peers, settings, timeout)?)),
-        Some(why) if settings.net.is_none() => {
+    match (obstacle(tcp::NAME, all), interfaces) {
+        (None, Some(found)) => paths.extend(statements.open_tcp(peers, found, settings, timeout)?),
+        (Some(why), _) if settings.net.is_none() => {
             passed_over.push((format!("{} cannot be used: {why}", tcp::NAME), true));
         }
-        Some(_) => {}
+        _ => {}
     }
-    let Some(first) = nets.first() else {
+    let Some(first) = paths.first().map(|path| &path.net) else {
         let reasons: String = passed_over.iter().map(|(reason, _)| format!("; {reason}")).collect();
         let forced =
             settings.net.as_ref().map(|name| format!(" named {name} (NCCL_NET or netName)"));
         fail!(InvalidUsage, "the ranks share no network{}{reasons}", forced.unwrap_or_default());
     };
     // One warning for each host is enough.
-    let speaks = peers.local_ranks()[0] == peers.rank();
     for (reason, is_surprise) in passed_over {
-        match is_surprise && speaks {
+        match is_surprise && leads {
             true => tracing::warn!("{reason}; falling back to {}", first.name()),
             false => tracing::info!("{reason}; falling back to {}", first.name()),
         }
     }
-    Ok(nets)
+    if let Some(fabric) =
+        settings.fabric.as_ref().filter(|_| leads && !paths[0].graph.is_measured())
+    {
+        let (measured, used) = (&fabric.file.net, first.name());
+        log::warn_once(
+            fabric.refusal(format!("it describes {measured}, but links take {used}")).to_string(),
+        );
+    }
+    Ok((paths, statements))
 }
 
 /// Why some rank cannot use the net of this name.
 fn obstacle(net: &str, all: &[Vec<NetStatus>]) -> Option<String> {
     all.iter().enumerate().find_map(|(rank, statuses)| {
         let mut named = statuses.iter().filter(|(name, _)| name == net);
-        match named.clone().all(|(_, why)| why.is_some()).then(|| named.next())? {
-            Some((_, Some(why))) => Some(format!("on rank {rank}, {why}")),
+        match named.clone().all(|(_, why)| why.is_err()).then(|| named.next())? {
+            Some((_, Err(why))) => Some(format!("on rank {rank}, {why}")),
             _ => Some(format!("rank {rank} lacks it, or its NCCL_NET names another")),
         }
     })
-}
-
-/// A net, and those of its NICs that this rank uses.
-pub struct Path {
-    pub net: Arc<dyn Net>,
-    picked: Vec<usize>,
-    rank: u32,
-}
-
-impl Path {
-    pub fn new(net: Arc<dyn Net>, rank: u32, pick: impl Fn(&[Nic]) -> Vec<usize>) -> Self {
-        let picked = pick(net.nics());
-        assert!(!picked.is_empty(), "no NIC of {} was picked", net.name());
-        Self { net, picked, rank }
-    }
-
-    pub fn nics(&self) -> impl Iterator<Item = &Nic> {
-        self.picked.iter().map(|&number| &self.net.nics()[number])
-    }
-
-    pub fn nic_number(&self, link: Link) -> usize {
-        self.picked[nic_index(self.rank, link) % self.picked.len()]
-    }
-
-    pub fn nic(&self, link: Link) -> &Nic {
-        &self.net.nics()[self.nic_number(link)]
-    }
-}
-
-impl fmt::Display for Path {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let nics: Vec<_> = self.nics().map(|nic| nic.name.as_str()).collect();
-        write!(formatter, "{} ({})", self.net.name(), nics.join(", "))
-    }
 }

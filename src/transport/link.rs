@@ -1,18 +1,18 @@
 //! How the two ends of one link connect and prove it.
 //!
-//! The sender wants a link, the receiver offers a handle, the sender connects and sends the proof,
-//! and the receiver says that it came. Only the receiver decides that an attempt has failed, so
-//! the ends cannot settle on different nets.
+//! The sender wants a link, the receiver offers a handle and names both NICs, the sender connects and
+//! sends the proof, and the receiver says that it came. Only the receiver decides that an attempt has
+//! failed, so the ends cannot settle on different nets.
 
 use std::time::{Duration, Instant};
 
 use oxccl_plan::Link;
 use serde::{Deserialize, Serialize};
 
-use super::choice::Path;
-use super::net::{Endpoint, Handle, Memory, Pending, RecvComm, SendComm, Span};
+use super::net::{Endpoint, Handle, Memory, NicPair, Pending, RecvComm, SendComm, Span};
 use super::network::{Connected, End};
 use super::pages::Pages;
+use super::path::Path;
 use crate::base::error::{Error, OrSystem, Result, fail};
 use crate::control::Key;
 
@@ -28,6 +28,16 @@ pub struct LinkConfig {
     /// Links try these in order, and all ranks have the same order.
     pub paths: Vec<Path>,
     pub timeout: Duration,
+}
+
+impl LinkConfig {
+    /// The first path from `first` on whose ports join a link to this rank, and its NICs. What is known
+    /// of ports may be incomplete, so where none does, the last path's first NICs are tried.
+    fn path_from(&self, link: Link, first: usize) -> Option<(usize, NicPair)> {
+        let mut known = self.paths.iter().enumerate().skip(first);
+        let known = known.find_map(|(number, path)| Some((number, path.nics_from(link)?)));
+        known.or((first < self.paths.len()).then(|| (self.paths.len() - 1, NicPair::default())))
+    }
 }
 
 /// What the two ends say through the mailbox.
@@ -50,6 +60,8 @@ pub enum SetupMessage {
 #[derive(Serialize, Deserialize)]
 pub struct Offer {
     path: usize,
+    /// They are as the sender sees them.
+    nics: NicPair,
     /// The handle is masked, as it may hold a secret of the net's.
     handle: Vec<u8>,
     nonce: Key,
@@ -126,8 +138,8 @@ impl<E: Endpoint + ?Sized> Attempt<E> {
     }
 }
 
-fn name(from: u32, to: u32, path: &Path, link: Link) -> String {
-    let (net, nic) = (path.net.name(), &path.nic(link).name);
+fn name(from: u32, to: u32, path: &Path, nics: NicPair) -> String {
+    let (net, nic) = (path.net.name(), &path.net.nics()[nics.own].name);
     format!("the link from rank {from} to rank {to} over {net} ({nic})")
 }
 
@@ -162,12 +174,14 @@ impl Countdown {
 pub struct Listener {
     link: Link,
     path: usize,
+    nics: NicPair,
     attempt: Option<(Attempt<dyn RecvComm>, Key, Countdown)>,
 }
 
 impl Listener {
-    pub fn new(link: Link) -> Self {
-        Self { link, path: 0, attempt: None }
+    pub fn new(link: Link, config: &LinkConfig) -> Self {
+        let (path, nics) = config.path_from(link, 0).expect("there is a path");
+        Self { link, path, nics, attempt: None }
     }
 
     pub fn advance(
@@ -187,7 +201,7 @@ impl Listener {
         let (attempt, ..) = self.attempt.take().expect("an attempt was proved");
         let (link, end) = (self.link, End::Recv(attempt.finish()));
         let path = &config.paths[self.path];
-        let (nic, is_vendors) = (path.nic(link).clone(), path.net.is_vendors());
+        let (nic, is_vendors) = (path.nic(self.nics.own), path.net.is_vendors());
         Ok(Some(Connected { link, end, nic, name: self.name(config), is_vendors }))
     }
 
@@ -195,10 +209,15 @@ impl Listener {
         let Some((attempt, nonce, countdown)) = &mut self.attempt else {
             let (path, nonce) =
                 (&config.paths[self.path], Key::random().or_cannot("draw a nonce")?);
-            let (handle, pending) = path.net.listen(path.nic_number(self.link), self.link)?;
+            let (handle, pending) = path.net.listen(self.nics, self.link)?;
             self.attempt = Some((Attempt::new(pending)?, nonce, Countdown::new()));
             let handle = mask(handle, config.key, &nonce).into();
-            post(SetupMessage::Offer(Offer { path: self.path, handle, nonce }));
+            post(SetupMessage::Offer(Offer {
+                path: self.path,
+                nics: self.nics.reversed(),
+                handle,
+                nonce,
+            }));
             return Ok(false);
         };
         let Some(bytes) = attempt.posted()?.map(RecvComm::poll).transpose()?.flatten() else {
@@ -235,19 +254,24 @@ impl Listener {
             return Ok(());
         }
         let failure = format!("cannot connect {}: {cause}", self.name(config));
-        let Some(next) = config.paths.get(path + 1) else {
+        let Some((next, nics)) = config.path_from(self.link, path + 1) else {
             fail!(System, "{failure}; {}", config.paths[path].net.advice());
         };
-        tracing::warn!("{failure}; it falls back to {}", next.net.name());
+        let net = &config.paths[next].net;
+        tracing::warn!(
+            "{failure}; it falls back to {} ({})",
+            net.name(),
+            net.nics()[nics.own].name
+        );
         if let Some((attempt, ..)) = self.attempt.take() {
             attempt.abandon(&config.paths[path], abandoned);
         }
-        self.path += 1;
+        (self.path, self.nics) = (next, nics);
         Ok(())
     }
 
     fn name(&self, config: &LinkConfig) -> String {
-        name(self.link.peer, config.rank, &config.paths[self.path], self.link)
+        name(self.link.peer, config.rank, &config.paths[self.path], self.nics)
     }
 }
 
@@ -292,11 +316,11 @@ impl Sender {
         if !self.is_confirmed {
             return Ok(None);
         }
-        let name = name(config.rank, link.peer, path, link);
+        let name = name(config.rank, link.peer, path, self.offer.nics);
         let has_left = (self.outcome.clone())
             .map_err(|cause| Error::new(cause.code(), format!("{name} failed: {cause}")))?;
         Ok(self.attempt.take_if(|_| has_left).map(|attempt| {
-            let (end, nic) = (End::Send(attempt.finish()), path.nic(link).clone());
+            let (end, nic) = (End::Send(attempt.finish()), path.nic(self.offer.nics.own));
             Connected { link, end, nic, name, is_vendors: path.net.is_vendors() }
         }))
     }
@@ -309,7 +333,7 @@ impl Sender {
                     fail!(Internal, "the handle has {} bytes", self.offer.handle.len());
                 };
                 let handle = mask(handle, key, &self.offer.nonce);
-                let pending = path.net.connect(path.nic_number(self.link), self.link, &handle)?;
+                let pending = path.net.connect(self.offer.nics, self.link, &handle)?;
                 let mut attempt = Attempt::new(pending)?;
                 fill_with_proof(attempt.proof.bytes(), key, &self.offer.nonce);
                 none.insert(attempt)

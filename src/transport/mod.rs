@@ -1,18 +1,21 @@
 //! Links between ranks that share no memory. `docs/network.md` describes them.
 
+mod attachment;
 mod choice;
 mod demand;
 mod link;
 mod net;
 mod network;
 mod pages;
+mod path;
 mod plugin;
 mod ring;
 mod tcp;
 
 pub use choice::{start_vendors, survey};
 pub use net::{Endpoint, Memory, Nic, RecvComm, SendComm, Span};
-pub use network::{Connected, End, EnterContext, Network};
+pub use network::{Connected, End, EnterContext, Gpu, Network};
 pub use pages::Pages;
+pub use path::CHANNEL_PERIOD;
 pub use plugin::report_unloaded;
 pub use ring::{Ring, Slots};

@@ -7,6 +7,8 @@ use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 
 use oxccl_plan::Link;
+use oxccl_plan::topology::Attachment;
+use serde::{Deserialize, Serialize};
 
 use crate::base::error::Result;
 
@@ -20,6 +22,9 @@ pub struct Nic {
     /// The device's folder in sysfs, unless it is virtual.
     pub pci_path: Option<PathBuf>,
     pub megabits_per_second: u32,
+    pub attachment: Attachment,
+    /// Whether it was found without being asked for, and so may lead nowhere.
+    pub is_optional: bool,
     /// Whether it takes [`Memory::Cuda`].
     pub takes_cuda: bool,
     /// Whether it takes [`Memory::DmaBuf`].
@@ -28,10 +33,18 @@ pub struct Nic {
     pub forces_flush: bool,
 }
 
-/// Which of several NICs a link of `rank` takes, modulo their number. It is the same at both ends,
-/// since the rails of some networks do not reach each other.
-pub fn nic_index(rank: u32, link: Link) -> usize {
-    rank.min(link.peer) as usize + link.channel as usize
+/// The NICs of a link's two ends, by the numbers that each end's net gives them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct NicPair {
+    pub own: usize,
+    pub peer: usize,
+}
+
+impl NicPair {
+    /// The same pair, as the peer sees it.
+    pub fn reversed(self) -> Self {
+        Self { own: self.peer, peer: self.own }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -74,8 +87,8 @@ pub trait Net: Send + Sync {
     fn is_vendors(&self) -> bool {
         false
     }
-    fn listen(&self, nic: usize, link: Link) -> Result<(Handle, Pending<dyn RecvComm>)>;
-    fn connect(&self, nic: usize, link: Link, handle: &Handle) -> Result<Pending<dyn SendComm>>;
+    fn listen(&self, nics: NicPair, link: Link) -> Result<(Handle, Pending<dyn RecvComm>)>;
+    fn connect(&self, nics: NicPair, link: Link, handle: &Handle) -> Result<Pending<dyn SendComm>>;
 }
 
 /// A connection in the making: call it until it gives its end.

@@ -12,13 +12,15 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use oxccl_plan::Link;
+use oxccl_plan::topology::{PortGraph, PortPair};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::choice::{self, Path};
+use super::choice::{self, Nearest};
 use super::demand::{self, Demand};
 use super::link::{Abandoned, LinkConfig, Listener, Sender, SetupMessage};
-use super::net::{Nic, Pending, RecvComm, SendComm};
+use super::net::{Nic, NicPair, Pending, RecvComm, SendComm};
+use super::path::LinkId;
 use crate::base::error::{OrSystem, Result, catch};
 use crate::base::log;
 use crate::base::settings::Settings;
@@ -34,6 +36,12 @@ const MAX_LISTENERS: usize = 4;
 
 /// Makes a rank's CUDA context current on the calling thread, until the result is dropped.
 pub type EnterContext = Box<dyn FnOnce() -> Result<Box<dyn Any>> + Send>;
+
+/// What the network needs of a rank on a GPU.
+pub struct Gpu<'a> {
+    pub enter: EnterContext,
+    pub nearest: Nearest<'a>,
+}
 
 pub enum End {
     Send(Box<dyn SendComm>),
@@ -83,26 +91,21 @@ pub struct Network {
 }
 
 impl Network {
-    /// Collective: agrees on the nets to use.
+    /// Collective: agrees on the nets to use, and on the graph of each one's ports.
     ///
-    /// `pick` gives the numbers of the NICs that this rank should use, which its links take in
-    /// turn. `deliver` gets the ends that this rank asks for and those that peers open towards it,
+    /// `deliver` gets the ends that this rank asks for and those that peers open towards it,
     /// on a thread of the network's; its error fails the communicator.
     pub fn open(
         peers: &mut Peers,
         settings: &Settings,
-        context: Option<EnterContext>,
-        pick: impl Fn(&[Nic]) -> Vec<usize>,
+        gpu: Option<Gpu>,
         deliver: impl Fn(Connected) -> Result<()> + Send + 'static,
     ) -> Result<Self> {
         let timeout = settings.timeout.map_or(TIMEOUT, |timeout| timeout.min(TIMEOUT));
-        let nets = choice::agree(peers, settings, timeout)?;
-        let config = Arc::new(LinkConfig {
-            rank: peers.rank(),
-            key: peers.link_key(),
-            paths: nets.into_iter().map(|net| Path::new(net, peers.rank(), &pick)).collect(),
-            timeout,
-        });
+        let (context, nearest) = gpu.map(|gpu| (gpu.enter, gpu.nearest)).unzip();
+        let (paths, _) = choice::agree(peers, settings, nearest, timeout)?;
+        let config =
+            Arc::new(LinkConfig { rank: peers.rank(), key: peers.link_key(), paths, timeout });
         tracing::info!("rank {} reaches other hosts through {}", config.rank, config.paths[0]);
         let (mailbox, (events, inbox)) = (peers.mailbox(), mpsc::channel());
         let connecting = Connecting::new(config.clone(), mailbox.clone(), Box::new(deliver));
@@ -135,7 +138,17 @@ impl Network {
         self.name() == super::tcp::NAME
     }
 
-    /// The NICs of that net that were picked.
+    /// The ports of that net.
+    pub fn graph(&self) -> &Arc<PortGraph> {
+        &self.config.paths[0].graph
+    }
+
+    /// Has links take these ports of [`Self::graph`]. It comes before any rank asks for one of them.
+    pub fn pin(&self, pins: impl IntoIterator<Item = (LinkId, PortPair)>) {
+        self.config.paths[0].pin(pins);
+    }
+
+    /// This rank's own NICs of that net.
     pub fn nics(&self) -> impl Iterator<Item = &Nic> {
         self.config.paths[0].nics()
     }
@@ -203,8 +216,8 @@ impl Connecting {
         inbox: &mpsc::Receiver<Event>,
     ) {
         let entered = context.map(|enter| enter()).transpose();
-        let _endpoint =
-            matches!(entered, Ok(Some(_))).then(|| log::scoped(|| self.open_endpoint()));
+        let _endpoints =
+            matches!(entered, Ok(Some(_))).then(|| log::scoped(|| self.open_endpoints()));
         let _ = report.send(entered.as_ref().map(drop).map_err(Clone::clone));
         if let Err(error) = log::scoped(|| catch(|| self.serve(inbox))) {
             self.mailbox.fail(error);
@@ -215,13 +228,13 @@ impl Connecting {
         drop(self);
     }
 
-    /// Has a vendor's plugin make this thread's endpoint now, by a listener that nobody is told of.
+    /// Has a vendor's plugin make this thread's endpoints now, by listeners that nobody is told of.
     /// Later, its calls of the driver could block behind a `cudaFree` that waits for a kernel that
     /// waits for the link. A failure shows when a link is made.
-    fn open_endpoint(&self) -> Option<Pending<dyn RecvComm>> {
+    fn open_endpoints(&self) -> Vec<Pending<dyn RecvComm>> {
         let (path, link) = (&self.config.paths[0], Link { peer: self.config.rank, channel: 0 });
-        let listened = path.net.is_vendors().then(|| path.net.listen(path.nic_number(link), link));
-        Some(listened?.ok()?.1)
+        let listen = |own| Some(path.net.listen(NicPair { own, peer: own }, link).ok()?.1);
+        path.own().filter(|_| path.net.is_vendors()).filter_map(listen).collect()
     }
 
     fn serve(&mut self, inbox: &mpsc::Receiver<Event>) -> Result<()> {
@@ -289,7 +302,7 @@ impl Connecting {
         } = self;
         announced.retain(|link, count| demands.get(link).is_some_and(|it| !it.meet(*count)));
         let places = wanted.len().min(MAX_LISTENERS - listeners.len());
-        listeners.extend(wanted.drain(..places).map(|link| (link, Listener::new(link))));
+        listeners.extend(wanted.drain(..places).map(|link| (link, Listener::new(link, config))));
         let mut ready =
             advance_each(listeners, mailbox, |it, post| it.advance(config, post, abandoned))?;
         ready.extend(advance_each(senders, mailbox, |it, post| it.advance(config, post))?);

@@ -11,6 +11,7 @@ mod handshake;
 mod interface;
 mod key;
 mod polled;
+mod routes;
 mod settings;
 mod tcp;
 
@@ -20,8 +21,9 @@ pub use handshake::{Handshake, Side};
 pub use interface::{Interface, fixed_root, interfaces};
 pub use key::Key;
 pub use polled::{Acceptor, Dialer};
+pub use routes::{LocalAddress, local_addresses};
 pub use settings::{Family, SocketSettings};
-pub use tcp::{connect, is_hang_up, listen, listen_at, set_options};
+pub use tcp::{connect, connect_from, is_hang_up, listen, listen_at, set_options};
 
 /// A sentence that names the cause.
 #[derive(Debug, thiserror::Error)]

@@ -2,14 +2,14 @@
 //! [`Acceptor`] at the other. Nothing blocks.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with};
 
 use crate::{ACCEPT_BATCH, AcceptQueue, Admission, Handshake, Key, Side};
-use crate::{above_stdio, connect, is_hang_up};
+use crate::{above_stdio, connect_from, is_hang_up};
 
 /// Anyone can send the magic, so it only buys a connection the time that a polling peer needs to
 /// answer. With none at all, a crowd of peers could evict each other for ever.
@@ -17,6 +17,7 @@ pub(crate) const GRACE: Duration = Duration::from_millis(25);
 
 /// Connects, and passes the challenge. Its owner bounds how long that may take.
 pub struct Dialer {
+    source: Option<IpAddr>,
     address: SocketAddr,
     key: Key,
     handshake: Handshake,
@@ -28,8 +29,14 @@ pub struct Dialer {
 
 impl Dialer {
     pub fn new(address: SocketAddr, key: Key) -> io::Result<Self> {
-        let (stream, handshake) = (connect(address)?, Handshake::new(key, Side::Caller));
-        Ok(Self { address, key, handshake, dialled_at: Instant::now(), stream, redials: 0 })
+        Self::from_source(None, address, key)
+    }
+
+    /// With no `source`, the kernel's routes choose one.
+    pub fn from_source(source: Option<IpAddr>, address: SocketAddr, key: Key) -> io::Result<Self> {
+        let (stream, handshake) =
+            (connect_from(source, address)?, Handshake::new(key, Side::Caller));
+        Ok(Self { source, address, key, handshake, dialled_at: Instant::now(), stream, redials: 0 })
     }
 
     /// For how long the other host has left the connection unanswered. Its kernel answers even for a
@@ -42,7 +49,8 @@ impl Dialer {
     pub fn advance(&mut self) -> io::Result<bool> {
         match self.handshake.advance(&mut self.stream) {
             Err(cause) if is_hang_up(&cause) => {
-                *self = Self { redials: self.redials + 1, ..Self::new(self.address, self.key)? };
+                let again = Self::from_source(self.source, self.address, self.key)?;
+                *self = Self { redials: self.redials + 1, ..again };
                 Ok(false)
             }
             outcome => outcome,
@@ -135,7 +143,7 @@ mod tests {
     use std::net::Ipv4Addr;
 
     use super::*;
-    use crate::listen_at;
+    use crate::{connect, listen_at};
 
     fn acceptor() -> (Acceptor, SocketAddr, Key) {
         let listener = listen_at((Ipv4Addr::LOCALHOST, 0).into()).unwrap();

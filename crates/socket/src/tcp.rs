@@ -48,7 +48,15 @@ pub fn listen_at(address: SocketAddr) -> io::Result<TcpListener> {
 /// Starts a non-blocking connection. Until it is made, reads and writes give `WouldBlock`; if it
 /// fails, the first of them gives the cause.
 pub fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    connect_from(None, address)
+}
+
+/// As [`connect`], from the `source` address if one is given.
+pub fn connect_from(source: Option<IpAddr>, address: SocketAddr) -> io::Result<TcpStream> {
     let socket = new_socket(address)?;
+    if let Some(source) = source {
+        net::bind(&socket, &SocketAddr::new(source, 0))?;
+    }
     match net::connect(&socket, &address) {
         Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(socket.into()),
         Err(cause) => Err(cause.into()),

@@ -35,14 +35,10 @@ use crate::base::settings::Settings;
 use crate::base::transfer::Direction;
 use crate::control::Peers;
 use crate::topology::Topology;
-use crate::transport::{EnterContext, Network, Nic};
+use crate::transport::{CHANNEL_PERIOD, EnterContext, Gpu, Network, Nic};
 
 /// The driver's smallest allocation.
 const PORT_TABLE_BYTES: usize = 2 << 20;
-/// The network knows a channel's lanes by numbers that are this far apart. Any count of NICs up to
-/// 16 divides it, so all lanes of a channel take the same one.
-const LANE_SPACING: u32 = 720_720;
-const _: () = assert!(MAX_CHANNELS <= LANE_SPACING);
 
 /// A pool has at most so many slots. Up to 33 ranks, that is all that their links can use.
 const MAX_POOL_SLOTS: u32 = 64;
@@ -81,10 +77,14 @@ impl Remote {
             let paths: Vec<_> = nics.iter().map(|nic| nic.pci_path.clone()).collect();
             topology.hardware.nearest_nics(topology.gpu.bus_id, &paths)
         };
-        let pick = |nics: &[Nic]| vec![nearest(nics).0[0]];
         let mut proxy = Proxy::new(signals.clone(), pool_slots(&sizes, peers.ranks()));
         let enter: EnterContext = Box::new(move || Ok(Box::new(device.enter()?)));
-        let network = Network::open(peers, settings, Some(enter), pick, proxy.delivery())?;
+        let network = Network::open(
+            peers,
+            settings,
+            Some(Gpu { enter, nearest: &nearest }),
+            proxy.delivery(),
+        )?;
         let nics: Vec<_> = network.nics().cloned().collect();
         let has_c2c = nvml::has_c2c(topology.gpu.bus_id);
         let gpudirect = GpuDirect::choose(device, has_c2c, &nics[0], nearest(&nics).1, settings);
@@ -188,7 +188,7 @@ fn pool_slots(sizes: &Sizes, ranks: u32) -> u32 {
 
 fn number_of(lane: Lane) -> u32 {
     match lane {
-        Lane::Stripe(stripe) => stripe,
-        Lane::Channel(channel, protocol) => (1 + protocol as u32) * LANE_SPACING + channel,
+        Lane::Stripe(stripe) => MAX_CHANNELS + stripe,
+        Lane::Channel(channel, protocol) => (1 + protocol as u32) * CHANNEL_PERIOD + channel,
     }
 }

@@ -14,7 +14,7 @@ use super::links::Numbered;
 use crate::base::error::Result;
 use crate::base::settings::Settings;
 use crate::control::Peers;
-use crate::transport::{Connected, End, Network, Nic};
+use crate::transport::{Connected, End, Network};
 
 /// The ends of one direction.
 struct Ends<T> {
@@ -74,8 +74,7 @@ impl Remote {
             }
             Ok(())
         };
-        let pick = |nics: &[Nic]| (0..nics.len()).collect();
-        let network = Network::open(peers, settings, None, pick, deliver)?;
+        let network = Network::open(peers, settings, None, deliver)?;
         Ok(Self { network, senders, receivers, busy: Vec::new() })
     }
 

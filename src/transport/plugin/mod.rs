@@ -21,7 +21,8 @@ use parking_lot::Mutex;
 
 use self::table::Table;
 pub use self::unloaded::report_unloaded;
-use super::net::{Handle, Net, Nic, Pending, RecvComm, SendComm};
+use super::attachment;
+use super::net::{Handle, Net, Nic, NicPair, Pending, RecvComm, SendComm};
 use crate::base::error::{Code, Error, Result, fail};
 
 const INFINIBAND_FILE: &str = "liboxccl_net_ib.so";
@@ -83,7 +84,10 @@ impl Loaded {
         // SAFETY: the handle is that of an open library, which this leaves open.
         let library = ManuallyDrop::new(unsafe { Library::from_raw(self.handle as _) }.into());
         let table = Table::start(&library, config)?;
-        let nics = table.nics()?;
+        let (mut nics, addresses) = (table.nics()?, oxccl_socket::local_addresses());
+        for nic in &mut nics {
+            nic.attachment = attachment::of_verbs_device(&nic.name, &addresses);
+        }
         if nics.is_empty() {
             fail!(System, "it found no device");
         }
@@ -155,11 +159,11 @@ impl Net for Plugin {
         self.is_vendors
     }
 
-    fn listen(&self, nic: usize, _: Link) -> Result<(Handle, Pending<dyn RecvComm>)> {
-        ends::listen(self.table, nic as _)
+    fn listen(&self, nics: NicPair, _: Link) -> Result<(Handle, Pending<dyn RecvComm>)> {
+        ends::listen(self.table, nics.own as _)
     }
 
-    fn connect(&self, nic: usize, _: Link, handle: &Handle) -> Result<Pending<dyn SendComm>> {
-        Ok(ends::connect(self.table, nic as _, *handle))
+    fn connect(&self, nics: NicPair, _: Link, handle: &Handle) -> Result<Pending<dyn SendComm>> {
+        Ok(ends::connect(self.table, nics.own as _, *handle))
     }
 }

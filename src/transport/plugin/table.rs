@@ -141,6 +141,7 @@ macro_rules! try_version {
                     takes_cuda: found.ptr_support & PTR_CUDA != 0,
                     takes_dma_buf: has_dma_buf && found.ptr_support & PTR_DMABUF != 0,
                     forces_flush: false $($(|| found.$force_flush != 0)?)?,
+                    ..Nic::default()
                 })
             };
             return Ok(Self {

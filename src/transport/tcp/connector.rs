@@ -12,10 +12,13 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use super::MAX_STREAMS;
-use crate::base::error::{OrSystem, Result};
+use crate::base::error::{OrSystem, Result, fail};
 use crate::base::silence::Silence;
 use crate::control::Peers;
-use crate::transport::net::nic_index;
+use crate::transport::net::NicPair;
+
+/// Sockets serve both directions of a channel that take the same NICs.
+type Connection = (Link, NicPair);
 
 /// The sockets of a pair of ranks on one channel.
 pub struct Streams {
@@ -61,6 +64,8 @@ struct Hello {
     channel: u32,
     stream: u32,
     streams: u32,
+    /// The NICs of the dialer and of the listener.
+    nics: [u32; 2],
 }
 
 /// A proved socket whose hello is arriving. It is never dropped, as its dialer would not dial again.
@@ -94,25 +99,26 @@ pub struct Connector {
     timeout: Duration,
     host_timeout: Duration,
     pub acceptor: Acceptor,
-    /// The addresses of each rank's listeners.
-    addresses: Vec<Vec<SocketAddr>>,
-    outgoing: HashMap<Link, Outgoing>,
+    /// The addresses of each rank's listeners, by NIC.
+    addresses: Vec<Vec<Option<SocketAddr>>>,
+    outgoing: HashMap<Connection, Outgoing>,
     incoming: Vec<Incoming>,
     /// The links of which only some streams have said hello.
-    partial: HashMap<Link, Vec<Option<TcpStream>>>,
-    ready: HashMap<Link, Arc<Streams>>,
+    partial: HashMap<Connection, Vec<Option<TcpStream>>>,
+    ready: HashMap<Connection, Arc<Streams>>,
 }
 
 impl Connector {
     /// Collective: learns where the other ranks listen.
     pub fn open(
         peers: &mut Peers,
-        listeners: Vec<TcpListener>,
+        listeners: Vec<Option<TcpListener>>,
         streams: usize,
         timeout: Duration,
         host_timeout: Duration,
     ) -> Result<Self> {
-        let own: io::Result<Vec<_>> = listeners.iter().map(TcpListener::local_addr).collect();
+        let own = listeners.iter().map(|it| it.as_ref().map(TcpListener::local_addr).transpose());
+        let own: io::Result<Vec<_>> = own.collect();
         let key = peers.link_key().derive(b"tcp");
         Ok(Self {
             rank: peers.rank(),
@@ -121,7 +127,7 @@ impl Connector {
             timeout,
             host_timeout,
             addresses: peers.all_gather(&own.or_cannot("read a listener's address")?)?,
-            acceptor: Acceptor::new(listeners, key),
+            acceptor: Acceptor::new(listeners.into_iter().flatten().collect(), key),
             outgoing: HashMap::new(),
             incoming: Vec::new(),
             partial: HashMap::new(),
@@ -130,30 +136,39 @@ impl Connector {
     }
 
     /// Call it until it gives the link's sockets. The peer must be doing the same.
-    pub fn streams(&mut self, link: Link) -> Result<Option<Arc<Streams>>> {
-        if self.ready.contains_key(&link) {
+    pub fn streams(&mut self, connection: Connection) -> Result<Option<Arc<Streams>>> {
+        let (link, nics) = connection;
+        if self.ready.contains_key(&connection) {
         } else if link.peer < self.rank {
-            let addresses = &self.addresses[link.peer as usize];
-            let address = addresses[nic_index(self.rank, link) % addresses.len()];
-            self.dial(link, address).or_cannot(format_args!("reach {address}"))?;
+            let Some(address) = self.addresses[link.peer as usize][nics.peer] else {
+                fail!(Internal, "rank {} does not listen on its NIC {}", link.peer, nics.peer);
+            };
+            self.dial(connection, address).or_cannot(format_args!("reach {address}"))?;
         } else {
             self.accept().or_cannot("accept a connection")?;
         }
-        Ok(self.ready.get(&link).cloned())
+        Ok(self.ready.get(&connection).cloned())
     }
 
-    fn dial(&mut self, link: Link, address: SocketAddr) -> io::Result<()> {
+    fn dial(&mut self, connection: Connection, address: SocketAddr) -> io::Result<()> {
         let Self { rank, key, streams, .. } = *self;
-        let mut outgoing = match self.outgoing.remove(&link) {
+        let ((link, nics), own) = (connection, &self.addresses[rank as usize]);
+        // The source address tells the peer, and routes by source, which NIC to take.
+        let source = own[nics.own].map(|it| it.ip()).filter(|it| it.is_ipv4() == address.is_ipv4());
+        let source = source.filter(|_| own.iter().flatten().count() > 1);
+        let mut outgoing = match self.outgoing.remove(&connection) {
             Some(outgoing) => outgoing,
             None => {
-                let dialers = (0..streams).map(|_| Ok((Dialer::new(address, key)?, false)));
+                let dialers =
+                    (0..streams).map(|_| Ok((Dialer::from_source(source, address, key)?, false)));
                 dialers.collect::<io::Result<_>>()?
             }
         };
         for (stream, (dialer, is_done)) in (0..).zip(&mut outgoing) {
             if !*is_done && dialer.advance()? {
-                let hello = Hello { rank, channel: link.channel, stream, streams: streams as u32 };
+                let nics = [nics.own as u32, nics.peer as u32];
+                let hello =
+                    Hello { rank, channel: link.channel, stream, streams: streams as u32, nics };
                 // The other end has read all that went before, so this fits the socket's buffer.
                 dialer.stream.write_all(bytemuck::bytes_of(&hello))?;
                 *is_done = true;
@@ -161,12 +176,12 @@ impl Connector {
         }
         if outgoing.iter().all(|&(_, is_done)| is_done) {
             let sockets = outgoing.into_iter().map(|(dialer, _)| dialer.stream).collect();
-            self.ready.insert(link, Streams::new(sockets, self.host_timeout)?);
+            self.ready.insert(connection, Streams::new(sockets, self.host_timeout)?);
         } else if outgoing.iter().any(|(dialer, _)| dialer.unanswered_for() > self.timeout / 2) {
             // This end gives up before the link's own timeout, as only it knows the address.
             return Err(Errno::TIMEDOUT.into());
         } else {
-            self.outgoing.insert(link, outgoing);
+            self.outgoing.insert(connection, outgoing);
         }
         Ok(())
     }
@@ -187,13 +202,15 @@ impl Connector {
     }
 
     fn add_stream(&mut self, Incoming { socket, hello, .. }: Incoming) -> io::Result<()> {
-        let link = Link { peer: hello.rank, channel: hello.channel };
-        let sockets = self.partial.entry(link).or_default();
+        let [peer, own] = hello.nics.map(|nic| nic as usize);
+        let connection = (Link { peer: hello.rank, channel: hello.channel }, NicPair { own, peer });
+        let sockets = self.partial.entry(connection).or_default();
         sockets.resize_with(MAX_STREAMS.min(hello.streams as usize), || None);
         *sockets.get_mut(hello.stream as usize).ok_or(ErrorKind::InvalidData)? = Some(socket);
         if sockets.iter().all(Option::is_some) {
-            let sockets = self.partial.remove(&link).into_iter().flatten().flatten().collect();
-            self.ready.insert(link, Streams::new(sockets, self.host_timeout)?);
+            let sockets =
+                self.partial.remove(&connection).into_iter().flatten().flatten().collect();
+            self.ready.insert(connection, Streams::new(sockets, self.host_timeout)?);
         }
         Ok(())
     }

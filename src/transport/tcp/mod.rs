@@ -1,7 +1,7 @@
 //! The built-in net.
 //!
-//! The two links between a pair of ranks on one channel share their sockets. Acknowledgements then
-//! ride on the data that goes the other way, and are not packets of their own.
+//! The two links between a pair of ranks on one channel and pair of NICs share their sockets.
+//! Acknowledgements then ride on the data that goes the other way, and are not packets of their own.
 
 mod connector;
 mod ends;
@@ -16,7 +16,8 @@ use parking_lot::Mutex;
 
 use self::connector::{Connector, Streams};
 use self::ends::{Reader, Writer};
-use super::net::{Handle, Net, Nic, Pending, RecvComm, SendComm};
+use super::attachment;
+use super::net::{Handle, Net, Nic, NicPair, Pending, RecvComm, SendComm};
 use crate::base::error::Result;
 use crate::base::settings::Settings;
 use crate::control::Peers;
@@ -33,56 +34,68 @@ pub struct Tcp {
     connector: Arc<Mutex<Connector>>,
 }
 
-/// Gives several interfaces only on request, since a host's others need not reach its peers.
-fn interfaces(settings: &Settings) -> Result<Vec<Interface>> {
-    let mut found = oxccl_socket::interfaces(&settings.sockets)?;
-    if settings.sockets.interface_names.as_ref().is_none_or(|names| names.starts_with('^')) {
-        found.truncate(1);
-    }
-    Ok(found)
+/// The interfaces that settings allow.
+pub struct Interfaces {
+    found: Vec<Interface>,
+    pub nics: Vec<Nic>,
 }
 
-pub fn nics(settings: &Settings) -> Result<Vec<Nic>> {
-    Ok(interfaces(settings)?.iter().map(describe).collect())
-}
-
-fn describe(interface: &Interface) -> Nic {
-    let folder = std::path::Path::new("/sys/class/net").join(&interface.name);
-    let speed = std::fs::read_to_string(folder.join("speed")).unwrap_or_default();
-    Nic {
-        name: interface.name.clone(),
-        pci_path: folder.join("device").canonicalize().ok(),
-        megabits_per_second: speed.trim().parse().unwrap_or(0),
-        ..Nic::default()
+impl Interfaces {
+    pub fn find(settings: &Settings) -> Result<Self> {
+        let found = oxccl_socket::interfaces(&settings.sockets)?;
+        let names = settings.sockets.interface_names.as_ref();
+        let are_named = names.is_some_and(|names| !names.starts_with('^'));
+        let addresses = oxccl_socket::local_addresses();
+        let describe = |(number, interface): (usize, &Interface)| {
+            let folder = std::path::Path::new("/sys/class/net").join(&interface.name);
+            let speed = std::fs::read_to_string(folder.join("speed")).unwrap_or_default();
+            Nic {
+                name: interface.name.clone(),
+                pci_path: folder.join("device").canonicalize().ok(),
+                megabits_per_second: speed.trim().parse().unwrap_or(0),
+                attachment: attachment::of_address(interface.address, &addresses),
+                is_optional: number > 0 && !are_named,
+                ..Nic::default()
+            }
+        };
+        Ok(Self { nics: found.iter().enumerate().map(describe).collect(), found })
     }
 }
 
 impl Tcp {
-    /// Collective: listens, and learns where the others do.
-    pub fn open(peers: &mut Peers, settings: &Settings, timeout: Duration) -> Result<Self> {
-        let interfaces = interfaces(settings)?;
+    /// Collective: listens on the interfaces that are `wanted`, and learns where the others do.
+    pub fn open(
+        peers: &mut Peers,
+        Interfaces { found: interfaces, nics }: Interfaces,
+        wanted: impl Fn(usize) -> bool,
+        settings: &Settings,
+        timeout: Duration,
+    ) -> Result<Self> {
         let usual = match interfaces[0].address.is_loopback() {
             true => 1,
             false => USUAL_STREAMS.min(SOCKET_BUDGET / peers.ranks() as usize),
         };
         let streams = settings.socket_streams.unwrap_or(usual).clamp(1, MAX_STREAMS);
-        let listen =
-            |interface: &Interface| oxccl_socket::listen(interface.address, &settings.sockets);
-        let listeners = interfaces.iter().map(listen).collect::<Result<_, _>>()?;
+        let listen = |(number, interface): (usize, &Interface)| {
+            wanted(number)
+                .then(|| oxccl_socket::listen(interface.address, &settings.sockets))
+                .transpose()
+        };
+        let listeners = interfaces.iter().enumerate().map(listen).collect::<Result<_, _>>()?;
         let connector =
             Connector::open(peers, listeners, streams, timeout, settings.sockets.host_timeout())?;
-        let nics = interfaces.iter().map(describe).collect();
         Ok(Self { nics, connector: Arc::new(connector.into()) })
     }
 
     fn pending<End: ?Sized + 'static>(
         &self,
         link: Link,
+        nics: NicPair,
         end: fn(Arc<Streams>) -> Box<End>,
     ) -> Pending<End> {
         let connector = self.connector.clone();
         Box::new(move || {
-            let streams = connector.lock().streams(link)?;
+            let streams = connector.lock().streams((link, nics))?;
             // Only the net and this link hold the connector, so nobody will poll it for a while.
             if streams.is_some() && Arc::strong_count(&connector) == 2 {
                 connector.lock().acceptor.clear();
@@ -92,7 +105,7 @@ impl Tcp {
     }
 }
 
-/// All know each other's listeners, and routes choose the way there, so NIC and handle go unused.
+/// All know each other's listeners, so the handle goes unused.
 impl Net for Tcp {
     fn name(&self) -> &str {
         NAME
@@ -107,11 +120,14 @@ impl Net for Tcp {
          firewall lets through, and `ulimit -n` limits the sockets"
     }
 
-    fn listen(&self, _nic: usize, link: Link) -> Result<(Handle, Pending<dyn RecvComm>)> {
-        Ok(([0; _], self.pending::<dyn RecvComm>(link, |streams| Box::new(Reader::new(streams)))))
+    fn listen(&self, nics: NicPair, link: Link) -> Result<(Handle, Pending<dyn RecvComm>)> {
+        Ok((
+            [0; _],
+            self.pending::<dyn RecvComm>(link, nics, |streams| Box::new(Reader::new(streams))),
+        ))
     }
 
-    fn connect(&self, _nic: usize, link: Link, _: &Handle) -> Result<Pending<dyn SendComm>> {
-        Ok(self.pending::<dyn SendComm>(link, |streams| Box::new(Writer::new(streams))))
+    fn connect(&self, nics: NicPair, link: Link, _: &Handle) -> Result<Pending<dyn SendComm>> {
+        Ok(self.pending::<dyn SendComm>(link, nics, |streams| Box::new(Writer::new(streams))))
     }
 }

@@ -254,7 +254,7 @@ impl Selector {
     /// Gives as many instances as have a worthwhile chunk each. The number goes by doubling, so
     /// that few schedules are built.
     fn instances(&self, call: &Signature, single: &Builtin, protocol: Protocol) -> u32 {
-        if !self.target.is_gpu() {
+        if !self.target.is_gpu() && (self.fabric.nics == 1 || self.cluster.host_count() == 1) {
             return 1;
         }
         let chunk_bytes = call.segment_bytes() / single.shape().chunks_per_segment as usize;
@@ -265,6 +265,10 @@ impl Selector {
         }
         let useful =
             (chunk_bytes / worthwhile_bytes(protocol)).min(affordable as usize).clamp(1, most);
+        if !self.target.is_gpu() {
+            // A link takes one NIC, so each needs an instance.
+            return self.fabric.nics.min(useful as u32);
+        }
         // Rings fill a sparse host's links only if all have equal shares.
         let rings = if self.cluster.is_sparse() { self.cluster.host(0).ring_count() } else { 1 };
         let unit = Some(rings as usize).filter(|&rings| rings <= useful).unwrap_or(1);

@@ -2,6 +2,7 @@
 
 mod namespaces;
 mod plugins;
+mod ports;
 
 use std::io::Write;
 use std::mem::ManuallyDrop;

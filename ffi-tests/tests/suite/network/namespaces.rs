@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use oxccl_ffi_tests::api::*;
-use oxccl_ffi_tests::namespaces::{bytes_carried, ip};
+use oxccl_ffi_tests::namespaces::{Networks, bytes_carried, ip};
 use oxccl_ffi_tests::*;
 
 use super::{across, random_work};
@@ -38,15 +38,11 @@ fn third_party_plans_for_two_hosts_of_four() {
     }
 }
 
-/// The channel of sends takes the second of three interfaces, which leads nowhere.
+/// The fabric file sends the link over a cable that is not plugged in.
 #[test]
 fn a_link_that_cannot_connect_names_address_cause_and_setting() {
-    across(&[1, 1]).in_namespaces().launch(|worker| {
-        configure("link add cable1 type veth peer name cable2");
-        for number in [1, 2] {
-            configure(&format!("address add 10.{number}.{}.1/24 dev cable{number}", worker.index));
-            configure(&format!("link set cable{number} up"));
-        }
+    across(&[1, 1]).on_fabric(&Networks::new(2, 20).and(&[0, 1], 400)).launch(|worker| {
+        configure(&format!("route del 10.1.0.0/24 dev cable1 src 10.1.0.{}", worker.index + 1));
         let rank = Rank::join(worker);
         let buffer = Buffer::new(&rank.device, &[0]);
         let (at, kind, comm) = (buffer.at(0), Type::U8 as i32, rank.comm);
@@ -61,7 +57,7 @@ fn a_link_that_cannot_connect_names_address_cause_and_setting() {
     });
 }
 
-fn configure(arguments: &str) {
+pub fn configure(arguments: &str) {
     assert!(ip(arguments).status().unwrap().success(), "ip {arguments}");
 }
 
