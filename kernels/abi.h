@@ -42,6 +42,11 @@ constexpr u32 kOrderBits = 4;
 constexpr u32 kMaxShotBlocks = 32;
 // One block sends one peer at most this much in a round of a shot.
 constexpr Size kShotBytes = 8192;
+constexpr u32 kMaxStagedBlocks = 32;
+// A block's part of the area for staged jobs has two halves of this size.
+constexpr Size kHalfBytes = 524288;
+// In staged and zero-copy jobs, a warp copies so much at a time.
+constexpr Size kCopyTileBytes = 4096;
 // Every stamp of a collective has these bits.
 constexpr u32 kOfCall = 0xc0000000;
 // The history keeps so many of the latest collectives.
@@ -92,7 +97,14 @@ struct RecvMem {
     u8 lines[2 * kShotBytes];
   };
 
+  // A block of a staged job has reached a barrier. The stamp holds its number << 32 and a fingerprint.
+  struct Arrival {
+    u64 stamp;
+    u64 scalar;
+  };
+
   PtrExchange exchanges[2];
+  Arrival arrivals[kMaxStagedBlocks][2];
   alignas(kHeadBytes) u64 reduced;  // The peer's share of an all-reduce is ready after this handshake.
   u64 finished;                     // The peer has left our buffers after this handshake.
   u64 has_revoked;                  // The peer has failed, and its buffers may hold anything.
@@ -156,6 +168,8 @@ struct RankState {
   u32 exited;      // So many blocks have left the current zero-copy job.
   u64 handshakes;  // Each zero-copy job has one. Like the rounds, this is never reset.
   u64 rounds[kMaxShotBlocks];  // Each block has finished so many in shots.
+  u32 barriers[kMaxStagedBlocks];  // Each block has reached so many in staged jobs. They wrap.
+  Address areas[kMaxFastRanks];    // The host writes where each rank's is, if there are any.
   u64 progress[kMaxBlocks];
 };
 
@@ -195,8 +209,9 @@ struct alignas(8) WaitCode {
   bool previous_pass;
 };
 
-// How a job runs. It is the same on all ranks. A zero-copy job falls back to its steps.
-enum class Form : u8 { Steps, Shot, ZeroCopy };
+// How a job runs. It is the same on all ranks. The last two run zero-copy if all ranks agree, and
+// otherwise one runs its steps and the other is staged.
+enum class Form : u8 { Steps, Shot, ZeroCopy, Staged };
 
 // What a shot or a zero-copy job does. In a two-shot all-reduce, each rank reduces one *piece*.
 enum class Pattern : u8 { AllReduce, TwoShotAllReduce, AllGather, ReduceScatter, AllToAll };
@@ -204,12 +219,16 @@ enum class Pattern : u8 { AllReduce, TwoShotAllReduce, AllGather, ReduceScatter,
 // When a rank's blocks wait for each other after a job. Doing so also clears their progress words.
 enum class Join : u8 { BeforeNextJob, Always, Never };
 
-// The tiles of a segment in a zero-copy job. They lie in equal pieces, and no tile spans two. This is
-// followed by a Buffers for each rank, and then by an order for each piece that the rank reduces in.
+// The slices of a segment in a zero-copy or staged job. They lie in equal pieces, and none spans two.
+// This is followed by an order for each piece that the rank reduces in. If the job has pointers, a
+// Buffers for each rank precedes it.
 struct Tiling {
   u64 piece_bytes;
-  u32 piece_tiles;
-  u32 tiles;
+  u32 slice_bytes;  // This is a multiple of kCopyTileBytes. The last of a piece may be shorter.
+  u32 piece_slices;
+  u32 slices;
+  u32 share;        // The last shares may have fewer slices than this, or none.
+  u64 first_piece;  // The first order is for this one.
 };
 
 // Where one rank's GPU finds this rank's buffers. The output is zero unless that rank reads it.
@@ -229,7 +248,7 @@ struct Job {
   u32 slice_bytes;
   u32 chunks_per_segment;
   u32 fingerprint;  // It includes the call's place in the track, and the kernel adds the track's.
-  u32 zero_copy;  // Its Tiling is at this word of the work. Zero declines the handshake.
+  u32 tiling;       // Its Tiling is at this word of the work.
   u16 blocks;
   u16 threads;  // The launch gives each block at least so many.
   Form form;
@@ -240,6 +259,7 @@ struct Job {
   Operator op;
   Scale scale;
   bool uses_network;
+  bool has_pointers;  // Without them, it declines the handshake.
   Partials partials;
   u8 accumulates_from;  // With so many sources or more, a reduction takes an Accumulator.
 };

@@ -1,11 +1,11 @@
 // Runs a rank's jobs, one after another.
 #pragma once
 
+#include "all_pairs.cuh"
 #include "history.cuh"
 #include "shot.cuh"
 #include "step.cuh"
 #include "work.cuh"
-#include "zero_copy.cuh"
 
 namespace oxccl {
 
@@ -27,8 +27,9 @@ OXCCL_INLINE bool run_block(const Track& track, const Job& job, const u32& block
 OXCCL_INLINE bool run_job(const Work& work, const Track& track, const Job& job, Peers& peers,
                           const u32& block) {
   if (job.form == Form::Shot) return block >= job.blocks || Shot(track, job, peers, block).run();
-  if (job.form == Form::ZeroCopy) {
-    const Agreement agreement = try_zero_copy(work, track, job, peers, block);
+  if (job.form != Form::Steps) {
+    __shared__ AllPairs all_pairs;
+    const Agreement agreement = all_pairs.run(work, track, job, peers, block);
     if (agreement != Agreement::Declined) return agreement == Agreement::Agreed;
   }
   return block >= job.blocks || run_block(track, job, block);

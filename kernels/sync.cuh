@@ -42,6 +42,10 @@ OXCCL_INLINE void store_relaxed_sys(Address address, u64 value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" : : "l"(address), "l"(value) : "memory");
 }
 
+OXCCL_INLINE void store_release_sys(Address address, u64 value) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" : : "l"(address), "l"(value) : "memory");
+}
+
 OXCCL_INLINE void store_release_gpu(Address address, u64 value) {
   asm volatile("st.release.gpu.global.u64 [%0], %1;" : : "l"(address), "l"(value) : "memory");
 }

@@ -1,8 +1,9 @@
-// A *zero-copy* job: a large collective that reads the other ranks' buffers themselves. A rank
-// writes only its own, so nothing lands there once its kernel has ended, however that came about.
+// How ranks agree on a *zero-copy* job, which reads the other ranks' buffers themselves, and end it. A
+// rank writes only its own, so nothing lands there once its kernel has ended, however that came about.
 //
 // Only a rank knows whether its peers can reach its buffers. So the job starts with a *handshake*:
-// each rank sends every peer its pointers or declines, and if any declines, all run the steps.
+// each rank sends every peer its pointers or declines, and if any declines, all stage the job
+// or run its steps.
 //
 // A rank that declines waits for nobody. It still cannot overwrite a stamp that is in use, two
 // handshakes back: its last job had data from every peer, so each has finished the job before that.
@@ -12,8 +13,6 @@
 #pragma once
 
 #include "peers.cuh"
-#include "tile.cuh"
-#include "wide.cuh"
 #include "work.cuh"
 
 namespace oxccl {
@@ -113,16 +112,6 @@ OXCCL_INLINE bool none_revoked(const Track& track, const Peers& peers) {
   return all_threads(!serves_peer(track) || !has_revoked(peers.of[thread()]));
 }
 
-// Whether a warp should stop reading, since a peer that has revoked its pointers waits only briefly.
-// A warp takes one `turn` in every `stride`. It looks before its first, and then now and again.
-OXCCL_INLINE bool finds_revocation(const Track& track, const Peers& peers, u32 turn, u32 stride) {
-  constexpr u32 kTurnsPerLook = 32;
-  if (turn % (kTurnsPerLook * stride) >= stride) return false;
-  const u32 rank = thread() % kWarp;
-  return __any_sync(kAllLanes,
-                    rank < track.ranks && rank != track.rank && has_revoked(peers.of[rank]));
-}
-
 // Counts the block in, with a barrier. In the last of the track, the threads that serve peers may
 // then tell them of all that the blocks have done.
 OXCCL_INLINE bool is_last_block(const Track& track, u32& counter) {
@@ -136,132 +125,6 @@ OXCCL_INLINE bool is_last_block(const Track& track, u32& counter) {
   if (all_threads(!is_last)) return false;
   if (serves_peer(track)) fence_sys();  // and passes it on to the peers.
   return true;
-}
-
-constexpr u32 kTileBytes = Simple::kTilePacks * kPackBytes;
-
-// Only the last tile of a piece can be short. Each pack of that is tested, and none of a whole one.
-template <typename Visit>
-OXCCL_INLINE void for_each_pack_of_short_tile(Address first, u32 bytes, Visit visit) {
-#pragma unroll
-  for (u32 i = 0; i < kUnroll; ++i) {
-    const u32 offset = Simple::pack_index(0, i) * kPackBytes;
-    if (offset >= bytes) continue;
-    const u32 length = min(bytes - offset, kPackBytes);
-    visit(i, first + offset, length, (first | length) % kPackBytes == 0);
-  }
-}
-
-OXCCL_INLINE void read_tile(Address from, u32 bytes, Packs& data) {
-  if (bytes == kTileBytes) return Tile<Simple>({1, kTileBytes}, 0).read(Slices::one(from), data);
-#pragma unroll
-  for (Pack& pack : data) pack = {};
-  for_each_pack_of_short_tile(from, bytes, [&](u32 i, Address at, u32 length, bool is_plain) {
-    data[i] = is_plain ? load(at) : load_irregular(at, length);
-  });
-}
-
-OXCCL_INLINE void write_tile(Address to, u32 bytes, const Packs& data) {
-  if (bytes == kTileBytes) return Tile<Simple>({1, kTileBytes}, 0).write(Slices::one(to), data);
-  for_each_pack_of_short_tile(to, bytes, [&](u32 i, Address at, u32 length, bool is_plain) {
-    is_plain ? store(at, data[i]) : store_irregular(at, length, data[i]);
-  });
-}
-
-// The tiles of a segment. In an all-reduce each rank has a *share* of them, and otherwise all.
-class Tiles {
- public:
-  OXCCL_INLINE Tiles(const Work& work, const Track& track, const Job& job)
-      : tiling_(read<Tiling>(work, job.zero_copy, 0)),
-        is_shared_(job.pattern == Pattern::AllReduce),
-        share_(is_shared_ ? (tiling_.tiles + track.ranks - 1) / track.ranks : tiling_.tiles) {}
-
-  // The last shares may be shorter than this, or empty.
-  OXCCL_INLINE u32 share() const { return share_; }
-  OXCCL_INLINE u32 first_of(u32 rank) const { return is_shared_ ? rank * share_ : 0; }
-  OXCCL_INLINE u32 end() const { return tiling_.tiles; }
-  OXCCL_INLINE u32 piece_of(u32 index) const { return index / tiling_.piece_tiles; }
-
-  // Gives a tile's bytes, and where in the segment it starts.
-  OXCCL_INLINE u32 locate(u32 index, u64& at) const {
-    const u32 piece = piece_of(index);
-    const u64 in_piece = u64(index - piece * tiling_.piece_tiles) * kTileBytes;
-    at = piece * tiling_.piece_bytes + in_piece;
-    return u32(min(tiling_.piece_bytes - in_piece, u64(kTileBytes)));
-  }
-
- private:
-  const Tiling tiling_;
-  const bool is_shared_;
-  const u32 share_;
-};
-
-// Reduces the rank's share of all inputs, or its segment of them, into its own output.
-OXCCL_INLINE void reduce_tiles(const Work& work, const Track& track, const Job& job,
-                               const Peers& peers, const PeerArgs* args, u32 block) {
-  const Tiles tiles(work, track, job);
-  const u32 first = tiles.first_of(track.rank), end = min(first + tiles.share(), tiles.end());
-  const u32 orders = job.zero_copy + kWordsOf<Tiling> + track.ranks * kWordsOf<Buffers>;
-  const u64 segment = job.pattern == Pattern::AllReduce ? 0 : track.rank * job.segment_stride;
-  const u32 warps = blockDim.x / kWarp;
-#pragma unroll 1
-  for (u32 index = first + block * warps + thread() / kWarp; index < end;
-       index += track.blocks * warps) {
-    if (finds_revocation(track, peers, index - first, track.blocks * warps)) return;
-    u64 at;
-    const u32 bytes = tiles.locate(index, at);
-    const auto fetch = [&](const PeerArgs& from, Packs& data) OXCCL_INLINE_LAMBDA {
-      read_tile(from.buffers.input + segment + at, bytes, data);
-      premultiply(job, from.scalar, data);
-    };
-    u64 order = read<u64>(work, orders, tiles.piece_of(index) - tiles.piece_of(first));
-    if (track.ranks >= job.accumulates_from) {
-      const auto input = [&](u32 rank) { return args[rank].buffers.input + segment + at; };
-      const auto scalar = [&](u32 rank) { return args[rank].scalar; };
-      const Address output = job.buffers[u32(Place::Output)] + at;
-      reduce_wide(job, track.ranks, order, input, scalar, output, bytes);
-      continue;
-    }
-    // The first source has registers of its own, so its loads overlap those of the second.
-    Packs result;
-    fetch(args[rank_at(order, 0)], result);
-#pragma unroll 1
-    for (u32 source = 1; source < track.ranks; ++source) {
-      order >>= kOrderBits;
-      Packs next;
-      fetch(args[rank_at(order, 0)], next);
-      reduce(job, result, next);
-    }
-    write_tile(job.buffers[u32(Place::Output)] + at, bytes, result);
-  }
-}
-
-// Copies into the rank's output what each rank has for it: its input, a segment of that, or the
-// share that it has reduced. Neighbouring warps read different ranks, so that all links are busy.
-OXCCL_INLINE void gather_tiles(const Work& work, const Track& track, const Job& job,
-                               const Peers& peers, const PeerArgs* args, u32 block) {
-  const Tiles tiles(work, track, job);
-  const bool has_reduced = job.pattern == Pattern::AllReduce;
-  const Address output = job.buffers[u32(Place::Output)];
-  const u64 own_segment = track.rank * job.segment_stride;
-  const bool has_own = has_reduced || job.buffers[u32(Place::Input)] == output + own_segment;
-  const u64 segment = job.pattern == Pattern::AllToAll ? own_segment : 0;
-  const u32 sources = track.ranks - (has_own && job.pattern != Pattern::AllToAll);
-  const u32 warps = blockDim.x / kWarp;
-#pragma unroll 1
-  for (u32 turn = block * warps + thread() / kWarp; turn < sources * tiles.share();
-       turn += track.blocks * warps) {
-    if (finds_revocation(track, peers, turn, track.blocks * warps)) return;
-    const u32 source = rank_after(track, turn % sources + 1);
-    const u32 index = tiles.first_of(source) + turn / sources;
-    if (index >= tiles.end()) continue;
-    u64 at;
-    const u32 bytes = tiles.locate(index, at);
-    const Buffers& from = args[source].buffers;
-    Packs data;
-    read_tile((has_reduced ? from.output : from.input + segment) + at, bytes, data);
-    write_tile(output + (has_reduced ? 0 : source * job.segment_stride) + at, bytes, data);
-  }
 }
 
 // Tells the peers once the rank has reduced its share, and waits until they have reduced theirs.
@@ -279,18 +142,6 @@ OXCCL_INLINE bool exchange_shares(const Track& track, const Peers& peers, u64 ha
     });
   }
   return all_threads(ok);
-}
-
-// Gives false if the rank was halted. A revocation may end it early all the same, which `leave` finds.
-OXCCL_INLINE bool move_tiles(const Work& work, const Track& track, const Job& job,
-                             const Peers& peers, const PeerArgs* args, u64 handshake, u32 block) {
-  if (job.pattern == Pattern::AllReduce || job.pattern == Pattern::ReduceScatter) {
-    reduce_tiles(work, track, job, peers, args, block);
-    if (job.pattern == Pattern::ReduceScatter) return true;
-    if (!exchange_shares(track, peers, handshake)) return false;
-  }
-  gather_tiles(work, track, job, peers, args, block);
-  return true;
 }
 
 // Gives peers that may be reading the rank's revoked buffers some time to finish, since they would
@@ -316,7 +167,7 @@ OXCCL_INLINE void linger(const Track& track, const Peers& peers, u64 handshake) 
                [&](PeerMem peer) { return has_reached(peer, handshake, Stage::Finished); });
 }
 
-// Every block that has sent or read pointers ends here, and a failed one once the rank is halted.
+// Every block of a job that was not declined ends here, and a failed one once the rank is halted.
 // The last tells the peers that the rank is done with their buffers. The first, which has sent the
 // pointers, stays until they are done with its own.
 OXCCL_INLINE Agreement leave(const Track& track, const Peers& peers, u64 handshake, u32 block,
@@ -326,12 +177,11 @@ OXCCL_INLINE Agreement leave(const Track& track, const Peers& peers, u64 handsha
   if (!ok) revoke(track, peers);
   if (is_last_block(track, state.exited)) {
     if (thread() == 0) state.handshakes = handshake;
-    if (agreement == Agreement::Declined) return agreement;
     // What was read from a rank that has since revoked its pointers may not have been its data.
     ok = none_revoked(track, peers) && ok;
     if (serves_peer(track)) announce(peers.of[thread()], handshake, Stage::Finished);
   }
-  if (ok && agreement == Agreement::Agreed && block == 0) {
+  if (ok && block == 0) {
     const auto is_done = [&] { return has_reached(peers.of[thread()], handshake, Stage::Finished); };
     ok = all_threads(!serves_peer(track) || wait_until({track, Halt::NoMessage, thread()}, is_done));
   }
@@ -346,30 +196,28 @@ OXCCL_INLINE Agreement leave(const Track& track, const Peers& peers, u64 handsha
   return Agreement::Halted;
 }
 
-// Runs the job if all ranks agree. Every block of the track calls this.
-OXCCL_INLINE Agreement try_zero_copy(const Work& work, const Track& track, const Job& job,
-                                     const Peers& peers, u32 block) {
-  __shared__ PeerArgs args[kMaxFastRanks];
-
-  if (job.zero_copy == 0) {
+// Every block of the track calls this. Unless it gives Declined, the block must `leave`, and has the
+// handshake's number and the peers' `args`, both of which are in shared memory.
+OXCCL_INLINE Agreement shake_hands(const Work& work, const Track& track, const Job& job,
+                                   const Peers& peers, u32 block, PeerArgs* args, u64& handshake) {
+  if (!job.has_pointers) {
     if (block == 0 && thread() < kWarp) decline(track, job, peers);
     return Agreement::Declined;
   }
-  const u64 handshake = next_handshake(track);
   Agreement agreement = Agreement::Agreed;
-  if (thread() < track.ranks) {
-    PeerArgs found = {read<Buffers>(work, job.zero_copy + kWordsOf<Tiling>, thread()), job.scalar};
-    if (serves_peer(track)) {
-      agreement = exchange_pointers(track, job, peers.of[thread()], handshake, block == 0, found);
-    }
+  if (serves_peer(track)) {
+    const u64 number = next_handshake(track);
+    if (thread() == rank_after(track, 1)) handshake = number;
+    const u32 buffers = job.tiling - track.ranks * kWordsOf<Buffers>;
+    PeerArgs found = {read<Buffers>(work, buffers, thread()), job.scalar};
+    agreement = exchange_pointers(track, job, peers.of[thread()], number, block == 0, found);
     args[thread()] = found;
   }
-  if (!all_threads(agreement == Agreement::Agreed)) {
-    agreement = all_threads(agreement != Agreement::Halted) ? Agreement::Declined : Agreement::Halted;
-  } else if (!move_tiles(work, track, job, peers, args, handshake, block)) {
-    agreement = Agreement::Halted;
-  }
-  return leave(track, peers, handshake, block, agreement);
+  if (all_threads(agreement == Agreement::Agreed)) return Agreement::Agreed;
+  if (!all_threads(agreement != Agreement::Halted)) return Agreement::Halted;
+  RankState& state = deref<RankState>(track.state);
+  if (is_last_block(track, state.exited) && thread() == 0) state.handshakes = handshake;
+  return Agreement::Declined;
 }
 
 }  // namespace oxccl

@@ -1,9 +1,11 @@
 //! One rank's executor, from init to its end.
 
+use std::mem::offset_of;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use oxccl_plan::catalog::Entry;
+use oxccl_plan::cost::Medium;
 use oxccl_plan::select::Target;
 use oxccl_plan::topology::Cluster;
 use rustc_hash::FxHashMap;
@@ -12,7 +14,7 @@ use super::abi::{Address, RankState, Words};
 use super::driver::device::Device;
 use super::driver::host_memory::HostMemory;
 use super::driver::kernels::Kernels;
-use super::driver::stream::{Branch, Event};
+use super::driver::stream::{Branch, Event, PrivateStream};
 use super::history::KernelHistory;
 use super::monitor::Monitor;
 use super::neighbours::Seat;
@@ -73,7 +75,7 @@ fn sizes(cluster: &Cluster, resident_blocks: u32, settings: &Settings) -> Result
     Ok(Sizes::choose(ranks, local_ranks, resident_blocks, settings.buffer_bytes))
 }
 
-/// The parts of a rank's device memory that no peer touches.
+/// The parts of a rank's device memory that belong to no one peer. Peers touch only the area.
 #[derive(Clone, Copy)]
 pub(super) struct Private {
     pub state: Address,
@@ -81,6 +83,8 @@ pub(super) struct Private {
     pub scratch: Address,
     pub store_next: Address,
     pub store_end: Address,
+    /// Staged jobs use it. It lies equally far into every rank's allocation.
+    pub area: Address,
 }
 
 impl Private {
@@ -94,8 +98,9 @@ impl Private {
         let spill = state + Self::state_bytes(ranks).next_multiple_of(256) as u64;
         let store_next = spill + SPILL_BYTES as u64;
         let scratch = store_next + STORE_BYTES as u64;
-        let private = Self { state, spill, scratch, store_next, store_end: scratch };
-        (private, scratch + sizes.scratch_bytes as u64)
+        let area = scratch + sizes.scratch_bytes as u64;
+        let private = Self { state, spill, scratch, store_next, store_end: scratch, area };
+        (private, area + sizes.area_bytes() as u64)
     }
 }
 
@@ -158,7 +163,10 @@ impl Executor {
         let signals = Arc::new(Signals::new(&page, peers.mailbox(), settings.timeout));
         holdings.0.pinned.push(page);
 
-        let sizes = sizes(&survey.cluster, topology.blocks, settings)?;
+        let mut sizes = sizes(&survey.cluster, topology.blocks, settings)?;
+        if survey.cluster.is_flat() && survey.fabric.local == Medium::NvLink {
+            sizes = sizes.with_area();
+        }
         let links = LinkSet::initial(entries, &sizes, ranks);
         let (mut ports, private_bytes) =
             (Ports::default(), Private::at(0, ranks, &sizes).1 as usize);
@@ -211,10 +219,31 @@ impl Executor {
             // Some pair of ranks cannot write to each other's memory.
             (executor.ports.peer_mem, executor.sizes.shot_blocks) = (0, 0);
         }
+        if sizes.staged_blocks > 0 && !executor.share_areas(peers)? {
+            executor.sizes.staged_blocks = 0;
+        }
         let Self { topology, ports, signals, exporter, .. } = &mut executor;
         *exporter =
             Exporter::new(device, topology, &ports.arenas[0], signals, settings, peers.mailbox());
         Ok((executor, survey))
+    }
+
+    /// Collective. Tells the kernels where all ranks' areas are. It gives false if some pair has fallen
+    /// back to a route that does not reach them.
+    fn share_areas(&self, peers: &mut Peers) -> Result<bool> {
+        let Self { device, topology, private, ports, .. } = self;
+        let area_of = |rank| match rank == topology.rank {
+            true => Some(private.area),
+            false => Some(ports.arenas[0].address_of(rank)? + (private.area - private.state)),
+        };
+        let areas: Option<Vec<_>> = (0..peers.ranks()).map(area_of).collect();
+        if let Some(areas) = &areas {
+            let (_entered, own) = (device.enter()?, PrivateStream::new(*device)?);
+            let table = private.state + offset_of!(RankState, areas) as u64;
+            // SAFETY: the table has room for the ranks of any communicator that has areas.
+            unsafe { own.stream.write(table, bytemuck::cast_slice(areas)) }?;
+        }
+        Ok(!peers.all_gather(&areas.is_some())?.contains(&false))
     }
 
     pub fn exporter(&self) -> Option<Weak<Exporter>> {

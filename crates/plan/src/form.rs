@@ -80,7 +80,11 @@ pub enum Form {
     },
     /// A GPU kernel works on the peers' own buffers if every rank has registered them. Otherwise the
     /// steps run, which give the same bits.
-    ZeroCopy { orders: Orders },
+    ZeroCopy {
+        orders: Orders,
+        /// The same kernel stands in for the steps too, and moves the data through the library's memory.
+        stages: bool,
+    },
 }
 
 impl Form {
@@ -95,7 +99,8 @@ impl fmt::Display for Form {
             Self::Steps => "steps",
             Self::Shot { two_hops: false, .. } => "one-shot kernel",
             Self::Shot { two_hops: true, .. } => "two-shot kernel",
-            Self::ZeroCopy { .. } => "zero-copy kernel if registered, else steps",
+            Self::ZeroCopy { stages: false, .. } => "zero-copy kernel if registered, else steps",
+            Self::ZeroCopy { stages: true, .. } => "zero-copy kernel if registered, else staged",
         })
     }
 }

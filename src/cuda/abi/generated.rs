@@ -25,6 +25,9 @@ pub const MAX_FAST_RANKS: u32 = 16;
 pub const ORDER_BITS: u32 = 4;
 pub const MAX_SHOT_BLOCKS: u32 = 32;
 pub const SHOT_BYTES: usize = 8192;
+pub const MAX_STAGED_BLOCKS: u32 = 32;
+pub const HALF_BYTES: usize = 524288;
+pub const COPY_TILE_BYTES: usize = 4096;
 pub const OF_CALL: u32 = 3221225472;
 pub const HISTORY_CALLS: usize = 1024;
 pub const HASH_FACTOR: u64 = 11400714819323198485;
@@ -106,6 +109,7 @@ pub struct Port {
 #[derive(Debug, Copy, Clone, PartialEq, Eq)]
 pub struct RecvMem {
     pub exchanges: [RecvMem_PtrExchange; 2usize],
+    pub arrivals: [[RecvMem_Arrival; 2usize]; 32usize],
     pub reduced: u64,
     pub finished: u64,
     pub has_revoked: u64,
@@ -128,6 +132,12 @@ pub struct RecvMem_PtrExchange {
 pub struct RecvMem_Half {
     pub head: [u8; 128usize],
     pub lines: [u8; 16384usize],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq, Eq)]
+pub struct RecvMem_Arrival {
+    pub stamp: u64,
+    pub scalar: u64,
 }
 #[repr(C)]
 #[repr(align(16))]
@@ -197,6 +207,8 @@ pub struct RankState {
     pub __bindgen_padding_1: [u8; 4usize],
     pub handshakes: u64,
     pub rounds: [u64; 32usize],
+    pub barriers: [u32; 32usize],
+    pub areas: [Address; 16usize],
     pub progress: [u64; 1024usize],
 }
 #[repr(C)]
@@ -250,6 +262,7 @@ pub enum Form {
     Steps = 0,
     Shot = 1,
     ZeroCopy = 2,
+    Staged = 3,
 }
 #[repr(u8)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, bytemuck :: NoUninit, bytemuck :: Zeroable)]
@@ -271,8 +284,11 @@ pub enum Join {
 #[derive(Debug, Copy, Clone, PartialEq, Eq, bytemuck :: NoUninit, bytemuck :: Zeroable)]
 pub struct Tiling {
     pub piece_bytes: u64,
-    pub piece_tiles: u32,
-    pub tiles: u32,
+    pub slice_bytes: u32,
+    pub piece_slices: u32,
+    pub slices: u32,
+    pub share: u32,
+    pub first_piece: u64,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, PartialEq, Eq, bytemuck :: NoUninit, bytemuck :: Zeroable)]
@@ -291,7 +307,7 @@ pub struct Job {
     pub slice_bytes: u32,
     pub chunks_per_segment: u32,
     pub fingerprint: u32,
-    pub zero_copy: u32,
+    pub tiling: u32,
     pub blocks: u16,
     pub threads: u16,
     pub form: Form,
@@ -302,9 +318,10 @@ pub struct Job {
     pub op: Operator,
     pub scale: Scale,
     pub uses_network: bool,
+    pub has_pointers: bool,
     pub partials: Partials,
     pub accumulates_from: u8,
-    pub __bindgen_padding_0: [u8; 2usize],
+    pub __bindgen_padding_0: u8,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, PartialEq, Eq, bytemuck :: NoUninit, bytemuck :: Zeroable)]

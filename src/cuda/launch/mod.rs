@@ -1,5 +1,6 @@
 //! From prepared calls to kernels on the caller's streams.
 
+mod all_pairs;
 mod code;
 pub mod enqueue;
 mod prepare;
@@ -7,4 +8,3 @@ mod rma;
 mod shot;
 mod views;
 mod work;
-mod zero_copy;

@@ -3,7 +3,7 @@
 use bytemuck::Zeroable;
 use oxccl_plan::{Collective, Form, Link, Protocol, Schedule};
 
-use super::{code, shot};
+use super::{all_pairs, code, shot};
 use crate::base::arithmetic::Scale;
 use crate::base::batch::Prepared;
 use crate::base::call::Call;
@@ -35,6 +35,9 @@ pub fn prepare(executor: &mut Executor, prepared: &Prepared, stream: Stream) -> 
         set_scale(&mut job, arithmetic.scale);
         job = match &schedule.part.form {
             Form::Steps => steps(executor, schedule, job, stream)?,
+            Form::ZeroCopy { orders, stages: true } if executor.sizes.staged_blocks > 0 => {
+                all_pairs::staged_job(executor, &schedule.part, orders, job)
+            }
             Form::ZeroCopy { .. } => {
                 steps(executor, schedule, Job { form: abi::Form::ZeroCopy, ..job }, stream)?
             }

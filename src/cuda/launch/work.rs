@@ -5,9 +5,9 @@
 use bytemuck::Zeroable;
 use oxccl_plan::Protocol;
 
+use super::all_pairs;
 use super::prepare::bind;
 use super::views::push_transfers;
-use super::zero_copy;
 use crate::base::batch::{Batch, Prepared};
 use crate::base::error::Result;
 use crate::base::fingerprint::is_of_collective;
@@ -135,11 +135,11 @@ impl Writer<'_> {
                 job.fingerprint = job.fingerprint.wrapping_add(track.numbered);
                 track.uses_network |= job.uses_network;
                 let own = Grid { blocks: job.blocks.into(), threads: job.threads.into() };
-                let grid = zero_copy::attach(executor, &schedule.part, &mut job, self.words)
+                let grid = all_pairs::attach(executor, &schedule.part, &mut job, self.words)
                     .unwrap_or(own);
                 track.blocks = track.blocks.max(grid.blocks);
                 self.threads = self.threads.max(grid.threads);
-                if job.form != Form::Shot && job.program == 0 {
+                if matches!(job.form, Form::Steps | Form::ZeroCopy) && job.program == 0 {
                     job.program = self.carry(executor, schedule.id, &mut carried);
                 }
                 self.words.set(track.offset, track.items as usize, job);

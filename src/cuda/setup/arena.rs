@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 
 use crate::base::error::{Result, fail};
 use crate::control::Peers;
+use crate::cuda::abi::Address;
 use crate::cuda::driver::device::Device;
 use crate::cuda::driver::memory::{DeviceMemory, Sharing};
 use crate::cuda::driver::stream::PrivateStream;
@@ -41,6 +42,11 @@ impl Arena {
 
     pub fn own(&self) -> Arc<DeviceMemory> {
         held(&self.own)
+    }
+
+    /// Where this rank's GPU finds a peer's allocation, if it has mapped that.
+    pub fn address_of(&self, peer: u32) -> Option<Address> {
+        self.peers.iter().find(|known| known.0 == peer).map(|known| held(&known.1).address)
     }
 
     /// Gives the device of a peer in this process whose memory this rank has mapped.

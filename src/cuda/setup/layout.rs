@@ -8,10 +8,10 @@ use oxccl_plan::select::Target;
 use oxccl_plan::{Capacity, Protocol};
 
 use crate::base::transfer::Direction;
+use crate::cuda::abi::{HALF_BYTES, MAX_STAGED_BLOCKS, SLOTS, WARP, WORD_BYTES, recv_mem_bytes};
 use crate::cuda::abi::{
     HEAD_BYTES, MAX_BLOCKS, MAX_FAST_RANKS, MAX_SHOT_BLOCKS, MAX_THREADS, Port,
 };
-use crate::cuda::abi::{SLOTS, WARP, WORD_BYTES, recv_mem_bytes};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -80,6 +80,8 @@ pub struct Sizes {
     pub wide_blocks: u32,
     /// This is zero if the ranks can run only steps.
     pub shot_blocks: u32,
+    /// The area for staged jobs has a part for so many blocks. With none, such jobs run their steps.
+    pub staged_blocks: u32,
     pub stripes: u32,
     /// A collective may have this many. More can be resident, so that transfers always have blocks too.
     pub blocks: u32,
@@ -124,11 +126,22 @@ impl Sizes {
             channels,
             wide_blocks,
             shot_blocks,
+            staged_blocks: 0,
             stripes,
             blocks,
             scratch_bytes: (64 * buffer_bytes).min(MAX_SCRATCH),
             simple_message_bytes: buffer_bytes / SLOTS / LINE_BYTES * LINE_BYTES,
         }
+    }
+
+    /// Adds the area for staged jobs, if the ranks can run those.
+    pub fn with_area(self) -> Self {
+        let most = if self.shot_blocks > 0 { MAX_STAGED_BLOCKS } else { 0 };
+        Self { staged_blocks: self.wide_blocks.min(self.blocks).min(most), ..self }
+    }
+
+    pub fn area_bytes(&self) -> usize {
+        self.staged_blocks as usize * 2 * HALF_BYTES
     }
 
     pub fn target(&self) -> Target {

@@ -23,6 +23,8 @@ const RING_SHARE_BYTES: usize = MIB;
 const LL_BYTES: usize = 256 * KIB;
 /// Over NVLink, LL's shots go further: as far as one round takes between all pairs of 8 ranks.
 const SHOT_SHARE_BYTES: usize = 128 * KIB;
+/// Past this, LL's flags take longer to send than the fences of a staged call do.
+const MAX_SHOT_BYTES: usize = 768 * KIB;
 const LL128_BYTES: usize = 4 * MIB;
 
 /// A block with less than this to do is not worth having, even if a setting asks for more blocks.
@@ -199,6 +201,8 @@ impl Selector {
         // Over PCIe, the traffic of all pairs would share a few upstream links, which a ring crosses once.
         let prefers_ring = match self.fabric.local {
             Medium::Pcie => bytes > LL_BYTES,
+            // Staging sends as few bytes as a ring, and waits less often.
+            _ if !call.collective.is_rooted() && self.stages(call) => false,
             _ => bytes / ranks >= RING_SHARE_BYTES,
         };
         match call.collective {
@@ -240,7 +244,7 @@ impl Selector {
             && Algorithm::TwoShot.serves(Collective::AllReduce, self.ranks())
             && !collective.is_rooted();
         let shares = if has_shots { self.ranks().min(8) as usize } else { 0 };
-        LL_BYTES.max(shares * SHOT_SHARE_BYTES)
+        (shares * SHOT_SHARE_BYTES).clamp(LL_BYTES, MAX_SHOT_BYTES)
     }
 
     /// Whether every link of a built-in leads from a rank to the one with the next number.

@@ -7,6 +7,8 @@ use crate::{Collective, Dataflow, Form, Order, Orders, Protocol, Route, Signatur
 
 /// A launch may carry the order of every piece, so their number is bounded.
 const MAX_ZERO_COPY_PIECES: usize = 512;
+/// A call of at most this size is a shot, unless a setting or a file asks for steps under some protocol.
+const MAX_UNSTAGED_BYTES: u64 = 256 << 10;
 
 impl Selector {
     /// A call that suits LL is small enough for a shot. Any other may go zero-copy, but for its tail.
@@ -39,8 +41,21 @@ impl Selector {
             _ => (dataflow.orders)
                 .filter(|orders| orders.iter().all(|it| it.len() <= MAX_ZERO_COPY_PIECES))
                 .or_else(|| (self.rounding(call) == Rounding::Never).then(|| self.rank_order()))
-                .map_or(Form::Steps, |orders| Form::ZeroCopy { orders }),
+                .map_or(Form::Steps, |orders| {
+                    // All ranks cut a staged call into the same slices, and none spans two pieces.
+                    let is_cut_alike = orders.iter().all(|it| it.len() == orders[0].len());
+                    let stages = dataflow.route != Route::Ring && is_cut_alike && self.stages(call);
+                    Form::ZeroCopy { orders, stages }
+                }),
         }
+    }
+
+    /// Whether steps between all pairs would be staged. That uses fences and flags, as Simple does.
+    pub(super) fn stages(&self, call: &Signature) -> bool {
+        matches!(self.target, Target::Cuda { fast_kernels: true, .. })
+            && self.is_nvlink_mesh()
+            && call.bytes(self.ranks()) > MAX_UNSTAGED_BYTES
+            && self.restrictions.protocols(call.collective).any(|it| it == Protocol::Simple)
     }
 
     /// If only its order of addition keeps an all-pairs plan from going zero-copy, gives it steps that

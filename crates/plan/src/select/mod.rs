@@ -440,6 +440,12 @@ impl Selector {
     fn complete(&self, main: Part, call: &Signature) -> Choice {
         let with_form = |part: Part, call| match self.form(&part, call) {
             form @ Form::Shot { .. } => Part { form, protocol: Protocol::LL, ..part },
+            // A plan has links only under its own protocol, and its steps may yet need them.
+            form @ Form::ZeroCopy { stages: true, .. }
+                if matches!(part.origin, Origin::Builtin(_)) =>
+            {
+                Part { form, protocol: Protocol::Simple, ..part }
+            }
             form => Part { form, ..part },
         };
         let main = with_form(main, call);
