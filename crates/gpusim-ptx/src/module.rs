@@ -1,4 +1,6 @@
 //! A module's index: its variables, and its functions with their bodies still as text.
+//!
+//! Relocatable code comes as several units, one after the other, each from its `.version` on.
 
 use std::ops::Range;
 use std::sync::{OnceLock, RwLock};
@@ -40,6 +42,7 @@ impl Param {
 pub struct Global {
     pub name: String,
     pub size: usize,
+    is_defined: bool,
     bytes: Vec<u8>,
     pointers: Vec<(usize, Symbol, u64)>,
 }
@@ -68,6 +71,16 @@ pub(crate) enum Symbol {
     Shared(usize),
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Linkage {
+    /// Known only in its unit.
+    #[default]
+    Private,
+    Visible,
+    /// Defined elsewhere.
+    Extern,
+}
+
 #[derive(Default)]
 pub(crate) struct Declaration {
     pub name: String,
@@ -81,7 +94,10 @@ pub(crate) struct Declaration {
     required_block: Option<[u32; 3]>,
     /// The text from the opening brace on, and the line of that brace.
     body: Option<(Range<usize>, u32)>,
+    unit: usize,
     decoded: OnceCell<Function>,
+    /// The symbols that the body names, and the size of its own shared variables.
+    uses: OnceLock<(FxHashSet<Symbol>, usize)>,
     shared_bytes: OnceLock<usize>,
 }
 
@@ -104,13 +120,17 @@ pub struct Module {
     /// Only ever grows, since variables inside a function get their slots when it is decoded.
     shared_sizes: RwLock<Vec<usize>>,
     pub(crate) functions: Vec<Declaration>,
-    pub(crate) symbols: FxHashMap<String, Symbol>,
+    /// The names that all units share.
+    linked: FxHashMap<String, Symbol>,
+    /// The names that each unit has declared.
+    units: Vec<FxHashMap<String, Symbol>>,
 }
 
 impl Module {
     pub fn parse(text: String) -> Result<Self, PtxError> {
+        let shared_sizes = RwLock::new(vec![0; DYNAMIC_SHARED + 1]);
         let mut module =
-            Self { shared_sizes: RwLock::new(vec![0; DYNAMIC_SHARED + 1]), ..Self::default() };
+            Self { shared_sizes, units: vec![FxHashMap::default()], ..Self::default() };
         let mut lexer = Lexer::new(&text, 1);
         module.index(&mut lexer).map_err(|message| PtxError { line: lexer.line(), message })?;
         module.text = text;
@@ -137,10 +157,12 @@ impl Module {
     }
 
     pub fn find_kernel(&self, name: &str) -> Option<usize> {
-        match *self.symbols.get(name)? {
-            Symbol::Function(index) if self.functions[index].is_kernel => Some(index),
-            _ => None,
-        }
+        self.kernels().find(|&index| self.functions[index].name == name)
+    }
+
+    /// What a name means in the body of a function.
+    pub(crate) fn symbol(&self, function: usize, name: &str) -> Option<Symbol> {
+        self.units[self.functions[function].unit].get(name).copied()
     }
 
     pub fn kernel(&self, index: usize) -> Kernel<'_> {
@@ -167,25 +189,29 @@ impl Module {
                     Symbol::Global(index) => {
                         self.globals[index].pointers.iter().for_each(|pointer| visit(pointer.1))
                     }
-                    Symbol::Function(index) => total += self.scan_body(index, visit),
+                    Symbol::Function(index) => {
+                        let (symbols, bytes) =
+                            self.functions[index].uses.get_or_init(|| self.scan_body(index));
+                        symbols.iter().copied().for_each(visit);
+                        total += bytes;
+                    }
                 }
             }
             total
         })
     }
 
-    /// Visits the symbols that a function names, and returns the size of its own shared variables.
-    fn scan_body(&self, index: usize, mut visit: impl FnMut(Symbol)) -> usize {
-        let Some(mut lexer) = self.body(index) else { return 0 };
-        let mut bytes = 0;
+    fn scan_body(&self, index: usize) -> (FxHashSet<Symbol>, usize) {
+        let (mut symbols, mut bytes) = (FxHashSet::default(), 0);
+        let Some(mut lexer) = self.body(index) else { return (symbols, bytes) };
         loop {
             match lexer.next() {
-                "" => return bytes,
+                "" => return (symbols, bytes),
                 ".shared" => {
                     bytes += Variable::parse(&mut lexer).map_or(0, |variable| variable.size)
                 }
                 word if word.starts_with(['%', '$', ',', ';']) => {}
-                word => self.symbols.get(word).copied().into_iter().for_each(&mut visit),
+                word => symbols.extend(self.symbol(index, word)),
             }
         }
     }
@@ -232,33 +258,41 @@ impl Module {
     }
 
     fn index(&mut self, lexer: &mut Lexer) -> Parsed<()> {
+        let mut next_linkage = Linkage::Private;
         loop {
+            let linkage = std::mem::take(&mut next_linkage);
             if lexer.peek() == ".file" {
                 lexer.skip_line();
                 continue;
             }
             match lexer.next() {
                 "" if self.target == 0 => return Err("there is no `.target`".into()),
-                "" => return Ok(()),
+                "" => {
+                    let undefined = self.globals.iter().find(|global| !global.is_defined);
+                    return undefined
+                        .map_or(Ok(()), |it| Err(format!("no unit defines `{}`", it.name)));
+                }
                 ".version" => {
                     let parse =
                         |(major, minor): (&str, &str)| major.parse().ok().zip(minor.parse().ok());
-                    self.version =
-                        lexer.next().split_once('.').and_then(parse).ok_or("bad `.version`")?;
+                    let version = lexer.next().split_once('.').and_then(parse);
+                    self.version = self.version.max(version.ok_or("bad `.version`")?);
+                    self.units.push(FxHashMap::default());
                 }
                 ".target" => {
                     let number = lexer
                         .next()
                         .strip_prefix("sm_")
                         .map(|arch| arch.trim_end_matches(['a', 'f']));
-                    self.target =
-                        number.and_then(|number| number.parse().ok()).ok_or("bad `.target`")?;
+                    let target = number.and_then(|number| number.parse().ok());
+                    self.target = self.target.max(target.ok_or("bad `.target`")?);
                     while lexer.eat(",") {
                         lexer.next();
                     }
                 }
                 ".address_size" => lexer.expect("64")?,
-                ".visible" | ".weak" | ".extern" | ".common" => {}
+                ".visible" | ".weak" | ".common" => next_linkage = Linkage::Visible,
+                ".extern" => next_linkage = Linkage::Extern,
                 ".pragma" => lexer.skip_statement(),
                 ".section" => {
                     while !matches!(lexer.peek(), "{" | "") {
@@ -267,49 +301,73 @@ impl Module {
                     lexer.skip_braces()?;
                 }
                 ".global" | ".const" => {
-                    self.add_global(Variable::parse(lexer)?)?;
+                    self.add_global(Variable::parse(lexer)?, linkage)?;
                     lexer.expect(";")?;
                 }
                 ".shared" => {
                     let variable = Variable::parse(lexer)?;
-                    let slot = self.add_shared(&variable)?;
-                    self.symbols.insert(variable.name.into(), Symbol::Shared(slot));
+                    let symbol = match self.declared(variable.name, linkage) {
+                        Some(symbol) => symbol,
+                        None => Symbol::Shared(self.add_shared(&variable)?),
+                    };
+                    self.declare(variable.name, linkage, symbol);
                     lexer.expect(";")?;
                 }
-                ".entry" => self.add_function(lexer, true)?,
-                ".func" => self.add_function(lexer, false)?,
+                ".entry" => self.add_function(lexer, true, linkage)?,
+                ".func" => self.add_function(lexer, false, linkage)?,
                 other => return Err(format!("unknown directive `{other}`")),
             }
         }
     }
 
-    fn add_global(&mut self, variable: Variable) -> Parsed<()> {
+    /// What an earlier declaration made of a name, in this unit or, by its linkage, in another.
+    fn declared(&self, name: &str, linkage: Linkage) -> Option<Symbol> {
+        let linked = || self.linked.get(name).filter(|_| linkage != Linkage::Private);
+        self.units.last()?.get(name).or_else(linked).copied()
+    }
+
+    fn declare(&mut self, name: &str, linkage: Linkage, symbol: Symbol) {
+        self.units.last_mut().expect("there is a first unit").insert(name.into(), symbol);
+        if linkage != Linkage::Private {
+            self.linked.insert(name.into(), symbol);
+        }
+    }
+
+    fn add_global(&mut self, variable: Variable, linkage: Linkage) -> Parsed<()> {
         let (mut bytes, mut pointers) = (Vec::new(), Vec::new());
-        self.symbols.insert(variable.name.into(), Symbol::Global(self.globals.len()));
+        let index = match self.declared(variable.name, linkage) {
+            Some(Symbol::Global(index)) => index,
+            _ => self.globals.len(),
+        };
+        self.declare(variable.name, linkage, Symbol::Global(index));
         for initializer in &variable.initializers {
             let bits = match *initializer {
                 Initializer::Bits(bits) => bits,
                 Initializer::Address(name, displacement) => {
-                    let symbol = self.symbols.get(name).filter(|_| variable.element.bytes() == 8);
+                    let symbol = self
+                        .declared(name, Linkage::Private)
+                        .filter(|_| variable.element.bytes() == 8);
                     let symbol = symbol
                         .ok_or_else(|| format!("cannot initialise with the address of `{name}`"))?;
-                    pointers.push((bytes.len(), *symbol, displacement));
+                    pointers.push((bytes.len(), symbol, displacement));
                     0
                 }
             };
             bytes.extend_from_slice(&bits.to_le_bytes()[..variable.element.bytes()]);
         }
-        self.globals.push(Global {
-            name: variable.name.into(),
-            size: variable.size,
-            bytes,
-            pointers,
-        });
+        let (name, is_defined) = (variable.name.into(), linkage != Linkage::Extern);
+        let global = Global { name, size: variable.size, is_defined, bytes, pointers };
+        match self.globals.get_mut(index) {
+            None => self.globals.push(global),
+            Some(earlier) if is_defined => *earlier = global,
+            Some(_) => {}
+        }
         Ok(())
     }
 
-    fn add_function(&mut self, lexer: &mut Lexer, is_kernel: bool) -> Parsed<()> {
-        let mut function = Declaration { is_kernel, ..Declaration::default() };
+    fn add_function(&mut self, lexer: &mut Lexer, is_kernel: bool, linkage: Linkage) -> Parsed<()> {
+        let mut function =
+            Declaration { is_kernel, unit: self.units.len() - 1, ..Declaration::default() };
         function.results = function.param_list(lexer)?;
         function.name = lexer.name()?.into();
         function.params = function.param_list(lexer)?;
@@ -333,15 +391,15 @@ impl Module {
         } else {
             lexer.expect(";")?;
         }
-        match self.symbols.get(&function.name) {
-            Some(&Symbol::Function(index)) if function.body.is_some() => {
-                self.functions[index] = function
-            }
+        let index = match self.declared(&function.name, linkage) {
+            Some(Symbol::Function(index)) => index,
+            _ => self.functions.len(),
+        };
+        self.declare(&function.name, linkage, Symbol::Function(index));
+        match self.functions.get_mut(index) {
+            None => self.functions.push(function),
+            Some(earlier) if function.body.is_some() => *earlier = function,
             Some(_) => {}
-            None => {
-                self.symbols.insert(function.name.clone(), Symbol::Function(self.functions.len()));
-                self.functions.push(function);
-            }
         }
         Ok(())
     }

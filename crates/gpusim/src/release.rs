@@ -15,6 +15,16 @@ const INTRODUCED: &[(Release, &[&str])] = &[
         ],
     ),
     (
+        Release(11, 2),
+        &[
+            "cuMemAllocFromPoolAsync",
+            "cuMemFreeAsync",
+            "cuMemPoolCreate",
+            "cuMemPoolDestroy",
+            "cuMemPoolSetAttribute",
+        ],
+    ),
+    (
         Release(11, 3),
         &[
             "cuGraphReleaseUserObject",
@@ -27,7 +37,17 @@ const INTRODUCED: &[(Release, &[&str])] = &[
         ],
     ),
     (Release(11, 4), &["cuDeviceGetUuid_v2", "cuGraphInstantiateWithFlags"]),
-    (Release(11, 7), &["cuMemGetHandleForAddressRange"]),
+    (
+        Release(11, 7),
+        &[
+            "cuMemGetHandleForAddressRange",
+            "cuStreamBatchMemOp_v2",
+            "cuStreamWaitValue32_v2",
+            "cuStreamWaitValue64_v2",
+            "cuStreamWriteValue32_v2",
+            "cuStreamWriteValue64_v2",
+        ],
+    ),
     (Release(11, 8), &["cuLaunchKernelEx"]),
     (Release(12, 0), &["cuCtxGetId", "cuGetProcAddress_v2", "cuStreamGetId"]),
     (
@@ -41,7 +61,14 @@ const INTRODUCED: &[(Release, &[&str])] = &[
             "cuMulticastUnbind",
         ],
     ),
-    (Release(12, 3), &["cuStreamGetCaptureInfo_v3"]),
+    (
+        Release(12, 3),
+        &[
+            "cuGraphAddDependencies_v2",
+            "cuStreamGetCaptureInfo_v3",
+            "cuStreamUpdateCaptureDependencies_v2",
+        ],
+    ),
     (
         Release(12, 4),
         &[

@@ -181,7 +181,7 @@ impl<'t> Builder<'t> {
                 None => scope.names.get(name).copied(),
             }
         });
-        local.or_else(|| self.module.symbols.get(name).copied().map(Name::Module))
+        local.or_else(|| self.module.symbol(self.index, name).map(Name::Module))
     }
 
     pub fn set_guard(&mut self, name: Option<&'t str>, negated: bool) -> Parsed<()> {

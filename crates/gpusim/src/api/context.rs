@@ -119,6 +119,15 @@ exports! {
         Ok(())
     }
 
+    // Each call in a kernel gets the local memory that it declares, so any stack is large enough.
+    fn cuCtxSetLimit(limit: u32, _bytes: usize) {
+        const STACK_SIZE: u32 = 0;
+        if limit != STACK_SIZE {
+            return unsupported(&format!("limit {limit}"));
+        }
+        cuCtxSynchronize().check()
+    }
+
     fn cuCtxEnablePeerAccess(peer: Handle, flags: u32) {
         require(flags == 0, "the flags must be zero")?;
         let driver = driver()?;

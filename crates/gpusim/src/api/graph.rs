@@ -29,6 +29,16 @@ fn check_finished(graph: Handle) -> Result<()> {
     }
 }
 
+/// A `CUgraphEdgeData` for each of some edges, or null.
+pub(super) type EdgeData = Array<u64>;
+
+fn check_plain(edges: EdgeData, count: usize) -> Result<()> {
+    match edges.0.is_null() || edges.get(count)?.iter().all(|&data| data == 0) {
+        true => Ok(()),
+        false => unsupported("an edge that is not a full dependency"),
+    }
+}
+
 exports! {
     fn cuStreamBeginCapture_v2(stream: Handle, mode: u32) {
         let driver = driver()?;
@@ -91,6 +101,17 @@ exports! {
         require(flags <= SET, "unknown flags")?;
         let driver = driver()?;
         driver.update_capture_dependencies(&driver.stream(stream)?, nodes.get(count)?, flags == SET)
+    }
+
+    fn cuStreamUpdateCaptureDependencies_v2(stream: Handle, nodes: Array<NodeId>, edges: EdgeData, count: usize, flags: u32) {
+        check_plain(edges, count)?;
+        cuStreamUpdateCaptureDependencies(stream, nodes, count, flags).check()
+    }
+
+    fn cuGraphAddDependencies_v2(graph: Handle, from: Array<NodeId>, to: Array<NodeId>, edges: EdgeData, count: usize) {
+        check_plain(edges, count)?;
+        let graph = driver()?.graphs.get(graph)?;
+        from.get(count)?.iter().zip(to.get(count)?).try_for_each(|(&from, &to)| graph.add_edge(from, to))
     }
 
     fn cuGraphAddEventRecordNode(node: Out<NodeId>, graph: Handle, after: Array<NodeId>, count: usize, event: Handle) {

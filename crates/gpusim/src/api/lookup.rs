@@ -23,8 +23,15 @@ const REVISED: &[(u32, &[&str])] = &[
     (11000, &["cuDevicePrimaryCtxRelease", "cuDevicePrimaryCtxReset", "cuIpcOpenMemHandle"]),
     (11030, &["cuStreamGetCaptureInfo"]),
     (11040, &["cuCtxCreate", "cuDeviceGetUuid"]),
+    (11070, &[
+        "cuStreamBatchMemOp", "cuStreamWaitValue32", "cuStreamWaitValue64", "cuStreamWriteValue32",
+        "cuStreamWriteValue64",
+    ]),
     (12000, &["cuGetProcAddress"]),
-    (12030, &["cuGraphNodeGetDependencies", "cuStreamGetCaptureInfo", "cuStreamUpdateCaptureDependencies"]),
+    (12030, &[
+        "cuGraphAddDependencies", "cuGraphNodeGetDependencies", "cuStreamGetCaptureInfo",
+        "cuStreamUpdateCaptureDependencies",
+    ]),
     (12050, &["cuCtxCreate", "cuStreamGetCtx"]),
     (12080, &["cuEventElapsedTime"]),
     (13000, &["cuCtxGetDevice", "cuCtxSynchronize"]),
@@ -47,11 +54,10 @@ not_simulated! {
     cuArray3DCreate cuArrayDestroy cuDeviceGetMemPool cuGraphChildGraphNodeGetGraph cuGraphExecUpdate
     cuGraphInstantiateWithParams cuGraphNodeFindInClone cuGraphNodeSetParams cuGraphicsUnmapResources
     cuGraphicsUnregisterResource cuIpcOpenEventHandle cuLibraryGetKernel cuLibraryLoadData
-    cuLibraryLoadFromFile cuLibraryUnload cuLinkDestroy cuMemAllocAsync cuMemAllocFromPoolAsync
-    cuMemFreeAsync cuMemPoolCreate cuMemPoolDestroy cuMemPoolImportFromShareableHandle
+    cuLibraryLoadFromFile cuLibraryUnload cuLinkDestroy cuMemAllocAsync cuMemPoolImportFromShareableHandle
     cuMemPoolImportPointer cuMemPoolSetAccess cuMipmappedArrayCreate cuMipmappedArrayDestroy
     cuMipmappedArrayGetLevel cuSurfObjectCreate cuSurfObjectDestroy cuTexObjectCreate
-    cuTexObjectDestroy cuMemGetAllocationPropertiesFromHandle cuStreamWriteValue32
+    cuTexObjectDestroy
 }
 
 #[derive(Clone, Copy)]
@@ -80,6 +86,10 @@ fn find(base: &str, version: u32) -> (usize, Status) {
             Some(&(_, refusal)) => (refusal as usize, Status::Success),
             None => (0, Status::SymbolNotFound),
         },
+        // Its signature dates from CUDA 11.6, and programs ask for it so, but 11.8 first had the call.
+        Some(address) if base == "cuLaunchKernelEx" && version >= 11060 => {
+            (address, Status::Success)
+        }
         Some(_) if Release::that_introduced(&name).is_some_and(|it| it.number() > version) => {
             (0, Status::VersionNotSufficient)
         }

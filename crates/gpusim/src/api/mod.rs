@@ -1,7 +1,7 @@
 //! The C entry points. They convert arguments, call `driver`, and print the cause of any mistake.
 //!
-//! Only the current, versioned name of a call is exported, so a program that asks for an obsolete one
-//! (which has another ABI in NVIDIA's driver) finds nothing.
+//! A call is exported only by the versioned names whose ABI is simulated, so a program that asks for an
+//! obsolete one finds nothing.
 
 #![allow(non_snake_case)]
 
@@ -27,8 +27,10 @@ mod module;
 mod multicast;
 mod nvml;
 mod pointer;
+mod pool;
 mod runtime;
 mod stream;
+mod stream_memory;
 mod transfer;
 mod virtual_memory;
 

@@ -4,8 +4,8 @@ use gpusim_ptx::Kernel;
 
 use super::{Array, Out, Text, unsupported};
 use crate::driver::device::{Multiprocessor, REGISTERS_PER_THREAD};
-use crate::driver::module::Shape;
-use crate::driver::{Handle, Image, driver};
+use crate::driver::module::{Function, Shape};
+use crate::driver::{Driver, Handle, Image, driver};
 use crate::error::{Code, Result, require};
 
 /// A pointer to each argument of a kernel.
@@ -48,6 +48,20 @@ pub(super) fn launch(
     driver.launch(&function, shape, stream, pack(&function.kernel(), arguments, extra)?)
 }
 
+/// The value of a `CUfunction_attribute`.
+pub(super) fn function_attribute(driver: &Driver, function: &Function, number: i32) -> Result<u32> {
+    Ok(match number {
+        0 => function.max_threads(),
+        1 => function.static_shared_bytes() as u32,
+        2 | 3 | 7 => 0, // constant memory, local memory and cache mode, which only ptxas knows
+        4 => REGISTERS_PER_THREAD,
+        5 => function.module.code.target(),
+        6 => driver.machine().compute_capability,
+        MAX_DYNAMIC_SHARED_BYTES => function.max_dynamic_shared_bytes() as u32,
+        _ => return unsupported(&format!("function attribute {number}")).map(|()| 0),
+    })
+}
+
 exports! {
     fn cuModuleLoadData(module: Out<Handle>, image: *const u8) {
         require(!image.is_null(), "the image is null")?;
@@ -61,7 +75,7 @@ exports! {
 
     fn cuModuleLoad(module: Out<Handle>, path: Text) {
         let image = std::fs::read(path.get()?).map_err(|error| Code::FileNotFound.because(error.to_string()))?;
-        module.set(driver()?.load_module(Image(&image))?)
+        module.set(driver()?.load_module(Image(vec![&image]))?)
     }
 
     fn cuModuleUnload(module: Handle) {
@@ -85,17 +99,7 @@ exports! {
 
     fn cuFuncGetAttribute(value: Out<u32>, attribute: i32, function: Handle) {
         let driver = driver()?;
-        let function = driver.functions.get(function)?;
-        value.set(match attribute {
-            0 => function.max_threads(),
-            1 => function.static_shared_bytes() as u32,
-            2 | 3 | 7 => 0, // constant memory, local memory and cache mode, which only ptxas knows
-            4 => REGISTERS_PER_THREAD,
-            5 => function.module.code.target(),
-            6 => driver.machine().compute_capability,
-            MAX_DYNAMIC_SHARED_BYTES => function.max_dynamic_shared_bytes() as u32,
-            _ => return unsupported(&format!("function attribute {attribute}")),
-        })
+        value.set(function_attribute(driver, &*driver.functions.get(function)?, attribute)?)
     }
 
     fn cuFuncSetAttribute(function: Handle, attribute: i32, value: i32) {

@@ -32,14 +32,20 @@ impl From<crate::error::Error> for Status {
     }
 }
 
+/// All that the first version of a call fills in.
 #[repr(C)]
-pub(crate) struct PciInfo {
-    legacy_bus_id: [u8; 16],
+pub(crate) struct LegacyPciInfo {
+    bus_id: [u8; 16],
     domain: u32,
     bus: u32,
     device: u32,
     device_id: u32,
     subsystem_id: u32,
+}
+
+#[repr(C)]
+pub(crate) struct PciInfo {
+    legacy: LegacyPciInfo,
     bus_id: [u8; 32],
 }
 
@@ -48,17 +54,14 @@ impl PciInfo {
         fn padded<const N: usize>(text: String) -> [u8; N] {
             std::array::from_fn(|at| text.as_bytes().get(at).copied().unwrap_or(0))
         }
-        let (legacy_bus_id, bus_id) =
-            (padded(format!("0000:{bus:02X}:00.0")), padded(format!("00000000:{bus:02X}:00.0")));
-        Self {
-            legacy_bus_id,
-            domain: 0,
-            bus,
-            device: 0,
-            device_id: 0x10de,
-            subsystem_id: 0,
-            bus_id,
-        }
+        let bus_id = padded(format!("0000:{bus:02X}:00.0"));
+        let legacy =
+            LegacyPciInfo { bus_id, domain: 0, bus, device: 0, device_id: 0x10de, subsystem_id: 0 };
+        Self { legacy, bus_id: padded(format!("00000000:{bus:02X}:00.0")) }
+    }
+
+    fn of_far_end(link: u32) -> Self {
+        Self::of_bus(FIRST_SWITCH_BUS + link % SWITCHES)
     }
 }
 
@@ -75,10 +78,14 @@ pub(crate) struct FieldValue {
 
 impl FieldValue {
     fn fill_in(&mut self, machine: &Machine) {
+        const NVLINK_STATE: u32 = 165;
         const C2C_LINK_COUNT: u32 = 170;
         const C2C_LINK_STATUS: u32 = 171;
         const UNSIGNED_INT: u32 = 1;
         let (status, value) = match self.field {
+            NVLINK_STATE if machine.links == Links::Nvlink && self.scope < LINKS_PER_GPU => {
+                (Status::Success, 1)
+            }
             C2C_LINK_COUNT if machine.c2c => (Status::Success, C2C_LINKS),
             C2C_LINK_STATUS if machine.c2c && self.scope < C2C_LINKS => (Status::Success, 1),
             // The value is undefined.
@@ -153,6 +160,15 @@ nvml! {
         Ok(handle.set(handle_where(|gpu| gpu.has_pci_bus_id(id))?)?)
     }
 
+    fn nvmlDeviceGetIndex(handle: usize, index: Out<u32>) {
+        Ok(index.set(gpu(handle)?.0)?)
+    }
+
+    fn nvmlDeviceGetCudaComputeCapability(handle: usize, major: Out<u32>, minor: Out<u32>) {
+        let capability = gpu(handle).and(machine())?.compute_capability;
+        Ok(major.set(capability / 10).and(minor.set(capability % 10))?)
+    }
+
     fn nvmlSystemGetCudaDriverVersion_v2(version: Out<u32>) {
         machine()?;
         Ok(version.set(super::lookup::driver_release().number())?)
@@ -211,7 +227,21 @@ nvml! {
 
     fn nvmlDeviceGetNvLinkRemotePciInfo_v2(handle: usize, link: u32, info: Out<PciInfo>) {
         check_link(handle, link)?;
-        Ok(info.set(PciInfo::of_bus(FIRST_SWITCH_BUS + link % SWITCHES))?)
+        Ok(info.set(PciInfo::of_far_end(link))?)
+    }
+
+    fn nvmlDeviceGetNvLinkRemotePciInfo(handle: usize, link: u32, info: Out<LegacyPciInfo>) {
+        check_link(handle, link)?;
+        Ok(info.set(PciInfo::of_far_end(link).legacy)?)
+    }
+
+    fn nvmlDeviceGetNvLinkCapability(handle: usize, link: u32, capability: u32, has_it: Out<u32>) {
+        check_link(handle, link)?;
+        Ok(has_it.set(match capability {
+            0 | 2 | 5 => 1, // peer access, peer atomics, a valid link
+            1 | 3 | 4 => 0, // access to host memory, atomics there, an SLI bridge
+            _ => return Err(Status::InvalidArgument),
+        })?)
     }
 
     fn nvmlDeviceGetNvLinkRemoteDeviceType(handle: usize, link: u32, device_type: Out<u32>) {
@@ -219,6 +249,16 @@ nvml! {
         check_link(handle, link)?;
         Ok(device_type.set(SWITCH)?)
     }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetHandleByIndex(index: u32, handle: Out<usize>) -> Status {
+    nvmlDeviceGetHandleByIndex_v2(index, handle)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetHandleByPciBusId(id: Text, handle: Out<usize>) -> Status {
+    nvmlDeviceGetHandleByPciBusId_v2(id, handle)
 }
 
 #[unsafe(no_mangle)]

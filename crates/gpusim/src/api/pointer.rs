@@ -55,7 +55,8 @@ impl Attributes {
                 .unwrap_or(Self::UNKNOWN.ordinal),
             id: mapping.id,
             block_id: mapping.device_memory().map_or(0, |memory| memory.position),
-            allows_legacy_ipc: matches!(mapping.backing, Backing::Allocated(_)),
+            allows_legacy_ipc: matches!(mapping.backing, Backing::Allocated(_))
+                && !mapping.is_pooled,
             start,
             len,
         })

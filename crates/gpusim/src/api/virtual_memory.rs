@@ -9,6 +9,8 @@ use crate::error::{Code, Result, require};
 use crate::machine::Gpu;
 
 const POSIX_DESCRIPTOR: u32 = 1;
+const PINNED: u32 = 1;
+const DEVICE: u32 = 1;
 
 #[repr(C)]
 pub(crate) struct Location {
@@ -18,7 +20,6 @@ pub(crate) struct Location {
 
 impl Location {
     fn gpu(&self) -> Result<Gpu> {
-        const DEVICE: u32 = 1;
         if self.kind != DEVICE {
             unsupported("a location other than a device")?;
         }
@@ -26,7 +27,7 @@ impl Location {
     }
 }
 
-/// The start of a `CUmemAllocationProp`.
+/// The start of a `CUmemAllocationProp`, and of a `CUmemPoolProps`.
 #[repr(C)]
 pub(crate) struct Properties {
     kind: u32,
@@ -34,14 +35,17 @@ pub(crate) struct Properties {
     location: Location,
 }
 
+/// A `CUmemAllocationProp` with its flags.
+#[repr(C)]
+pub(crate) struct WholeProperties(Properties, [u64; 2]);
+
 #[repr(C)]
 pub(crate) struct AccessDescription {
     location: Location,
     flags: u32,
 }
 
-fn checked(properties: Option<&Properties>) -> Result<(Gpu, bool)> {
-    const PINNED: u32 = 1;
+pub(super) fn checked(properties: Option<&Properties>) -> Result<(Gpu, bool)> {
     let properties = properties.filter(|properties| properties.kind == PINNED);
     let properties = properties
         .ok_or_else(|| Code::InvalidValue.because("the allocation type must be pinned"))?;
@@ -61,7 +65,11 @@ pub(super) fn require_descriptor(handle_type: u32) -> Result<()> {
 
 exports! {
     fn cuMemGetAllocationGranularity(granularity: Out<u64>, properties: Option<&Properties>, _option: u32) {
-        checked(properties)?;
+        const HOST_NUMA: u32 = 3;
+        // Programs ask this before they learn from cuMemCreate that such memory is not to be had.
+        if properties.is_none_or(|properties| properties.location.kind != HOST_NUMA) {
+            checked(properties)?;
+        }
         granularity.set(GRANULARITY)
     }
 
@@ -78,6 +86,15 @@ exports! {
         let driver = driver()?;
         let memory = driver.memory.read().memory_at(address).ok_or(Code::InvalidValue)?;
         handle.set(driver.physical.retain(memory))
+    }
+
+    fn cuMemGetAllocationPropertiesFromHandle(properties: Out<WholeProperties>, handle: Handle) {
+        let driver = driver()?;
+        let memory = driver.physical.get(handle)?;
+        let ordinal = driver.ordinal(|gpu| gpu == memory.gpu).ok_or(Code::InvalidDevice)?;
+        let handle_types = if memory.is_shareable() { POSIX_DESCRIPTOR } else { 0 };
+        let location = Location { kind: DEVICE, ordinal };
+        properties.set(WholeProperties(Properties { kind: PINNED, handle_types, location }, [0; 2]))
     }
 
     fn cuMemRelease(handle: Handle) {

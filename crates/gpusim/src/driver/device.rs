@@ -63,9 +63,9 @@ pub fn attribute(machine: &Machine, gpu: Gpu, attribute: i32) -> Result<u32> {
         13 | 36 => 1_000_000, // clock rates in kHz: `%clock64` counts nanoseconds
         16 => machine.sms,
         33 => gpu.pci_bus(),
-        34 | 50 => 0,   // PCI device and domain
-        37 => 5120,     // memory bus width
-        38 => 50 << 20, // L2 cache
+        34 | 50 | 134 => 0, // PCI device and domain, and the nearest NUMA node
+        37 => 5120,         // memory bus width
+        38 => 50 << 20,     // L2 cache
         39 => sm.threads,
         40 => 2, // copy engines
         75 => machine.compute_capability / 10,

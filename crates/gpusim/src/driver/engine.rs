@@ -29,6 +29,8 @@ pub enum Task {
     },
     Kernel(Grid),
     Transfer(Transfer),
+    /// Holds its stream until the condition is true.
+    Wait(Box<dyn Fn() -> bool + Send>),
     HostFunction(Box<dyn FnOnce() + Send>),
     /// Another thread will finish it.
     Delegated,
@@ -267,6 +269,7 @@ impl Work {
                 transfer.run();
                 true
             }
+            Task::Wait(holds) => holds(),
             Task::HostFunction(function) => {
                 let (function, done) =
                     (std::mem::replace(function, Box::new(|| ())), self.done.clone());
@@ -281,7 +284,7 @@ impl Work {
         };
         if is_finished {
             // Whoever waits may free the memory that the task holds, and expect to have it back.
-            if matches!(self.task, Task::Transfer(_) | Task::Kernel(_)) {
+            if matches!(self.task, Task::Transfer(_) | Task::Kernel(_) | Task::Wait(_)) {
                 self.task = Task::Marker;
             }
             self.done.finish();

@@ -14,15 +14,16 @@ use crate::error::{Code, Result};
 
 const FATBIN_MAGIC: [u8; 4] = 0xba55_ed50_u32.to_le_bytes();
 const WRAPPER_MAGIC: [u8; 4] = 0x4662_43b1_u32.to_le_bytes();
+/// A wrapper of this version also points to a list of the fatbins that were linked, ended by null.
+const LINKED_WRAPPER: u32 = 2;
 const HEADER_BYTES: usize = 16;
 const KIND_PTX: usize = 1;
 const KIND_CUBIN: usize = 2;
 const FLAG_LZ4: usize = 0x2000;
 const FLAG_ZSTD: usize = 0x8000;
 
-/// A fatbin, a cubin or PTX text.
-#[derive(Clone, Copy)]
-pub struct Image<'a>(pub &'a [u8]);
+/// A fatbin, a cubin or PTX text. Relocatable code has a fatbin for each unit.
+pub struct Image<'a>(pub Vec<&'a [u8]>);
 
 #[derive(Default)]
 struct Entry<'a> {
@@ -73,15 +74,17 @@ impl Image<'_> {
         // SAFETY: the caller's promise. No magic number contains a NUL, so none is read past the end of text.
         unsafe {
             let has_magic = |magic: [u8; 4]| (0..4).all(|at| *start.add(at) == magic[at]);
-            if has_magic(WRAPPER_MAGIC) {
-                Self::at(start.add(8).cast::<*const u8>().read_unaligned())
-            } else if has_magic(FATBIN_MAGIC) {
-                Self(std::slice::from_raw_parts(
-                    start,
-                    HEADER_BYTES + start.add(8).cast::<usize>().read_unaligned(),
-                ))
+            if has_magic(FATBIN_MAGIC) {
+                let len = HEADER_BYTES + start.add(8).cast::<usize>().read_unaligned();
+                Self(vec![std::slice::from_raw_parts(start, len)])
+            } else if !has_magic(WRAPPER_MAGIC) {
+                Self(vec![CStr::from_ptr(start.cast()).to_bytes()])
+            } else if start.add(4).cast::<u32>().read_unaligned() == LINKED_WRAPPER {
+                let list = start.add(16).cast::<*const *const u8>().read_unaligned();
+                let units = (0..).map(|at| *list.add(at)).take_while(|unit| !unit.is_null());
+                Self(units.flat_map(|unit| Self::at(unit).0).collect())
             } else {
-                Self(CStr::from_ptr(start.cast()).to_bytes())
+                Self::at(start.add(8).cast::<*const u8>().read_unaligned())
             }
         }
     }
@@ -91,15 +94,18 @@ impl Image<'_> {
     pub fn module(self, machine: &Machine) -> Result<Arc<Module>> {
         static MODULES: Mutex<BTreeMap<u64, Arc<Module>>> = Mutex::new(BTreeMap::new());
         let capability = machine.compute_capability;
-        let (entry, has_machine_code) = self.entry(capability)?;
+        let units = self.0.iter().map(|unit| Entry::best(unit, capability));
+        let (entries, compiled): (Vec<_>, Vec<_>) = units.collect::<Result<_>>()?;
+        let has_machine_code = !compiled.contains(&false);
         let mut hasher = DefaultHasher::new();
-        (entry.payload, has_machine_code).hash(&mut hasher);
+        entries.iter().for_each(|entry| (entry.payload, has_machine_code).hash(&mut hasher));
         let mut modules = MODULES.lock();
         if let Some(module) = modules.get(&hasher.finish()) {
             return Ok(module.clone());
         }
         let rewrite = |text: String, (old, new): &(String, String)| text.replace(old, new);
-        let module = Module::parse(machine.rewrite_ptx.iter().fold(entry.text()?, rewrite))
+        let text = entries.iter().map(Entry::text).collect::<Result<Vec<_>>>()?.join("\n");
+        let module = Module::parse(machine.rewrite_ptx.iter().fold(text, rewrite))
             .map_err(|error| Code::InvalidPtx.because(error.to_string()))?;
         if module.target() > capability {
             return Err(Code::InvalidPtx.because(format!(
@@ -119,18 +125,20 @@ impl Image<'_> {
         }
         Ok(modules.entry(hasher.finish()).or_insert(Arc::new(module)).clone())
     }
+}
 
-    /// The PTX to run, and whether the image also has machine code for the device.
-    fn entry(&self, capability: u32) -> Result<(Entry<'_>, bool)> {
-        if self.0.starts_with(b"\x7fELF") {
+impl<'a> Entry<'a> {
+    /// The PTX to run, and whether the unit also has machine code for the device.
+    fn best(unit: &'a [u8], capability: u32) -> Result<(Self, bool)> {
+        if unit.starts_with(b"\x7fELF") {
             return Err(Code::NoBinaryForGpu
                 .because("a cubin holds machine code, and gpusim only runs PTX"));
         }
-        if !self.0.starts_with(&FATBIN_MAGIC) {
-            return Ok((Entry { is_ptx: true, payload: self.0, ..Entry::default() }, false));
+        if !unit.starts_with(&FATBIN_MAGIC) {
+            return Ok((Entry { is_ptx: true, payload: unit, ..Entry::default() }, false));
         }
         let all =
-            entries(self.0).ok_or_else(|| Code::InvalidImage.because("the fatbin is damaged"))?;
+            entries(unit).ok_or_else(|| Code::InvalidImage.because("the fatbin is damaged"))?;
         let (entries, cubins): (Vec<_>, Vec<_>) = all.into_iter().partition(|entry| entry.is_ptx);
         let has_machine_code =
             cubins.iter().any(|cubin| (capability / 10 * 10..=capability).contains(&cubin.arch));
@@ -145,9 +153,7 @@ impl Image<'_> {
             ))
         })
     }
-}
 
-impl Entry<'_> {
     fn text(&self) -> Result<String> {
         let damaged = |error: &dyn std::error::Error| Code::InvalidImage.because(error.to_string());
         let mut bytes = Vec::new();

@@ -100,6 +100,17 @@ impl Graph {
         Ok(id)
     }
 
+    pub fn add_edge(&self, from: NodeId, to: NodeId) -> Result<()> {
+        self.check_nodes(&[from, to])?;
+        if from > to {
+            return Err(Code::NotSupported.because("an edge to an earlier node is not simulated"));
+        }
+        let dependencies = &mut self.nodes.lock()[to.index()].dependencies;
+        require(!dependencies.contains(&from), "the graph already has the edge")?;
+        dependencies.push(from);
+        Ok(())
+    }
+
     pub(super) fn check_nodes(&self, ids: &[NodeId]) -> Result<()> {
         let count = self.nodes.lock().len();
         ids.iter().enumerate().try_for_each(|(at, &id)| {

@@ -44,6 +44,8 @@ pub struct Driver {
     pub events: Handles<stream::Event>,
     pub modules: Handles<module::LoadedModule>,
     pub functions: Handles<module::Function>,
+    /// Each holds the ordinal of its device.
+    pub pools: Handles<i32>,
     pub graphs: Handles<graph::Graph>,
     pub executables: Handles<graph::Executable>,
     pub user_objects: Handles<user_object::UserObject>,
@@ -131,6 +133,7 @@ impl Driver {
             events: Handles::new("event"),
             modules: Handles::new("module"),
             functions: Handles::new("function"),
+            pools: Handles::new("memory pool"),
             graphs: Handles::new("graph"),
             executables: Handles::new("executable graph"),
             user_objects: Handles::new("user object"),

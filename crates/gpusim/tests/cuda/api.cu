@@ -229,6 +229,80 @@ CASE(describe) {
   printf("access %d atomics %d nvlink %d\n", access, atomics, active);
 }
 
+SIMULATOR_CASE(nvml_has_its_first_calls_and_the_links_fields) {
+  const char* nvml = "libnvidia-ml.so.1";
+  void *handle, *same;
+  unsigned index, major, minor, has_peer_access;
+  OK(call(nvml, "nvmlInit_v2"));
+  OK(call(nvml, "nvmlDeviceGetHandleByIndex", 1, &handle));
+  OK(call(nvml, "nvmlDeviceGetHandleByPciBusId", "0000:1C:00.0", &same));
+  OK(call(nvml, "nvmlDeviceGetIndex", same, &index));
+  OK(call(nvml, "nvmlDeviceGetCudaComputeCapability", handle, &major, &minor));
+  OK(call(nvml, "nvmlDeviceGetNvLinkCapability", handle, 17, 0, &has_peer_access));
+  CHECK(handle == same && index == 1 && major == 9 && minor == 0 && has_peer_access);
+  // The first version's struct ends before the longer bus id.
+  char far_end[68] = {};
+  OK(call(nvml, "nvmlDeviceGetNvLinkRemotePciInfo", handle, 1, far_end));
+  CHECK(strcmp(far_end, "0000:F1:00.0") == 0 && far_end[36] == 0);
+  struct {
+    unsigned field, link;
+    long long times[2];
+    unsigned type, status, value[2];
+  } states[] = {{165, 17}, {165, 18}};
+  OK(call(nvml, "nvmlDeviceGetFieldValues", handle, 2, states));
+  CHECK(states[0].status == 0 && states[0].value[0] == 1 && states[1].status != 0);
+}
+
+__global__ void __launch_bounds__(96) set_staged(int* where) {
+  __shared__ volatile int staged[5];
+  staged[threadIdx.x] = blockIdx.x;
+  where[blockIdx.x] = staged[0];
+}
+
+// Only GPUs from sm_90 on have clusters.
+SIMULATOR_CASE(a_registered_kernel_is_described_and_is_launched_in_clusters) {
+  OK(cudaDeviceSetLimit(cudaLimitStackSize, 4096));
+  cudaFuncAttributes attributes;
+  OK(cudaFuncGetAttributes(&attributes, set_staged));
+  CHECK(attributes.sharedSizeBytes == 20 && attributes.maxThreadsPerBlock == 96);
+  CHECK_EQ(attributes.maxDynamicSharedSizeBytes, (48 << 10) - 20);
+  CUfunction function;
+  OK(cudaGetFuncBySymbol(&function, (void*)set_staged));
+  int* words = pinned<int>(4);
+  void* arguments[] = {&words};
+  CUlaunchAttribute cluster[] = {{CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION}, {CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE}};
+  cluster[0].value.clusterDim = {2, 1, 1};
+  cluster[1].value.clusterSchedulingPolicyPreference = CU_CLUSTER_SCHEDULING_POLICY_SPREAD;
+  CUlaunchConfig config = {4, 1, 1, 1, 1, 1, 0, 0, cluster, 2};
+  OK(cuLaunchKernelEx(&config, function, arguments, nullptr));
+  OK(cudaDeviceSynchronize());
+  CHECK_EQ(words[3], 3);
+  config.gridDimX = 3;
+  CHECK(cuLaunchKernelEx(&config, function, arguments, nullptr) != CUDA_SUCCESS);
+}
+
+CASE(an_allocation_tells_its_properties) {
+  OK(cudaSetDevice(0));
+  for (auto types : {CU_MEM_HANDLE_TYPE_NONE, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR}) {
+    CUmemAllocationProp asked = {CU_MEM_ALLOCATION_TYPE_PINNED, types, {CU_MEM_LOCATION_TYPE_DEVICE, 1}}, told;
+    CUmemGenericAllocationHandle handle;
+    OK(cuMemCreate(&handle, 2 << 20, &asked, 0));
+    OK(cuMemGetAllocationPropertiesFromHandle(&told, handle));
+    CHECK(told.type == asked.type && told.requestedHandleTypes == types && told.location.id == 1);
+  }
+}
+
+// As in a container that has no NUMA calls, where programs fall back to registered memory.
+SIMULATOR_CASE(cumem_host_memory_is_refused_only_when_it_is_created) {
+  OK(cudaSetDevice(0));
+  CUmemAllocationProp properties = {CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_HANDLE_TYPE_NONE, {CU_MEM_LOCATION_TYPE_HOST_NUMA}};
+  CUmemGenericAllocationHandle handle;
+  size_t granularity;
+  OK(cuDeviceGetAttribute(&properties.location.id, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, 0));
+  OK(cuMemGetAllocationGranularity(&granularity, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM));
+  CHECK_EQ(cuMemCreate(&handle, granularity, &properties, 0), CUDA_ERROR_NOT_SUPPORTED);
+}
+
 // Each line of QUESTIONS has a call, a version, and the export that has that signature.
 SIMULATOR_CASE(look_up) {
   void* driver = dlopen("libcuda.so.1", RTLD_NOW);

@@ -4,10 +4,12 @@
 
 #include "harness.cuh"
 
-// The hardware kit may be built with CUDA 12, which has this call's newer form under another name.
+// The hardware kit may be built with CUDA 12, which has these calls' newer forms under other names.
 #if CUDART_VERSION < 13000
 #undef cudaStreamGetCaptureInfo
 #define cudaStreamGetCaptureInfo cudaStreamGetCaptureInfo_v3
+#define cudaGraphAddDependencies cudaGraphAddDependencies_v2
+#define cudaStreamUpdateCaptureDependencies cudaStreamUpdateCaptureDependencies_v2
 #endif
 
 __global__ void hold(volatile int* gate) {
@@ -194,6 +196,30 @@ CASE(added_event_nodes_need_no_join_and_act_only_in_replays) {
   words[0] = 1;
   OK(cudaEventSynchronize(event));
   CHECK_EQ(words[1], 1);
+}
+
+CASE(an_added_edge_holds_back_an_added_node_and_what_follows_it) {
+  int* words = pinned<int>(2);
+  cudaEvent_t event = new_event();
+  cudaStream_t stream = capturing();
+  hold<<<1, 1, 0, stream>>>(words);
+  cudaStreamCaptureStatus status;
+  cudaGraph_t graph;
+  const cudaGraphNode_t* frontier;
+  size_t count;
+  OK(cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph, &frontier, nullptr, &count));
+  cudaGraphNode_t record, held = frontier[0];
+  OK(cudaGraphAddEventRecordNode(&record, graph, nullptr, 0, event));
+  OK(cudaGraphAddDependencies(graph, &held, &record, nullptr, 1));
+  CHECK_EQ(cudaGraphAddDependencies(graph, &held, &record, nullptr, 1), cudaErrorInvalidValue);
+  OK(cudaStreamUpdateCaptureDependencies(stream, &record, nullptr, 1, cudaStreamSetCaptureDependencies));
+  add<<<1, 1, 0, stream>>>(words + 1, 1);
+  OK(cudaGraphLaunch(instantiate(stream), stream));
+  settle();
+  CHECK(cudaEventQuery(event) == cudaErrorNotReady && words[1] == 0);
+  words[0] = 1;
+  OK(cudaStreamSynchronize(stream));
+  CHECK(cudaEventQuery(event) == cudaSuccess && words[1] == 1);
 }
 
 CASE(capture_info) {

@@ -33,7 +33,24 @@ cases!(api {
     freed_addresses_come_back_with_new_memory("--reuse-addresses");
     calls_are_found_by_name_and_version;
     a_probe_for_an_unknown_call_finds_nothing;
+    nvml_has_its_first_calls_and_the_links_fields;
+    a_registered_kernel_is_described_and_is_launched_in_clusters: "whole number of clusters";
+    an_allocation_tells_its_properties;
+    cumem_host_memory_is_refused_only_when_it_is_created: "a location other than a device";
     context_stack: "cuMemAlloc_v2: the context was destroyed";
+});
+
+cases!(streams {
+    pooled_memory_is_freed_in_stream_order: "were freed";
+    peer_access_and_ipc_do_not_reach_a_pool: "an IPC handle needs", "another GPU's pool";
+    a_stream_waits_until_a_word_meets_its_condition;
+    a_captured_batch_of_memory_operations_runs_in_order;
+    a_batch_of_copies: "cannot use the legacy stream";
+});
+
+cases!(linked {
+    units_share_visible_names_and_keep_their_own;
+    an_undefined_variable_is_refused: "no unit defines `absent`";
 });
 
 cases!(concurrency {
@@ -58,6 +75,7 @@ cases!(graphs {
     launches_of_one_graph_take_turns;
     external_events_order_graphs_and_streams: "only valid on a capturing stream";
     added_event_nodes_need_no_join_and_act_only_in_replays;
+    an_added_edge_holds_back_an_added_node_and_what_follows_it: "already has the edge";
     capture_info;
     user_objects_outlive_their_launches: "does not hold that many references";
     modes_decide_who_may_allocate: "cuMemAlloc_v2: this thread's capture mode does not permit";

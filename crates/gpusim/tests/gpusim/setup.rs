@@ -13,8 +13,12 @@ static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("gpusim");
     let launcher = Path::new(env!("CARGO_BIN_EXE_gpusim"));
     fs::create_dir_all(&folder).unwrap();
-    for file in [launcher, &launcher.with_file_name("deps/libgpusim.so")] {
-        let installed = folder.join(file.file_name().unwrap());
+    let library = launcher.with_file_name("deps/libgpusim.so");
+    // nvcc links relocatable code only if it may add `-lcudart`, a name that its wheel lacks.
+    for (file, name) in
+        [(launcher, "gpusim"), (&library, "libgpusim.so"), (&library, "libcudart.so")]
+    {
+        let installed = folder.join(name);
         let _ = fs::remove_file(&installed);
         fs::hard_link(file, installed).unwrap();
     }
@@ -39,20 +43,23 @@ pub fn nvcc() -> Option<PathBuf> {
 
 /// Builds a program unless one from the same sources is there. It is linked to NVIDIA's runtime.
 fn build(nvcc: &Path, name: &str, flags: &str) -> PathBuf {
-    let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cuda");
-    let source = sources.join(name).with_extension("cu");
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cuda");
+    let units = if name == "linked" { vec!["linked/main", "linked/other"] } else { vec![name] };
+    let sources: Vec<_> = units.iter().map(|unit| folder.join(unit).with_extension("cu")).collect();
     let mut hasher = DefaultHasher::new();
-    (nvcc, flags, [&source, &sources.join("harness.cuh")].map(|path| fs::read(path).unwrap()))
-        .hash(&mut hasher);
+    (nvcc, flags).hash(&mut hasher);
+    for path in sources.iter().chain([&folder.join("harness.cuh")]) {
+        fs::read(path).unwrap().hash(&mut hasher);
+    }
     let program = FOLDER.join(format!("{name}-{:x}", hasher.finish()));
     if !program.exists() {
         let toolkit = fs::canonicalize(nvcc).unwrap().with_file_name("..");
         let search = |folder: PathBuf| [OsString::from("-L"), folder.into()];
         let mut command = Command::new(nvcc);
         command
-            .args(["-std=c++17", "-cudart=none", "-cudadevrt=none"])
+            .args(["-std=c++17", "-cudart=shared", "-cudadevrt=none"])
             .args(flags.split(' '))
-            .arg(source);
+            .args(sources);
         command.args(
             [toolkit.join("lib"), toolkit.join("lib64"), FOLDER.clone()].map(search).as_flattened(),
         );
@@ -79,6 +86,7 @@ pub fn case(program: &'static str, case: &str, options: &str) -> Option<Command>
         "language" => {
             "-gencode=arch=compute_75,code=compute_75 -gencode=arch=compute_90,code=compute_90 -gencode=arch=compute_120,code=compute_120"
         }
+        "linked" => "-arch=sm_80 -rdc=true",
         "api" => "-arch=sm_75 --no-compress -lineinfo",
         "multicast" => "-arch=sm_90",
         _ => "-arch=sm_80",

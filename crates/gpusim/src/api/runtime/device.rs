@@ -94,6 +94,7 @@ forward! {
 
 forward! {
     after bind;
+    cudaDeviceSetLimit(limit: u32, bytes: usize) => cuCtxSetLimit(limit, bytes);
     cudaDeviceSynchronize() => cuCtxSynchronize();
     cudaDeviceGetStreamPriorityRange(least: Out<i32>, greatest: Out<i32>) => cuCtxGetStreamPriorityRange(least, greatest);
 }

@@ -3,7 +3,7 @@
 use super::bind;
 use crate::api::graph::*;
 use crate::api::stream::HostFunction;
-use crate::api::{Buffer, Out};
+use crate::api::{Array, Buffer, Out};
 use crate::driver::Handle;
 use crate::driver::graph::NodeId;
 
@@ -16,6 +16,15 @@ forward! {
         stream: Handle, status: Out<u32>, id: Out<u64>, graph: Out<Handle>,
         dependencies: Out<*const NodeId>, edge_data: Out<*const u64>, count: Out<usize>
     ) => cuStreamGetCaptureInfo_v3(stream, status, id, graph, dependencies, edge_data, count);
+    cudaStreamUpdateCaptureDependencies(
+        stream: Handle, nodes: Array<NodeId>, edges: EdgeData, count: usize, flags: u32
+    ) => cuStreamUpdateCaptureDependencies_v2(stream, nodes, edges, count, flags);
+    cudaGraphAddDependencies(
+        graph: Handle, from: Array<NodeId>, to: Array<NodeId>, edges: EdgeData, count: usize
+    ) => cuGraphAddDependencies_v2(graph, from, to, edges, count);
+    cudaGraphAddEventRecordNode(
+        node: Out<NodeId>, graph: Handle, after: Array<NodeId>, count: usize, event: Handle
+    ) => cuGraphAddEventRecordNode(node, graph, after, count, event);
     cudaGraphGetNodes(graph: Handle, nodes: Buffer<NodeId>, count: Option<&mut usize>) => cuGraphGetNodes(graph, nodes, count);
     cudaGraphDestroy(graph: Handle) => cuGraphDestroy(graph);
     cudaGraphInstantiate(executable: Out<Handle>, graph: Handle, flags: u64) => cuGraphInstantiateWithFlags(executable, graph, flags);

@@ -1,6 +1,7 @@
 //! The kernels and variables that nvcc's start-up code registers. A fatbin is only read, and loaded into a
 //! context, when something in it is first used there.
 
+use std::array::from_fn;
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::LazyLock;
@@ -27,6 +28,15 @@ static MODULES: LazyLock<Mutex<HashMap<(Fatbin, Handle), Handle>>> = LazyLock::n
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Dim3([u32; 3]);
+
+/// The start of a `cudaFuncAttributes`. What follows it is about clusters.
+#[repr(C)]
+struct FunctionAttributes {
+    /// Of shared, constant and local memory.
+    bytes: [usize; 3],
+    /// The most threads, the registers, the two versions, the cache mode and the most dynamic shared memory.
+    numbers: [u32; 6],
+}
 
 type Configuration = (Dim3, Dim3, usize, Handle);
 
@@ -125,6 +135,18 @@ runtime! {
     fn cudaLaunchKernel(symbol: usize, grid: Dim3, block: Dim3, arguments: Arguments, shared_bytes: usize, stream: Handle) {
         let shape = Shape::new(grid.0, block.0, shared_bytes);
         launch(function(symbol)?, shape, stream, arguments, Array(std::ptr::null()))
+    }
+
+    fn cudaGetFuncBySymbol(handle: Out<Handle>, symbol: usize) {
+        handle.set(function(symbol)?)
+    }
+
+    fn cudaFuncGetAttributes(attributes: Out<FunctionAttributes>, symbol: usize) {
+        let (driver, handle) = (bind()?, function(symbol)?);
+        let function = driver.functions.get(handle)?;
+        let values = [1, 2, 3, 0, 4, 5, 6, 7, 8].map(|number| function_attribute(driver, &function, number));
+        let values = values.into_iter().collect::<Result<Vec<_>>>()?;
+        attributes.set(FunctionAttributes { bytes: from_fn(|at| values[at] as usize), numbers: from_fn(|at| values[3 + at]) })
     }
 
     fn cudaFuncSetAttribute(symbol: usize, attribute: i32, value: i32) {

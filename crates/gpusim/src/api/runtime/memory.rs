@@ -1,13 +1,16 @@
 //! Allocation, copies and fills.
 
 use super::bind;
-use crate::api::Out;
 use crate::api::memory::*;
 use crate::api::pointer::Attributes;
+use crate::api::pool::*;
 use crate::api::transfer::{ANY, Direction, ON_DEVICE, TO_DEVICE, TO_HOST, copy, fill};
+use crate::api::virtual_memory::Properties;
+use crate::api::{Array, Out};
 use crate::driver::memory::IpcHandle;
+use crate::driver::stream::Kind;
 use crate::driver::{Handle, initialise};
-use crate::error::{Code, Result};
+use crate::error::{Code, Result, require};
 
 /// `cudaPointerAttributes`.
 #[repr(C)]
@@ -49,6 +52,20 @@ runtime! {
         copy(target, source, len, direction(kind as usize)?, Some(stream))
     }
 
+    // The copies of a batch have no order, so they are made from the last. Their attributes are only hints here.
+    fn cudaMemcpyBatchAsync(
+        targets: Array<u64>, sources: Array<u64>, lens: Array<usize>, count: usize,
+        _attributes: usize, _firsts: usize, attribute_count: usize, stream: Handle,
+    ) {
+        let driver = bind()?;
+        let queue = driver.stream(stream)?;
+        require(queue.kind != Kind::Legacy, "a batch cannot use the legacy stream")?;
+        require((1..=count).contains(&attribute_count), "a batch needs attributes, and at most one set for each copy")?;
+        driver.check_not_capturing(&queue)?;
+        let copies = targets.get(count)?.iter().zip(sources.get(count)?).zip(lens.get(count)?);
+        copies.rev().try_for_each(|((&target, &source), &len)| copy(target, source, len, ANY, Some(stream)))
+    }
+
     fn cudaMemcpyPeer(target: u64, _: i32, source: u64, _: i32, len: usize) {
         bind()?;
         copy(target, source, len, ON_DEVICE, None)
@@ -79,6 +96,11 @@ runtime! {
 forward! {
     after bind;
     cudaFree(address: u64) => cuMemFree_v2(address);
+    cudaMemPoolCreate(pool: Out<Handle>, properties: Option<&Properties>) => cuMemPoolCreate(pool, properties);
+    cudaMemPoolSetAttribute(pool: Handle, attribute: i32, value: Array<u64>) => cuMemPoolSetAttribute(pool, attribute, value);
+    cudaMemPoolDestroy(pool: Handle) => cuMemPoolDestroy(pool);
+    cudaMallocFromPoolAsync(address: Out<u64>, len: u64, pool: Handle, stream: Handle) => cuMemAllocFromPoolAsync(address, len, pool, stream);
+    cudaFreeAsync(address: u64, stream: Handle) => cuMemFreeAsync(address, stream);
     cudaFreeHost(address: u64) => cuMemFreeHost(address);
     cudaMemGetInfo(free: Out<u64>, total: Out<u64>) => cuMemGetInfo_v2(free, total);
     cudaHostRegister(address: u64, len: u64, flags: u32) => cuMemHostRegister_v2(address, len, flags);

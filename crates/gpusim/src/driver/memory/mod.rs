@@ -54,6 +54,8 @@ pub struct Mapping {
     pub context: Handle,
     pub id: Handle,
     pub backing: Backing,
+    /// Neither peer access nor legacy IPC reaches an allocation from a pool.
+    pub is_pooled: bool,
 }
 
 impl Mapping {
@@ -140,7 +142,8 @@ impl AddressSpace {
     }
 
     fn insert(&mut self, start: u64, len: u64, context: Handle, backing: Backing) -> u64 {
-        self.mappings.insert(start, Mapping { start, len, context, id: Handle::unique(), backing });
+        let id = Handle::unique();
+        self.mappings.insert(start, Mapping { start, len, context, id, backing, is_pooled: false });
         start
     }
 
@@ -172,6 +175,12 @@ impl AddressSpace {
         let memory = Arc::new(DeviceMemory::allocate(context.gpu, len)?);
         let start = self.addresses.issue(len, 0)?;
         Ok(self.insert(start, len, context.handle, Backing::Allocated(memory)))
+    }
+
+    pub fn allocate_pooled(&mut self, context: &Context, len: u64) -> Result<u64> {
+        let start = self.allocate(context, len)?;
+        self.mappings.entry(start).and_modify(|mapping| mapping.is_pooled = true);
+        Ok(start)
     }
 
     pub fn free(&mut self, start: u64) -> Result<()> {
@@ -248,8 +257,10 @@ impl AddressSpace {
     }
 
     pub fn export(&self, start: u64) -> Result<IpcHandle> {
-        match self.mappings.get(&start).map(|mapping| &mapping.backing) {
-            Some(Backing::Allocated(memory)) => Ok(memory.ipc_handle()),
+        match self.mappings.get(&start) {
+            Some(Mapping { backing: Backing::Allocated(memory), is_pooled: false, .. }) => {
+                Ok(memory.ipc_handle())
+            }
             _ => Err(Code::InvalidValue
                 .because("an IPC handle needs the start of an allocation from cuMemAlloc")),
         }

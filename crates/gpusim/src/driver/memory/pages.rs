@@ -172,6 +172,10 @@ impl DeviceMemory {
         Ok(memory)
     }
 
+    pub fn is_shareable(&self) -> bool {
+        matches!(self.origin, Origin::Created(Some(_)) | Origin::Imported)
+    }
+
     pub fn export_descriptor(&self) -> Result<OwnedFd> {
         match &self.origin {
             Origin::Created(Some(file)) => Ok(file.try_clone()?.into()),

@@ -24,8 +24,8 @@ pub struct Transfer {
     source: Source,
 }
 
-// SAFETY: the pieces are memory that any thread may access.
-unsafe impl Send for Transfer {}
+// SAFETY: a piece is memory that any thread may access.
+unsafe impl Send for Piece {}
 
 impl AddressSpace {
     /// Whether an address is one that CUDA knows nothing about.
@@ -36,6 +36,16 @@ impl AddressSpace {
     pub fn is_on_device(&self, address: u64) -> bool {
         self.find(address)
             .map_or(!self.is_pageable(address), |mapping| mapping.device_memory().is_some())
+    }
+
+    /// Gives a function that reads an aligned word of up to 8 bytes, and keeps it alive.
+    pub fn word_reader(&self, address: u64, len: usize) -> Result<impl Fn() -> u64 + Send + use<>> {
+        let source = self.pieces(address, len)?;
+        Ok(move || {
+            let mut word = [0; 8];
+            copy(&[Piece { bytes: word.as_mut_ptr(), len, scramble: 0, _owner: None }], &source);
+            u64::from_le_bytes(word)
+        })
     }
 
     /// Only virtual memory can be contiguous across mappings.

@@ -54,6 +54,9 @@ unsafe impl GlobalMemory for View<'_> {
             Backing::Imported(memory, _) if !memory.is_alive() => {
                 return Err("the process that owns this memory has freed it".into());
             }
+            Backing::Allocated(memory) if mapping.is_pooled && memory.gpu != gpu => {
+                return Err("the memory is from another GPU's pool".into());
+            }
             Backing::Allocated(memory)
                 if mapping.context != handle
                     && !self.space.peers.contains(&(handle, mapping.context)) =>
