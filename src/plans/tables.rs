@@ -19,7 +19,7 @@ impl Loader {
         let (none, items): (Vec<_>, Vec<_>) = items
             .filter(|item| !item.as_os_str().is_empty())
             .partition(|item| item.as_os_str().eq_ignore_ascii_case(NONE));
-        let mut rules = if none.is_empty() { registry::entries() } else { Vec::new() };
+        let mut rules = if none.is_empty() { registry::default_entries() } else { Vec::new() };
         for item in items {
             match item.to_str().and_then(registry::entry) {
                 Some(named) => {

@@ -33,7 +33,7 @@ fn the_list_has_the_registry_and_what_the_environment_adds() {
         "Machine Collective Hosts Ranks From Below Protocol Priority Name",
         "any allreduce any 4 0 4096 Simple 7 a.xml",
         "ndv2 alltoall 2- 8 each 1 MB - Simple 0 ndv2-alltoall-relay",
-        "ndv4 allreduce 1 8 each 256 KB 20 MB LL128 -1 ndv4-allreduce-ring-wide",
+        "ndv4 allreduce 1 8 each 256 KB 20 MB LL128 off ndv4-allreduce-ring-wide",
         "ndv4 allreduce 1 8 each 458752 2129920 LL chosen ndv4-allreduce-ring-ll",
         "ndv4 alltoall 8,16,32,64 8 each 1 MB 32 MB LL128 0 ndv4-alltoall-twostep-ll128",
     ] {
@@ -41,7 +41,7 @@ fn the_list_has_the_registry_and_what_the_environment_adds() {
     }
     let (code, text) = oxccl(folder.path(), "plans list", "none:ring");
     assert!(code == 1 && text.contains("ring: invalid: it is neither a file nor a name"), "{text}");
-    assert!(!text.contains("ndv4"), "{text}");
+    assert_eq!(text.matches(" off ndv").count(), 10, "{text}");
 }
 
 #[test]

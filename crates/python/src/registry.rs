@@ -41,7 +41,7 @@ pub fn builtin_plans() -> Vec<Builtin> {
         protocol: rule.offer.protocol().name(),
         priority: rule.priority,
     };
-    registry::entries().into_iter().map(describe).collect()
+    registry::default_entries().into_iter().map(describe).collect()
 }
 
 /// Verifies the contents of a plan file, and gives its collective.

@@ -19,8 +19,9 @@ fn table(rows: &str) -> String {
 }
 
 on_both_executors! {
-    fn an_ndv4_gets_its_all_reduces(executor) {
-        let job = Job::new(executor, 8);
+    fn an_ndv4_gets_the_all_reduces_that_are_named(executor) {
+        let names = ["allpairs-2", "allpairs-4", "ring-ll", "ring"].map(|it| format!("ndv4-allreduce-{it}"));
+        let job = Job::new(executor, 8).env("OXCCL_PLANS", names.join(":"));
         let job = match executor {
             Executor::Cuda if std::env::var_os("OXCCL_TEST_HARDWARE").is_none() => {
                 job.simulator(&["--name", "NVIDIA A100-SXM4-80GB"])
@@ -56,9 +57,9 @@ on_both_executors! {
 }
 
 #[test]
-fn an_entry_can_be_chosen_by_name_and_the_registry_left_out() {
+fn an_all_reduce_entry_applies_only_when_it_is_named() {
     for (setting, entry) in
-        [("ndv4-allreduce-ring-wide", "ndv4-allreduce-ring-wide"), ("none", "twoshot")]
+        [("ndv4-allreduce-ring-wide", "ndv4-allreduce-ring-wide"), ("", "twoshot")]
     {
         let job = Job::new(Executor::Host, 8).env("OXCCL_MACHINE", "ndv4");
         job.env("OXCCL_PLANS", setting).run(|rank| {

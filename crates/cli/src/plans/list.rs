@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use oxccl::inspect::Settings;
 use oxccl::inspect::plans;
-use oxccl_plan::registry::{Offer, Rule, Scope};
+use oxccl_plan::registry::{self, Offer, Rule, Scope};
 
 use crate::columns::{align, heading};
 use crate::info::rank_counts;
@@ -14,8 +14,9 @@ use crate::{Outcome, printable};
 
 /// List the built-in registry, and the plans and tables that the environment names
 ///
-/// Of the rows that fit a call, the one with the highest priority runs. Sizes are in bytes, of the
-/// call's largest buffer, and MB is a million. Exits with 1 if a file cannot be used.
+/// Of the rows that fit a call, the one with the highest priority runs. One that is off runs only if
+/// OXCCL_PLANS names it. Sizes are in bytes, of the call's largest buffer, and MB is a million. Exits
+/// with 1 if a file cannot be used.
 #[derive(clap::Args)]
 pub struct Args {}
 
@@ -37,6 +38,9 @@ pub fn run(_: &Args) -> Outcome {
         }));
         rejected.extend(loaded.rejected.iter().map(ToString::to_string));
     }
+    let is_off = |entry: &Rule| rules.iter().all(|(rule, _)| rule.name != entry.name);
+    let off: Vec<_> = registry::entries().into_iter().filter(is_off).collect();
+    rules.extend(off.into_iter().map(|entry| (entry, "off".to_owned())));
     rules.sort_by_key(|(Rule { scope, offer, .. }, _)| {
         (scope.machine.clone(), offer.collective().name(), *scope.bytes.start())
     });

@@ -47,6 +47,12 @@ pub fn entries() -> Vec<Rule> {
     LINES.map(rule).into()
 }
 
+/// The entries that apply without being named. The all-reduces do not, since they would displace the
+/// fast kernels, which cross fewer links and which MSCCL's runtime did not have.
+pub fn default_entries() -> Vec<Rule> {
+    LINES.into_iter().filter(|line| line.1 != AllReduce).map(rule).collect()
+}
+
 pub fn entry(name: &str) -> Option<Rule> {
     LINES.into_iter().find(|line| line.0.eq_ignore_ascii_case(name)).map(rule)
 }

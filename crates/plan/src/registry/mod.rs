@@ -9,7 +9,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-pub use entries::{entries, entry};
+pub use entries::{default_entries, entries, entry};
 pub use hosts::HostCounts;
 pub use table::{Row, Source, read_table, write_table};
 
