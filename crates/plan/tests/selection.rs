@@ -3,6 +3,7 @@
 use oxccl_plan::builtin::{Algorithm, Builtin};
 use oxccl_plan::catalog::{Entry, Verified};
 use oxccl_plan::cost::{Fabric, Medium};
+use oxccl_plan::registry::{Offer, Recipe, Rule};
 use oxccl_plan::select::{
     BlockLimits, Lists, Origin, Part, PassedOver, Restrictions, Selector, Target,
 };
@@ -385,5 +386,35 @@ fn the_verifier_tells_which_plans_keep_rank_order() {
         let plan = entry_of(algorithm, "plan", Collective::Reduce, root, 1);
         let call = Signature { root, data_type, ..floats(Collective::Reduce, 100) };
         assert_eq!(selector.consider(&plan, &call).err(), expected, "{algorithm} to {root}");
+    }
+}
+
+/// The timings are of NCCL 2.29.2, from NVIDIA's aiconfigurator. The protocols are those that NCCL takes
+/// on gpusim, and it has 24 channels there.
+#[test]
+fn the_cost_model_is_within_30_percent_of_published_rings_on_h100s() {
+    use Collective::{AllGather, AllReduce, ReduceScatter};
+    use Protocol::{LL, Simple};
+    for (collective, ranks, bytes, protocol, published) in [
+        (AllReduce, 2, 512, LL, 6.18),
+        (AllReduce, 8, 512, LL, 15.59),
+        (AllGather, 4, 512, LL, 7.07),
+        (AllReduce, 2, 1 << 20, LL, 14.74),
+        (AllReduce, 4, 1 << 20, LL, 18.12),
+        (ReduceScatter, 8, 1 << 20, LL, 14.64),
+        (AllGather, 4, 16 << 20, Simple, 66.21),
+        (AllReduce, 4, 64 << 20, Simple, 330.44),
+        (AllGather, 8, 512 << 20, Simple, 1401.5_f64),
+    ] {
+        let instances = if bytes == 512 { 1 } else { 24 };
+        let recipe = Recipe { algorithm: Algorithm::Ring, collective, instances, protocol };
+        let capacity = Capacity { message_bytes: 2 << 20, scratch_bytes: 1 << 30, blocks: 132 };
+        let rules = vec![Rule::always(Offer::Builtin(recipe))];
+        let selector = Selector { rules, ..selector(ranks, gpu(capacity, 24, 24), vec![]) };
+        let element_bytes = floats(collective, 1).bytes(ranks) as usize;
+        let part = &selector.choose(&floats(collective, bytes / element_bytes)).unwrap()[0];
+        let time = selector.fabric.start_up() + selector.time(part);
+        let error = time / published - 1.0;
+        assert!(error.abs() <= 0.3, "{collective} of {bytes} on {ranks}: {time} for {published}");
     }
 }

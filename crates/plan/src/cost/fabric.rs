@@ -1,12 +1,27 @@
 //! What links cost.
 //!
 //! The figures for host memory and loopback TCP are round numbers from a small virtual machine.
-//! Those for GPUs and RDMA follow published latencies and rates, and have not met hardware.
+//! Those for NVLink come from published timings of NCCL on H100s, and the rest are round numbers that
+//! follow published latencies and rates. None comes from timing oxccl on a GPU.
 
 use crate::Protocol;
 
 /// A gigabyte per second.
 const GB: f64 = 1000.0;
+
+// These four are a fit of gpusim's counts of NCCL to 25 timings of it on 2 to 8 H100s, from the tables of
+// NVIDIA's aiconfigurator (github.com/ai-dynamo/aiconfigurator). Rows that were held out erred by up to 24%.
+const LAUNCH_TIME: f64 = 5.1;
+const CROSSING_TIME: f64 = 0.78;
+const FENCE_TIME: f64 = 3.3;
+const NVLINK_RATE: f64 = 312.0 * GB;
+/// NCCL's own tuning gives a hop 1.9 µs under LL128, and 0.6 under LL.
+const LL128_HOP_SURCHARGE: f64 = 1.3;
+
+/// What NVLink carries in the time of one crossing.
+pub const CROSSING_BYTES: usize = (CROSSING_TIME * NVLINK_RATE) as usize;
+/// What NVLink carries in the time of one fence.
+pub const FENCE_BYTES: usize = (FENCE_TIME * NVLINK_RATE) as usize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Medium {
@@ -55,7 +70,7 @@ impl Fabric {
 
     /// What any call costs.
     pub fn start_up(&self) -> f64 {
-        if self.joins_gpus() { 5.0 } else { 0.1 }
+        if self.joins_gpus() { LAUNCH_TIME } else { 0.1 }
     }
 
     /// How long a rank takes to copy `bytes` within its own memory.
@@ -85,7 +100,7 @@ impl Fabric {
             Medium::Loopback => (1.0, 5.0, 3.0 * GB),
             Medium::Tcp => (20.0, 5.0, 3.0 * GB),
             Medium::Rdma => (3.0, 0.5, 50.0 * GB),
-            Medium::NvLink => (0.5, 0.1, 150.0 * GB),
+            Medium::NvLink => (CROSSING_TIME - 0.1, 0.1, NVLINK_RATE),
             Medium::Pcie => (1.0, 0.1, 12.0 * GB),
         };
         if !self.joins_gpus() {
@@ -94,8 +109,8 @@ impl Fabric {
         // A flag that travels with the data spares a fence and a second store.
         let signalling = match protocol {
             Protocol::LL => 0.0,
-            Protocol::LL128 => 1.0,
-            Protocol::Simple => 3.0,
+            Protocol::LL128 => LL128_HOP_SURCHARGE,
+            Protocol::Simple => FENCE_TIME,
         };
         let efficiency = self.efficiency(protocol);
         LinkCost {

@@ -6,6 +6,7 @@
 mod fabric;
 mod plan;
 
+pub(crate) use fabric::{CROSSING_BYTES, FENCE_BYTES};
 pub use fabric::{Fabric, Medium};
 
 use crate::{Geometry, Protocol};

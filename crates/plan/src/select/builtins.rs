@@ -1,13 +1,13 @@
 //! Which built-in, protocol and number of instances suit a size.
 //!
 //! The cost model decides, except on one host whose ranks all share memory. There, thresholds do.
-//! They follow from hop counts and published figures for similar algorithms, and have not been tuned on
-//! GPUs, or on hosts with a core for each of many ranks.
+//! Those for GPUs weigh crossings and fences against link bytes, by the cost model's fit to published
+//! timings. None has been tuned on GPUs, or on hosts with a core for each of many ranks.
 
 use super::{Origin, Part, PassedOver, Selector, Target};
 use crate::Signature;
 use crate::builtin::{Algorithm, Builtin, Chosen, MAX_ARITY, Peers};
-use crate::cost::Medium;
+use crate::cost::{CROSSING_BYTES, FENCE_BYTES, Medium};
 use crate::{Collective, MAX_CHANNELS, Protocol};
 
 const KIB: usize = 1 << 10;
@@ -15,16 +15,20 @@ const MIB: usize = 1 << 20;
 
 /// A one-shot all-reduce saves a hop but sends everything to everyone; this bounds what it sends.
 const HOST_ONE_SHOT_TRAFFIC: usize = 16 * KIB;
-const GPU_ONE_SHOT_TRAFFIC: usize = 128 * KIB;
+/// This is 128 KiB, which with LL's flags takes as long as the crossing that it saves.
+const GPU_ONE_SHOT_TRAFFIC: usize = (CROSSING_BYTES / 2).next_power_of_two();
 /// Below this a tree is as flat as it can be, since hops cost more than bytes.
 const FLAT_TREE_BYTES: usize = 64 * KIB;
-/// A ring or chain takes a hop per rank, which pays once each rank's share is this large.
-const RING_SHARE_BYTES: usize = MIB;
+/// A ring or chain takes a hop per rank, which pays once each rank's share is this large. It is
+/// 1 MiB, which takes as long as the hop's fence.
+const RING_SHARE_BYTES: usize = FENCE_BYTES.next_power_of_two();
 const LL_BYTES: usize = 256 * KIB;
 /// Over NVLink, LL's shots go further: as far as one round takes between all pairs of 8 ranks.
 const SHOT_SHARE_BYTES: usize = 128 * KIB;
-/// Past this, LL's flags take longer to send than the fences of a staged call do.
+/// By the fit, LL's flags take as long as the fences of a staged call at about 1.1 MiB. It leaves out
+/// the work of polling them, so shots stop sooner.
 const MAX_SHOT_BYTES: usize = 768 * KIB;
+/// NCCL's tuning for 4 H100s still takes LL128 at this size, and Simple at 16 MiB.
 const LL128_BYTES: usize = 4 * MIB;
 
 /// A block with less than this to do is not worth having, even if a setting asks for more blocks.
