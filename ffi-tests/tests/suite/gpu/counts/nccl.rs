@@ -1,0 +1,234 @@
+//! Holds each call in `nccl.tsv` against what NCCL's kernels do for it on the same simulator.
+//! "Counts" in `docs/cuda.md` tells how its figures were taken.
+
+use std::collections::BTreeSet;
+use std::ptr::null_mut;
+
+use Collective::{AllGather, AllReduce, AllToAll, Broadcast, ReduceScatter};
+
+use super::*;
+
+/// Up to this size, a call may spend stores to save crossings.
+const SMALL_BYTES: usize = 32 * KIB;
+
+/// What a rank does on average, and the longest chain of crossings.
+#[derive(Clone, Copy)]
+struct Counts {
+    instructions: usize,
+    crossings: usize,
+    link_bytes: usize,
+    host_loads: usize,
+}
+
+/// A line of the table, or one in its form.
+#[derive(Clone, Copy)]
+struct Row<'t> {
+    call: &'t str,
+    data_type: &'t str,
+    buffers: &'t str,
+    ranks: usize,
+    /// Of a rank's larger buffer.
+    bytes: usize,
+    counts: Counts,
+}
+
+impl<'t> Row<'t> {
+    fn parse(line: &'t str) -> Self {
+        let cells: Vec<_> = line.split('\t').collect();
+        let [ranks, bytes, instructions, _fences, crossings, link_bytes, host_loads] =
+            std::array::from_fn(|at| cells[3 + at].parse().unwrap());
+        let counts = Counts { instructions, crossings, link_bytes, host_loads };
+        Self { call: cells[0], data_type: cells[1], buffers: cells[2], ranks, bytes, counts }
+    }
+
+    /// Whether it is one of the 21 rows of which the mean is taken.
+    fn is_in_the_mean(&self) -> bool {
+        (self.call, self.data_type, self.buffers) == ("all_reduce", "f32", "plain")
+            && self.bytes <= 16 * MIB
+    }
+
+    /// Whether it is left to the ignored test.
+    fn is_dear(&self) -> bool {
+        !self.is_in_the_mean() && self.ranks * self.bytes > 16 * MIB
+    }
+
+    fn case(&self) -> Case {
+        let (collective, segments) = match self.call {
+            "all_reduce" | "send" => (AllReduce, 1),
+            "broadcast" => (Broadcast, 1),
+            "all_gather" => (AllGather, self.ranks),
+            "reduce_scatter" => (ReduceScatter, self.ranks),
+            "all_to_all" => (AllToAll, self.ranks),
+            other => panic!("the table has the call {other}"),
+        };
+        let data_type = if self.data_type == "bf16" { Type::Bf16 } else { Type::F32 };
+        Case { collective, data_type, ..floats(self.bytes / segments / data_type.bytes()) }
+    }
+
+    /// Makes the call twice, counts the second, and checks the result.
+    fn count(&self, ranks: &[Rank]) -> Report {
+        let (case, sends) = (self.case(), self.call == "send");
+        let neighbour = |rank: &Rank, step: usize| (rank.index + step) % self.ranks;
+        let before = |rank: &Rank| neighbour(rank, self.ranks - 1);
+        let prepare = |rank| match sends {
+            true => case.prepare_expecting(rank, &[Piece::from_rank(before(rank), 0, case.count)]),
+            false => case.prepare(rank),
+        };
+        let calls: Vec<_> = ranks.iter().map(prepare).collect();
+        let issue = |(rank, call): (&Rank, &Call)| {
+            if !sends {
+                return call.issue();
+            }
+            let (kind, comm, stream) = (case.data_type as i32, rank.comm, rank.device.stream);
+            ok!(ncclSend(call.send, case.count, kind, neighbour(rank, 1) as i32, comm, stream));
+            ok!(ncclRecv(call.recv, case.count, kind, before(rank) as i32, comm, stream));
+        };
+        let run = || {
+            group(|| ranks.iter().zip(&calls).for_each(issue));
+            ranks.iter().for_each(|rank| rank.device.synchronize());
+        };
+        let windows =
+            if self.buffers.ends_with("windows") { windows(ranks, &calls) } else { Vec::new() };
+        run();
+        let report = Report::of(run);
+        windows.into_iter().for_each(|(comm, window)| ok!(ncclCommWindowDeregister(comm, window)));
+        calls.into_iter().for_each(Call::check);
+        report
+    }
+}
+
+/// Makes a window of each call's input and of its output.
+fn windows(ranks: &[Rank], calls: &[Call]) -> Vec<(Comm, Address)> {
+    const SYMMETRIC: i32 = 1;
+    let of_buffer = |which: usize| {
+        let mut windows: Vec<_> = ranks.iter().map(|rank| (rank.comm, null_mut())).collect();
+        group(|| {
+            for ((comm, window), call) in windows.iter_mut().zip(calls) {
+                let buffer = &call.buffers()[which];
+                ok!(ncclCommWindowRegister(*comm, buffer.at(0), buffer.bytes(), window, SYMMETRIC));
+            }
+        });
+        assert!(windows.iter().all(|(_, window)| !window.is_null()));
+        windows
+    };
+    [0, 1].into_iter().flat_map(of_buffer).collect()
+}
+
+/// The table's five columns of counts.
+fn cells(report: &Report, ranks: usize) -> String {
+    let mean = |name| report.of_each_gpu(name).sum::<usize>() / ranks;
+    let total = |lines: &str, home: fn(&report::Line) -> bool, names: &[&str]| -> usize {
+        let moved = |line: report::Line| names.iter().map(|name| line.number(name)).sum::<usize>();
+        report.lines(lines).filter(home).map(moved).sum()
+    };
+    let is_peers = |line: &report::Line| !["host", line.text("gpu")].contains(&line.text("home"));
+    let linked =
+        total("memory", is_peers, &["loaded", "stored"]) + total("switch", |_| true, &["sent"]);
+    let host_loads = total("memory", |line| line.text("home") == "host", &["loaded"]);
+    let crossings = report.of_each_gpu("crossings").max().unwrap();
+    [
+        mean("instructions"),
+        mean("system_fences"),
+        crossings,
+        linked / ranks,
+        host_loads.div_ceil(ranks),
+    ]
+    .map(|count| count.to_string())
+    .join("\t")
+}
+
+/// Gives the chosen rows, each with our counts. Inside a job, or without a simulator, there are none.
+fn measure(is_chosen: impl Fn(&Row) -> bool) -> Vec<(Row<'static>, Counts)> {
+    let table = include_str!("nccl.tsv").lines().skip(1).map(Row::parse);
+    let rows: Vec<_> = table.filter(is_chosen).collect();
+    assert!(!rows.is_empty());
+    let machines: BTreeSet<_> = rows.iter().map(|row| (row.ranks, row.buffers)).collect();
+    let mut measured = Vec::new();
+    for (gpus, buffers) in machines.into_iter().filter(|_| is_simulated()) {
+        let rows = || rows.iter().filter(|row| (row.ranks, row.buffers) == (gpus, buffers));
+        let options: &[_] = if buffers.starts_with("multicast") { &["--multicast"] } else { &[] };
+        let job = on_gpus(1).gpus(gpus).threads(true).simulator(options);
+        let outcome = job.deadline(Duration::from_secs(1200)).launch(|_| {
+            let mut ranks = init_all(gpus);
+            for rank in &mut ranks {
+                rank.device.uses_library_memory = buffers.ends_with("windows");
+            }
+            for row @ Row { call, data_type, bytes, .. } in rows() {
+                let cells = cells(&row.count(&ranks), gpus);
+                println!("found {call}\t{data_type}\t{buffers}\t{gpus}\t{bytes}\t{cells}");
+            }
+            ranks.into_iter().for_each(Rank::destroy);
+        });
+        let Some(Outcome { output, .. }) = outcome else { continue };
+        let found: Vec<_> = output.lines().filter_map(|line| line.strip_prefix("found ")).collect();
+        assert_eq!(found.len(), rows().count(), "{output}");
+        measured.extend(rows().copied().zip(found.into_iter().map(|line| Row::parse(line).counts)));
+    }
+    measured
+}
+
+fn ratio((row, ours): &(Row, Counts)) -> f64 {
+    ours.instructions as f64 / row.counts.instructions as f64
+}
+
+/// Prints each row, and gives those that miss a target.
+fn misses(measured: &[(Row, Counts)]) -> Vec<String> {
+    let mut misses = Vec::new();
+    for pair @ (Row { call, data_type, buffers, ranks, bytes, counts: theirs }, ours) in measured {
+        let ratio = ratio(pair);
+        let link_ratio = ours.link_bytes as f64 / theirs.link_bytes as f64;
+        let found = format!(
+            "{call} of {bytes} bytes of {data_type}, {buffers}, {ranks} ranks: {ratio:.2} times NCCL's \
+             instructions, {link_ratio:.2} times its link bytes, {} crossings against {}, {} bytes \
+             loaded from the host",
+            ours.crossings, theirs.crossings, ours.host_loads
+        );
+        println!("counted: {found}");
+        let holds_link_bytes = (*buffers, *ranks, *bytes) == ("windows", 8, MIB);
+        if ratio > if *bytes <= SMALL_BYTES { 1.5 } else { 1.0 }
+            || ours.crossings > theirs.crossings
+            || ours.host_loads > 0
+            || holds_link_bytes && link_ratio > 1.05
+        {
+            misses.push(found);
+        }
+    }
+    misses
+}
+
+#[track_caller]
+fn assert_none(misses: Vec<String>) {
+    assert!(misses.is_empty(), "these miss a target:\n{}", misses.join("\n"));
+}
+
+#[test]
+fn f32_all_reduces_take_seven_tenths_of_nccls_instructions_and_none_is_behind() {
+    let measured = measure(|row| row.is_in_the_mean());
+    if measured.is_empty() {
+        return;
+    }
+    assert_eq!(measured.len(), 21);
+    let mut misses = misses(&measured);
+    let mean = measured.iter().map(ratio).product::<f64>().powf(1.0 / 21.0);
+    let found = format!("the geometric mean of the instructions is {mean:.3} times NCCL's");
+    println!("counted: {found}");
+    misses.extend((mean > 0.7).then_some(found));
+    assert_none(misses);
+}
+
+#[test]
+fn no_other_call_on_plain_buffers_is_behind() {
+    let is_chosen = |row: &Row| row.buffers == "plain" && !row.is_in_the_mean() && !row.is_dear();
+    assert_none(misses(&measure(is_chosen)));
+}
+
+#[test]
+fn no_call_on_windows_or_through_the_switch_is_behind() {
+    assert_none(misses(&measure(|row| row.buffers != "plain" && !row.is_dear())));
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn none_of_the_largest_calls_is_behind() {
+    assert_none(misses(&measure(|row| row.is_dear())));
+}
