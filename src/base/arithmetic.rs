@@ -57,8 +57,8 @@ pub enum Partials {
     Rounded,
     /// A step rounds only its result.
     WideInStep,
-    /// As well, scratch holds partial results in `f32`, in a layout of the executor's own, from the
-    /// chunk that a step names on. Only an algorithm that keeps rank order is fit for this.
+    /// As well, scratch holds partial results in `f32`, in a layout of the executor's own, in the
+    /// chunks from the one that a step names on. Only an algorithm that keeps rank order is fit for this.
     WideInScratch,
 }
 

@@ -168,7 +168,12 @@ impl Executor {
                 output: part.offset,
                 small: None,
             };
-            Ok(Job { small: code.is_small(&job).then(|| Reducer::new(job.arithmetic)), ..job })
+            Ok(Job {
+                small: code
+                    .is_small(&job)
+                    .then(|| Reducer::new(job.arithmetic, job.geometry.slice_bytes)),
+                ..job
+            })
         };
         prepared.schedules.iter().map(job).collect()
     }

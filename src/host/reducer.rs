@@ -41,11 +41,58 @@ pub struct Reducer {
     operator: Operator,
     partials: Partials,
     accumulates_from: u8,
+    /// Scratch chunks are so far apart.
+    slice_bytes: usize,
+}
+
+/// Partial results in `f32`. They fill as much of each of some scratch chunks as the pass covers, so
+/// that a step which copies those chunks moves them all.
+#[derive(Clone, Copy)]
+struct WidePartials {
+    start: *mut u8,
+    pass_bytes: usize,
+    slice_bytes: usize,
+}
+
+impl WidePartials {
+    /// Gives each stretch of `count` results from `first` on: its offset among them, its address and
+    /// its bytes.
+    fn stretches(
+        self,
+        first: usize,
+        count: usize,
+    ) -> impl Iterator<Item = (usize, *mut u8, usize)> {
+        let [start, end] = [first, first + count].map(|index| index * size_of::<f32>());
+        (start / self.pass_bytes..end.div_ceil(self.pass_bytes)).map(move |chunk| {
+            let base = chunk * self.pass_bytes;
+            let (from, to) = (start.max(base), end.min(base + self.pass_bytes));
+            let address = self.start.wrapping_add(chunk * self.slice_bytes + from - base);
+            (from - start, address, to - from)
+        })
+    }
+
+    /// # Safety
+    /// Scratch has those results, and `to` has room for them.
+    unsafe fn load(self, first: usize, count: usize, to: *mut u8) {
+        for (offset, address, bytes) in self.stretches(first, count) {
+            // SAFETY: a stretch lies within both.
+            unsafe { to.add(offset).copy_from(address, bytes) };
+        }
+    }
+
+    /// # Safety
+    /// `from` has those results, and scratch has room for them.
+    unsafe fn store(self, first: usize, count: usize, from: *const u8) {
+        for (offset, address, bytes) in self.stretches(first, count) {
+            // SAFETY: a stretch lies within both.
+            unsafe { address.copy_from(from.add(offset), bytes) };
+        }
+    }
 }
 
 impl Reducer {
     #[inline]
-    pub fn new(arithmetic: Arithmetic) -> Self {
+    pub fn new(arithmetic: Arithmetic, slice_bytes: usize) -> Self {
         let Arithmetic { data_type, operator, scale, partials } = arithmetic;
         let scale = match scale {
             Scale::None => None,
@@ -60,7 +107,7 @@ impl Reducer {
         };
         let (combine, accumulates_from) =
             (reduce::combine(data_type, operator), arithmetic.accumulates_from());
-        Self { combine, scale, data_type, operator, partials, accumulates_from }
+        Self { combine, scale, data_type, operator, partials, accumulates_from, slice_bytes }
     }
 
     /// Whether reading the caller's input changes it.
@@ -71,7 +118,7 @@ impl Reducer {
     /// # Safety
     /// There is a source, and every operand is valid for `bytes`, a whole number of elements.
     /// Each destination is exactly a source or apart from it. Under [`Partials::WideInScratch`],
-    /// scratch is valid for as many `f32`.
+    /// scratch is valid for as many chunks as an `f32` has elements.
     #[inline(always)]
     pub unsafe fn reduce(&self, sources: &[Source], destinations: &[Destination], bytes: usize) {
         // SAFETY: the caller's promises are those that each of these needs.
@@ -157,7 +204,7 @@ impl Reducer {
         let loops = reduce::wide(self.data_type).expect("only narrow floats are widened");
         let absorb = if self.operator == Operator::Prod { loops.multiply } else { loops.add };
         let (element, (resumed, paused)) =
-            (self.data_type.bytes(), self.wide_ends(sources, destinations));
+            (self.data_type.bytes(), self.wide_ends(sources, destinations, bytes));
         let elements = bytes / element;
         let mut pieces = [const { Piece(MaybeUninit::uninit()) }; 2];
         let [partials, spare] = pieces.each_mut().map(|piece| piece.0.as_mut_ptr().cast::<u8>());
@@ -173,8 +220,8 @@ impl Reducer {
             // SAFETY: `count` elements from `first` on are within every operand, and fit a piece.
             unsafe {
                 for (position, source) in sources.iter().enumerate() {
-                    if let (0, Some(start)) = (position, resumed) {
-                        partials.as_mut_ptr().copy_from(start.add(first), count);
+                    if let (0, Some(wide)) = (position, resumed) {
+                        wide.load(first, count, partials.as_mut_ptr().cast());
                         continue;
                     }
                     let mut terms = source.start.add(at);
@@ -184,8 +231,8 @@ impl Reducer {
                     }
                     (if position == 0 { loops.start } else { absorb })(partials, terms);
                 }
-                if let Some(start) = paused {
-                    start.add(first).copy_from(partials.as_ptr(), count);
+                if let Some(wide) = paused {
+                    wide.store(first, count, partials.as_ptr().cast());
                 } else {
                     (loops.finish)(spare, partials);
                     destinations
@@ -210,7 +257,7 @@ impl Reducer {
     ) {
         let loops = reduce::means(self.data_type).expect("only floats have weights");
         let (element, (resumed, paused)) =
-            (self.data_type.bytes(), self.wide_ends(sources, destinations));
+            (self.data_type.bytes(), self.wide_ends(sources, destinations, bytes));
         let (elements, most) = (bytes / element, PIECE_BYTES / element.max(size_of::<f32>()));
         let mut pieces = [const { Piece(MaybeUninit::uninit()) }; 3];
         let [partials, candidates, spare] =
@@ -222,9 +269,11 @@ impl Reducer {
             // SAFETY: `count` elements from `first` on are within every operand, and fit a piece.
             unsafe {
                 match resumed {
-                    Some(start) => [partials, candidates]
-                        .into_iter()
-                        .for_each(|to| to.cast::<f32>().copy_from(start.add(first), count)),
+                    Some(wide) => {
+                        [partials, candidates]
+                            .into_iter()
+                            .for_each(|to| wide.load(first, count, to));
+                    }
                     None => (loops.begin)(running, sources[0].start.add(at)),
                 }
                 let (mut held, mut is_rounded) = (weights[0], resumed.is_none());
@@ -236,8 +285,8 @@ impl Reducer {
                     );
                     (held, is_rounded) = (Weight::of_sum(held.ranks + weight.ranks), false);
                 }
-                if let Some(start) = paused {
-                    start.add(first).copy_from(partials.cast(), count);
+                if let Some(wide) = paused {
+                    wide.store(first, count, partials);
                     continue;
                 }
                 let fill = if weights[sources.len()].is_mean { reduce::fill(held) } else { 1.0 };
@@ -256,11 +305,18 @@ impl Reducer {
         &self,
         sources: &[Source],
         destinations: &[Destination],
-    ) -> (Option<*const f32>, Option<*mut f32>) {
-        let is_wide = |is_scratch| is_scratch && self.partials == Partials::WideInScratch;
+        pass_bytes: usize,
+    ) -> (Option<WidePartials>, Option<WidePartials>) {
+        let wide = |is_scratch, start| {
+            (is_scratch && self.partials == Partials::WideInScratch).then_some(WidePartials {
+                start,
+                pass_bytes,
+                slice_bytes: self.slice_bytes,
+            })
+        };
         (
-            sources.first().filter(|it| is_wide(it.is_scratch)).map(|it| it.start.cast()),
-            destinations.first().filter(|it| is_wide(it.is_scratch)).map(|it| it.start.cast()),
+            sources.first().and_then(|it| wide(it.is_scratch, it.start.cast_mut())),
+            destinations.first().and_then(|it| wide(it.is_scratch, it.start)),
         )
     }
 }

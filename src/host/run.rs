@@ -53,7 +53,7 @@ impl<'a> Run<'a> {
             code,
             job,
             scratch,
-            reducer: Reducer::new(job.arithmetic),
+            reducer: Reducer::new(job.arithmetic, job.geometry.slice_bytes),
             passes: job.geometry.passes(),
             output_store: Store::streaming_if(code.streams_results(job)),
             lendable,

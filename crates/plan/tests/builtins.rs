@@ -11,7 +11,8 @@ use oxccl_plan::verify::{Summation, verify, verify_lowered};
 use oxccl_plan::{Buffer, Collective, Operand, Placement, Plan, Program, Step};
 
 fn algorithms() -> impl Iterator<Item = Algorithm> {
-    Algorithm::candidates().chain([Algorithm::Tree { arity: 3 }])
+    Algorithm::candidates()
+        .chain([Algorithm::Tree { arity: 3 }, Algorithm::PairwiseIn { blocks: 6 }])
 }
 
 /// Two links round a ring, and one across it.
@@ -138,6 +139,7 @@ fn in_rank_order_only_scratch_holds_partial_results_and_it_holds_nothing_else() 
         |operand: &Operand| operand.as_local().is_some_and(|chunk| chunk.buffer == Buffer::Scratch);
     let mut builtins: Vec<_> = clusters().iter().flat_map(builtins).collect();
     builtins.retain(|it| it.collective.reduces() && it.algorithm.keeps_rank_order(it.collective));
+    builtins.retain(|it| it.algorithm != Algorithm::Chain);
     let usages = [Placement::InPlace, Placement::OutOfPlace]
         .map(|placement| [false, true].map(|scaled| Usage { placement, scaled }));
     for (builtin, usage) in
@@ -164,6 +166,66 @@ fn in_rank_order_only_scratch_holds_partial_results_and_it_holds_nothing_else() 
                     assert_eq!(std::mem::take(&mut terms), ranks, "{builtin:?}");
                 }
             }
+        }
+    }
+}
+
+fn chain(cluster: &Cluster, collective: Collective, width: u32) -> Builtin {
+    let algorithm = if width == 1 { Algorithm::Chain } else { Algorithm::WideChain { width } };
+    Builtin { algorithm, collective, cluster: cluster.clone(), root: 0, instances: 2 }
+}
+
+/// So no partial result is rounded, or taken for elements.
+#[test]
+fn a_wide_chain_moves_partial_results_whole_and_only_through_scratch() {
+    use Collective::{AllReduce, Reduce, ReduceScatter};
+    let is_scratch = |it: &Operand| it.as_local().is_some_and(|it| it.buffer == Buffer::Scratch);
+    let usage = Usage { placement: Placement::InPlace, scaled: true };
+    for cluster in clusters() {
+        for (collective, width) in [(AllReduce, 2), (ReduceScatter, 4), (Reduce, 2)] {
+            let builtin = chain(&cluster, collective, width);
+            let report = verify(&assemble(&builtin), Placement::OutOfPlace).unwrap();
+            assert!(report.checked && report.summation != Summation::OutOfOrder, "{builtin:?}");
+            for program in (0..cluster.ranks()).map(|rank| builtin.lower_weighted(rank, usage)) {
+                assert!(program.scratch_chunks <= builtin.footprint().scratch_chunks);
+                for (_, step) in program.steps() {
+                    let [resumes, pauses] =
+                        [&step.sources, &step.destinations].map(|it| is_scratch(&it[0]));
+                    let Some(weights) = &step.weights else {
+                        assert_eq!(step.count, if resumes || pauses { width } else { 1 });
+                        continue;
+                    };
+                    assert_eq!(resumes, weights[0].ranks > 1, "{builtin:?}");
+                    assert_eq!(pauses, weights[step.sources.len()].ranks < cluster.ranks());
+                }
+            }
+        }
+    }
+}
+
+/// It is held against every way to choose the host on which each rank's input is added.
+#[test]
+fn a_chain_sends_the_fewest_bytes_that_rank_order_allows() {
+    for hosts in
+        ["aaabbbccc", "abababab", "aabbaabb", "aaaaabbbbba", "abbbbbcc", "abcacbaac", "abc"]
+    {
+        let cluster = Cluster::new(hosts.chars());
+        let (ranks, hosts) = (cluster.ranks(), cluster.host_count());
+        for width in [1, 2, 4] {
+            let cost = |choice: u32| {
+                let place = |rank| choice / hosts.pow(rank) % hosts;
+                let inputs = (0..ranks).filter(|&rank| place(rank) != cluster.host_of(rank));
+                let moves = (1..ranks).filter(|&rank| place(rank) != place(rank - 1));
+                inputs.count() as u32 + width * moves.count() as u32
+            };
+            let least = (0..hosts.pow(ranks)).map(cost).min().unwrap() + hosts - 1;
+            let builtin = chain(&cluster, Collective::AllReduce, width);
+            let usage = Usage { placement: Placement::OutOfPlace, scaled: false };
+            let programs = (0..ranks).map(|rank| builtin.lower(rank, usage)).collect();
+            let mut crossing = messages_of(Plan { shape: builtin.shape(), programs });
+            crossing.retain(|&(from, to, _)| cluster.host_of(from) != cluster.host_of(to));
+            let sent: u32 = crossing.iter().map(|message| message.2).sum();
+            assert_eq!(sent, least * builtin.shape().chunks_per_segment, "{builtin:?}");
         }
     }
 }
@@ -219,8 +281,12 @@ fn every_instance_of_the_fixed_tree_has_the_same_sum_and_its_own_leaders() {
 
 /// Every message of a built-in, as (sender, receiver, chunks).
 fn messages(builtin: &Builtin) -> Vec<(u32, u32, u32)> {
+    messages_of(assemble(builtin))
+}
+
+fn messages_of(plan: Plan) -> Vec<(u32, u32, u32)> {
     let mut all = Vec::new();
-    for (rank, program) in (0..).zip(assemble(builtin).programs) {
+    for (rank, program) in (0..).zip(plan.programs) {
         for (_, step) in program.steps() {
             all.extend(step.outgoing().map(|link| (rank, link.peer, step.count)));
         }
@@ -259,10 +325,18 @@ fn rings_and_trees_keep_to_the_links() {
     for cluster in [sparse(1, 8), sparse(2, 8)] {
         let links = sparse_links(8);
         let all_pairs = |b: &Builtin| {
-            matches!(
-                b.algorithm,
-                OneShot | TwoShot | Pairwise | TwoStep | Ordered | Star | FixedTree | SerialTree
-            )
+            matches!(b.algorithm, Algorithm::Chain | Algorithm::PairwiseIn { .. })
+                || matches!(
+                    b.algorithm,
+                    OneShot
+                        | TwoShot
+                        | Pairwise
+                        | TwoStep
+                        | Ordered
+                        | Star
+                        | FixedTree
+                        | SerialTree
+                )
         };
         for builtin in builtins(&cluster).iter().filter(|builtin| !all_pairs(builtin)) {
             for (from, to, _) in messages(builtin) {

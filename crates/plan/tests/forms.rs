@@ -171,6 +171,33 @@ fn settings_rule_out_kernels() {
 }
 
 #[test]
+fn reproducible_sums_run_on_the_fast_kernels_at_every_size() {
+    let restrictions = Restrictions { reproducible: true, ..Restrictions::default() };
+    let plain = with_plan(&builtin("ring", AllReduce, 1), Protocol::Simple);
+    for ranks in [2, 3, 8, 16] {
+        let cluster = Cluster::one_host(ranks);
+        let selector = Selector { cluster, restrictions, entries: Vec::new(), ..plain.clone() };
+        for (collective, data_type) in [
+            (AllReduce, DataType::F32),
+            (AllReduce, DataType::Bf16),
+            (ReduceScatter, DataType::Bf16),
+        ] {
+            for count in (0..30).flat_map(|power| [1 << power, (3 << power) + 1]) {
+                for part in selector.choose(&Signature::new(collective, count, data_type)).unwrap()
+                {
+                    let (Form::Shot { orders, .. } | Form::ZeroCopy { orders, stages: true }) =
+                        &part.form
+                    else {
+                        panic!("{collective} of {count} on {ranks} ranks runs {part:?}");
+                    };
+                    assert!(orders.iter().flatten().all(|&order| order == Order::BY_RANK));
+                }
+            }
+        }
+    }
+}
+
+#[test]
 fn a_gpu_joins_instances_only_where_one_block_will_do() {
     let mut selector = with_plan(&builtin("ring", AllReduce, 16), Protocol::LL);
     let chunks = |selector: &Selector, count| {

@@ -337,6 +337,56 @@ fn under_reproducible_every_part_keeps_rank_order() {
 }
 
 #[test]
+fn large_reproducible_sums_across_hosts_take_a_chain_as_wide_as_their_partial_results() {
+    use Collective::{AllReduce, Reduce, ReduceScatter};
+    let restrictions = Restrictions { reproducible: true, ..Restrictions::default() };
+    let capacity = Capacity { message_bytes: 96 << 10, scratch_bytes: 8 << 20, blocks: 128 };
+    let widths =
+        [(DataType::F32, Algorithm::Chain), (DataType::Bf16, Algorithm::WideChain { width: 2 })];
+    for (hosts, target) in
+        [(2, HOST), (8, HOST), (2, gpu(capacity, 16, 16)), (32, gpu(capacity, 16, 16))]
+    {
+        let plain = selector(1, target, vec![]);
+        let mut selector = Selector { cluster: Cluster::regular(hosts, 8), restrictions, ..plain };
+        if target.is_gpu() {
+            selector.fabric =
+                Fabric { network: Medium::Rdma, nics: 8, nic_rate: 50_000.0, ..selector.fabric };
+        }
+        for (collective, count) in
+            [(AllReduce, 1 << 28), (Reduce, 1 << 28), (ReduceScatter, 1 << 22)]
+        {
+            for (data_type, algorithm) in widths {
+                let choice =
+                    selector.choose(&Signature::new(collective, count, data_type)).unwrap();
+                let Origin::Builtin(builtin) = &choice[0].origin else { panic!("a plan runs") };
+                assert_eq!(
+                    builtin.algorithm, algorithm,
+                    "{collective} of {data_type} on {hosts} hosts"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn the_steps_of_an_all_to_all_give_each_peer_its_own_blocks() {
+    let target = gpu(Capacity { message_bytes: 96 << 10, blocks: 128, ..CAPACITY }, 16, 32);
+    for (hosts, size, blocks) in [(1, 3, 24), (1, 8, 32), (2, 8, 32), (1, 32, 32)] {
+        let (cluster, algorithm) = (Cluster::regular(hosts, size), Some(Algorithm::Pairwise));
+        let selector = Selector { cluster, algorithm, ..selector(1, target, vec![]) };
+        let choice = selector.choose(&floats(Collective::AllToAll, 1 << 22)).unwrap();
+        let Origin::Builtin(builtin) = &choice[0].origin else { panic!("a plan runs") };
+        let program = builtin.program(1);
+        assert_eq!((&*choice[0].name(), program.blocks.len()), ("builtin:pairwise", blocks));
+        for block in program.blocks {
+            let peers =
+                Vec::from_iter(block.steps.iter().flat_map(|it| it.links()).map(|it| it.1.peer));
+            assert!(peers.iter().all(|&peer| peer == peers[0]), "{block:?}");
+        }
+    }
+}
+
+#[test]
 fn under_tree_every_size_has_one_order() {
     use Collective::{AllReduce, Reduce, ReduceScatter};
     let algorithms = Lists::of_algorithms("allreduce:tree").unwrap();

@@ -7,7 +7,7 @@ use super::load::Model;
 use super::{RankView, input, one_block, output, peer, tree};
 use crate::Collective::*;
 use crate::cost::Load;
-use crate::{Block, Operand, Step};
+use crate::{Block, Operand, Program, Step};
 
 /// Every rank sends straight to all that need its data, in one hop.
 pub static ONE_SHOT: Descriptor = Descriptor {
@@ -139,4 +139,21 @@ fn all_to_all(view: RankView) -> Vec<Block> {
     let sends = partners.clone().map(|partner| Step::new([input(partner)], [peer(partner)]));
     let receives = partners.map(|partner| Step::new([peer(partner)], [output(partner)]));
     one_block(sends.chain([Step::new([input(view.rank)], [output(view.rank)])]).chain(receives))
+}
+
+/// Deals the steps of an all-to-all out to `blocks` by round, where they had a block for each instance.
+/// With a multiple of `ranks`, each peer has blocks of its own. Every block still sends first.
+pub fn deal_by_round(program: &mut Program, rank: u32, ranks: u32, blocks: u32) {
+    let instances = std::mem::replace(&mut program.blocks, vec![Block::default(); blocks as usize]);
+    let count = instances.len();
+    for (instance, block) in instances.into_iter().enumerate() {
+        for step in block.steps {
+            let partner = step.links().next().map_or(rank, |(_, link)| link.peer);
+            let place = ((rank + partner) % ranks) as usize * count + instance;
+            program.blocks[place * blocks as usize / (ranks as usize * count)].steps.push(step);
+        }
+    }
+    for block in &mut program.blocks {
+        block.steps.sort_by_key(|step| (step.incoming().count(), step.outgoing().count() == 0));
+    }
 }

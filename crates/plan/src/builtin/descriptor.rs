@@ -84,6 +84,8 @@ pub enum Scratch {
     None,
     /// It holds a partial result, if one step cannot add all ranks.
     Partial,
+    /// It holds a partial result that may also be sent.
+    TravellingPartial,
     /// It holds a host's chunks that leave as one message, and as many that arrive.
     Bundles,
     /// It holds bundles, and a copy of the input if the call is in place.

@@ -4,6 +4,7 @@
 //! input chunk before any block may overwrite its alias, so that an in-place call needs no copy.
 
 mod all_pairs;
+mod chain;
 mod descriptor;
 mod fixed_tree;
 mod hierarchical;
@@ -38,16 +39,24 @@ macro_rules! algorithms {
             $($variant,)*
             /// The arity is from 1, which makes a chain, to [`MAX_ARITY`].
             Tree { arity: u32 },
+            /// Selection makes this of [`Self::Chain`] where a partial result is `width` times as wide
+            /// as the elements.
+            WideChain { width: u32 },
+            /// Selection makes this of [`Self::Pairwise`]. The steps of all instances are dealt out to
+            /// `blocks` by peer.
+            PairwiseIn { blocks: u32 },
         }
 
         impl Algorithm {
-            /// All algorithms but the tree, which has a parameter.
+            /// All algorithms that have no parameter.
             const PLAIN: &[Self] = &[$(Self::$variant),*];
 
             pub(crate) fn descriptor(self) -> &'static Descriptor {
                 match self {
                     $(Self::$variant => &$descriptor,)*
                     Self::Tree { .. } => &tree::TREE,
+                    Self::WideChain { .. } => &chain::CHAIN,
+                    Self::PairwiseIn { .. } => &all_pairs::PAIRWISE,
                 }
             }
         }
@@ -68,6 +77,7 @@ algorithms! {
     Relay => relay::RELAY,
     Ordered => ordered::ORDERED,
     Star => ordered::STAR,
+    Chain => chain::CHAIN,
     FixedTree => fixed_tree::FIXED_TREE,
     SerialTree => fixed_tree::SERIAL_TREE,
 }
@@ -82,8 +92,8 @@ impl Algorithm {
         self.generator(collective, ranks).is_some()
     }
 
-    /// Whether each result is reduced on one rank, in rank order, from inputs that came straight
-    /// there. Its scratch then holds nothing but partial results, with room for them in `f32`.
+    /// Whether each result takes the inputs one at a time, in rank order. Its scratch then holds nothing
+    /// but partial results, with room for them in `f32`. A chain needs its width for that.
     pub fn keeps_rank_order(self, collective: Collective) -> bool {
         self.descriptor().in_rank_order.contains(&collective)
     }
@@ -93,6 +103,11 @@ impl Algorithm {
         let row = rows.find(|(served, counts, _)| *served == collective && counts.contains(&ranks));
         row.filter(|_| self.arity().is_none_or(|arity| (1..=MAX_ARITY).contains(&arity)))
             .map(|row| row.2)
+    }
+
+    /// The chunks that a partial result takes on a link.
+    fn partial_width(self) -> u32 {
+        if let Self::WideChain { width } = self { width } else { 1 }
     }
 
     fn arity(self) -> Option<u32> {
@@ -153,11 +168,16 @@ impl Builtin {
         let Layout { blocks, scratch, .. } = self.layout();
         let (message_chunks, staged) = match scratch {
             Scratch::None | Scratch::Partial => (1, 0),
+            Scratch::TravellingPartial => (self.algorithm.partial_width(), 0),
             Scratch::Bundles => (self.cluster.largest_host(), 0),
             Scratch::BundlesAndInput => (self.cluster.largest_host(), self.cluster.ranks()),
         };
         let scratch_chunks = (self.scratch_each() + staged) * self.instances;
-        Footprint { message_chunks, scratch_chunks, blocks: blocks * self.instances }
+        let blocks = match self.algorithm {
+            Algorithm::PairwiseIn { blocks } => blocks,
+            _ => blocks * self.instances,
+        };
+        Footprint { message_chunks, scratch_chunks, blocks }
     }
 
     /// Its links are numbered below this.
@@ -209,24 +229,35 @@ impl Builtin {
             }
             program.blocks.extend(blocks);
         }
+        if let Algorithm::PairwiseIn { blocks } = algorithm {
+            all_pairs::deal_by_round(&mut program, rank, ranks, blocks);
+        }
         program.scratch_chunks = program.scratch_in_use();
         program
     }
 
-    /// The room for a partial result, of which its steps name only the first chunk.
-    pub(crate) fn partial_chunks(&self) -> u32 {
+    /// Gives the partial results of a lowered program their room. Until then, steps name only the first
+    /// chunk of each.
+    pub(crate) fn widen_partials(&self, program: &mut Program) {
+        program.scratch_chunks = program.scratch_chunks.max(self.partial_chunks() * self.instances);
+        if let Algorithm::WideChain { width } = self.algorithm {
+            chain::widen(program, width);
+        }
+    }
+
+    fn partial_chunks(&self) -> u32 {
         let takes_steps = self.cluster.ranks() as usize > MAX_OPERANDS;
-        if self.layout().scratch == Scratch::Partial && takes_steps {
-            ordered::PARTIAL_CHUNKS
-        } else {
-            0
+        match self.layout().scratch {
+            Scratch::Partial if takes_steps => ordered::PARTIAL_CHUNKS,
+            Scratch::TravellingPartial => self.algorithm.partial_width(),
+            _ => 0,
         }
     }
 
     /// The scratch chunks that one instance's steps may use.
     fn scratch_each(&self) -> u32 {
         match self.layout().scratch {
-            Scratch::None | Scratch::Partial => self.partial_chunks(),
+            Scratch::None | Scratch::Partial | Scratch::TravellingPartial => self.partial_chunks(),
             Scratch::Bundles | Scratch::BundlesAndInput => 2 * self.cluster.largest_host(),
         }
     }

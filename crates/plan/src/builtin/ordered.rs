@@ -70,16 +70,25 @@ fn star_load(model: &Model) -> Load {
     Load { local, network, crossing_chunks: up.crossing_chunks, ..both }
 }
 
-/// Reduces every rank's contribution into `result`. Where one step cannot take them all, each of
-/// several goes on from the partial result of the one before.
+/// Reduces every rank's contribution into `result`.
 fn sum(view: RankView, own: Operand, result: impl IntoIterator<Item = Operand>) -> Vec<Step> {
-    let (mut steps, mut sources) = (Vec::new(), Vec::new());
-    for (added, contribution) in (0..).zip(contributions(view, own)) {
+    sum_of(contributions(view, own).map(|contribution| (contribution, 1)), result)
+}
+
+/// Reduces `terms`, each of which holds so many ranks, into `result`. Where one step cannot take them
+/// all, each of several goes on from the partial result of the one before.
+pub fn sum_of(
+    terms: impl Iterator<Item = (Operand, u32)>,
+    result: impl IntoIterator<Item = Operand>,
+) -> Vec<Step> {
+    let (mut steps, mut sources, mut added) = (Vec::new(), Vec::new(), 0);
+    for term in terms {
         if sources.len() == MAX_OPERANDS {
             steps.push(holding(sources, [scratch(0)]));
             sources = vec![(scratch(0), added)];
         }
-        sources.push((contribution, 1));
+        sources.push(term);
+        added += term.1;
     }
     steps.push(holding(sources, result));
     steps

@@ -120,7 +120,7 @@ impl Builtin {
         let order = &program.order();
         let (shape, written_for) = (self.shape(), Placement::OutOfPlace);
         let mut lowered = lower(&Source { shape, rank, program, order, written_for }, usage);
-        lowered.scratch_chunks = lowered.scratch_chunks.max(self.partial_chunks() * self.instances);
+        self.widen_partials(&mut lowered);
         lowered
     }
 }

@@ -4,7 +4,7 @@
 //! Those for GPUs weigh crossings and fences against link bytes, by the cost model's fit to published
 //! timings. None has been tuned on GPUs, or on hosts with a core for each of many ranks.
 
-use super::{Origin, Part, PassedOver, Selector, Target};
+use super::{GPU_ALIGNMENT, Origin, Part, PassedOver, Selector, Target};
 use crate::Signature;
 use crate::builtin::{Algorithm, Builtin, Chosen, MAX_ARITY, Peers};
 use crate::cost::{CROSSING_BYTES, FENCE_BYTES, Medium};
@@ -70,7 +70,7 @@ impl Selector {
     pub(super) fn undivided_builtin(&self, call: &Signature) -> Part {
         let whole = |algorithm, protocol| {
             let part = self.part(call, self.instantiate(call, algorithm)?, protocol).ok()?;
-            (part.shape().chunks_per_segment == 1).then_some(part)
+            (part.geometry.chunk_bytes == call.segment_bytes()).then_some(part)
         };
         let usual = (!self.follows_thresholds())
             .then(|| self.cheapest(call, whole))
@@ -140,7 +140,8 @@ impl Selector {
     /// Whether an algorithm is made for this kind of cluster.
     fn suits(&self, algorithm: Algorithm, collective: Collective) -> bool {
         match algorithm.descriptor().chosen {
-            Chosen::Anywhere | Chosen::ForItsOrder => true,
+            Chosen::Anywhere => true,
+            Chosen::ForItsOrder => algorithm != Algorithm::Chain || self.cluster.host_count() > 1,
             Chosen::AcrossHosts => self.cluster.host_count() > 1,
             // A gather or scatter has no other way.
             Chosen::OnFullMesh => {
@@ -156,6 +157,7 @@ impl Selector {
         let Signature { collective, root, .. } = *call;
         self.check_order(algorithm, call).ok()?;
         let cluster = algorithm.serves(collective, self.ranks()).then(|| self.cluster.clone())?;
+        let algorithm = self.with_width(algorithm, call);
         Some(Builtin { algorithm, collective, cluster, root, instances: 1 })
     }
 
@@ -168,7 +170,32 @@ impl Selector {
     ) -> Option<Part> {
         let single = self.instantiate(call, algorithm)?;
         let instances = self.instances(call, &single, protocol);
-        self.part(call, Builtin { instances, ..single }, protocol).ok()
+        let builtin = self.with_blocks_by_peer(Builtin { instances, ..single }, protocol);
+        self.part(call, builtin, protocol).ok()
+    }
+
+    /// Gives each peer of a GPU's all-to-all blocks of its own, as far as they go. Otherwise every block
+    /// would wait for the latest peer, and pay for all peers' fences in turn.
+    fn with_blocks_by_peer(&self, builtin: Builtin, protocol: Protocol) -> Builtin {
+        let (ranks, limits) = (self.ranks(), self.restrictions.blocks);
+        let Target::Cuda { ring_channels, fast_kernels, .. } = self.target else { return builtin };
+        let is_shot = fast_kernels && protocol == Protocol::LL;
+        let mut most = ring_channels.min(self.target.capacity(protocol).blocks);
+        most = most.min(limits.most.unwrap_or(u32::MAX));
+        if self.fabric.local == Medium::Pcie {
+            most = most.min(MAX_PCIE_BLOCKS.max(builtin.instances));
+        }
+        let blocks = match most / ranks {
+            0 => most,
+            each => ranks * builtin.instances.div_ceil(builtin.instances.div_ceil(each)),
+        };
+        let suits = ranks > 2 && !is_shot && blocks >= limits.least.unwrap_or(0).min(most).max(2);
+        match builtin.algorithm {
+            Algorithm::Pairwise if suits => {
+                Builtin { algorithm: Algorithm::PairwiseIn { blocks }, ..builtin }
+            }
+            _ => builtin,
+        }
     }
 
     pub(super) fn part(
@@ -179,7 +206,14 @@ impl Selector {
     ) -> Result<Part, PassedOver> {
         let (chunks, footprint) = (builtin.shape().chunks_per_segment, builtin.footprint());
         self.check_limit(&footprint)?;
-        let geometry = self.fit(call, chunks, &footprint, protocol)?;
+        let mut geometry = self.fit(call, chunks, &footprint, protocol)?;
+        // A GPU spreads the partial results of a pack over whole packs, which a ragged copy would cut.
+        if self.target.is_gpu() && matches!(builtin.algorithm, Algorithm::WideChain { .. }) {
+            geometry.chunk_bytes -= geometry.chunk_bytes % GPU_ALIGNMENT;
+            if geometry.chunk_bytes == 0 {
+                return Err(PassedOver::TooFewElements { chunks });
+            }
+        }
         Ok(Part::new(Origin::Builtin(builtin), protocol, geometry))
     }
 

@@ -12,8 +12,8 @@ pub enum Rounding {
     /// Any order gives the same bits: integers, minimum and maximum.
     Never,
     EachStep,
-    /// Partial results are wider than the elements, so they can neither be sent nor stored in the
-    /// output. Only where the call must add in rank order.
+    /// Partial results are wider than the elements, so only a chain can send them, and they cannot be
+    /// stored in the output. Only where the call must add in rank order.
     Once,
 }
 
@@ -38,6 +38,19 @@ impl Selector {
             // Two ranks have only one step.
             true if may_widen && self.ranks() > 2 => Rounding::Once,
             true => Rounding::EachStep,
+        }
+    }
+
+    /// Gives a chain the width of the call's partial results.
+    pub(super) fn with_width(&self, algorithm: Algorithm, call: &Signature) -> Algorithm {
+        match algorithm {
+            Algorithm::Chain | Algorithm::WideChain { .. } => match self.rounding(call) {
+                Rounding::Once => Algorithm::WideChain {
+                    width: (size_of::<f32>() / call.data_type.bytes()) as u32,
+                },
+                Rounding::Never | Rounding::EachStep => Algorithm::Chain,
+            },
+            _ => algorithm,
         }
     }
 

@@ -77,6 +77,23 @@ fn check_all(rank: &Rank, rounds: usize, most_bytes: usize) {
     }
 }
 
+/// What the open TCP sockets of this process have received.
+fn bytes_received_over_tcp() -> usize {
+    let descriptors = std::fs::read_dir("/proc/self/fd").unwrap();
+    let received = descriptors.map(|entry| {
+        let descriptor = entry.unwrap().file_name().to_str().unwrap().parse().unwrap();
+        // Linux's `tcp_info` has `tcpi_bytes_received` in the last of these.
+        let mut info = [0u64; 17];
+        let (place, mut bytes) = (info.as_mut_ptr().cast(), size_of_val(&info) as u32);
+        // SAFETY: the call writes at most `bytes`, and nothing for any other kind of descriptor.
+        unsafe {
+            libc::getsockopt(descriptor, libc::IPPROTO_TCP, libc::TCP_INFO, place, &mut bytes)
+        };
+        info[16] as usize
+    });
+    received.sum()
+}
+
 fn example(name: &str) -> std::path::PathBuf {
     repository().join("examples/plans").join(name)
 }
@@ -102,6 +119,45 @@ on_both_executors! {
     fn hosts_change_no_bit(executor) {
         let job = reproducible(executor, 5).hosts_by_rank(&[0, 1, 0, 2, 1]);
         job.env("NCCL_SOCKET_IFNAME", "lo").run(|rank| check_all(rank, executor.choose(3, 1), executor.choose(500_000, 30_000)));
+    }
+
+    /// The second job has a host whose ranks come in two runs, and one that takes several steps to add.
+    fn partial_results_that_pass_between_hosts_change_no_bit(executor) {
+        let long = [&[0, 0][..], &[1; 17], &[0, 2]].concat();
+        let short = [0, 0, 1, 1, 1, 1, 1];
+        for (hosts, protocols) in [(&short[..], "LL;reducescatter:LL128;reduce:Simple"), (executor.choose(&long[..], &[0, 0, 1, 2, 0]), "Simple")] {
+            let job = reproducible(executor, hosts.len()).hosts_by_rank(hosts).env("OXCCL_ALGO", "chain");
+            let job = job.env("NCCL_PROTO", protocols).env("NCCL_BUFFSIZE", "8192");
+            job.env("NCCL_SOCKET_IFNAME", "lo").run(|rank| {
+                check_all(rank, executor.choose(2, 1), executor.choose(200_000, 20_000));
+                check(rank, Reduction::new(Type::F8E4M3, Op::Avg), 3001, &mut seeded(164));
+                assert_eq!(rank.last_algorithm(), "builtin:chain");
+            });
+        }
+    }
+
+    fn a_partial_sum_crosses_the_network_once_for_each_host(executor) {
+        let (hosts, bytes) = (executor.choose(&[4, 4, 4][..], &[4, 4]), executor.choose(6 << 20, 2 << 20));
+        reproducible(executor, hosts.iter().sum()).hosts(hosts).env("NCCL_SOCKET_IFNAME", "lo").launch(|worker| {
+            let rank = Rank::join(worker);
+            let crossed = || {
+                worker.barrier();
+                let all = worker.exchange(&bytes_received_over_tcp().to_le_bytes());
+                all.into_iter().map(|own| usize::from_le_bytes(own.try_into().unwrap())).sum::<usize>()
+            };
+            for data_type in [Type::F32, Type::Bf16] {
+                let elements = bytes / data_type.bytes();
+                let sum = || check(&rank, Reduction::new(data_type, Op::Sum), elements, &mut seeded(165));
+                // The first also opens the connections.
+                sum();
+                let before = crossed();
+                sum();
+                // A partial sum goes up in f32, and the result comes back.
+                let (found, least) = (crossed() - before, (hosts.len() - 1) * (4 * elements + bytes));
+                assert!((least..least + least / 10).contains(&found), "{found} bytes for {least} by {}", rank.last_algorithm());
+            }
+            rank.destroy();
+        });
     }
 
     /// A step takes 16 sources, so 17 ranks need two and 33 three.
@@ -152,6 +208,29 @@ on_both_executors! {
             assert!(output.contains(&reason), "{output}");
         }
     }
+}
+
+#[test]
+fn staged_and_zero_copy_sums_give_the_same_bits() {
+    let job = reproducible(Executor::Cuda, 3).threads(true).env("NCCL_DEBUG", "TRACE");
+    let outcome = job.run(|rank| {
+        let ways = [Way::AllReduce, Way::ReduceScatter].into_iter().cycle();
+        let cases = [
+            (Type::F32, Op::Sum),
+            (Type::Bf16, Op::Sum),
+            (Type::F16, Op::Sum),
+            (Type::F8E4M3, Op::Avg),
+        ];
+        for ((data_type, op), way) in cases.into_iter().zip(ways) {
+            for registered in [false, true] {
+                let reduction = Reduction { way, registered, ..Reduction::new(data_type, op) };
+                check(rank, reduction, 480_000 / data_type.bytes(), &mut seeded(166));
+            }
+        }
+    });
+    let Some(Outcome { output, .. }) = outcome else { return };
+    let choices = Vec::from_iter(output.lines().filter(|line| line.contains("480000 bytes runs")));
+    assert!(choices.len() >= 12 && choices.iter().all(|it| it.contains("else staged")), "{output}");
 }
 
 #[test]
