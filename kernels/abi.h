@@ -22,6 +22,8 @@ constexpr u32 kMaxBlocks = 1024;
 constexpr u32 kMaxOperands = 16;
 // All data moves in packs of this size.
 constexpr Size kPackBytes = 16;
+// A warp copies this much of a send or a receive at a time.
+constexpr Size kCopyTileBytes = 4096;
 // LL's flags first wrap at this message, so that every run meets the wrap and not only the rare one
 // that lasts for 2^32 messages.
 constexpr u32 kLlFirstWrap = 16;
@@ -35,6 +37,8 @@ constexpr Size kHeadBytes = 128;
 constexpr u32 kStaged = u32(1) << 31;
 // This bit of a transfer's bytes says that its address is the word of the work where a View is.
 constexpr u64 kStrided = u64(1) << 63;
+// This bit of the length of a transfer's messages says that they take the LL stripes.
+constexpr u32 kTakesLl = u32(1) << 31;
 // Shots and zero-copy jobs serve at most this many ranks.
 constexpr u32 kMaxFastRanks = 16;
 // An *order* lists the ranks as a sum takes their inputs, in this many bits each from the lowest on.
@@ -273,7 +277,8 @@ struct Call {
 struct Transfer {
   Address address;
   u64 bytes;
-  u64 fingerprint;  // It has 32 bits.
+  u32 fingerprint;
+  u32 message_bytes;  // It is cut into messages of this length. It may have kTakesLl.
 };
 
 // A stream of bytes that goes through planes of evenly spaced rows.
@@ -297,11 +302,23 @@ struct LocalCopy {
   u64 bytes;
 };
 
-// The transfers that go through one port, in order.
+// The transfers of one peer and direction, in order, and the links that they reach.
 struct Queue {
-  Address port;
-  u32 offset;  // The first Transfer is at this word of the work.
+  Address port;  // This is that of link 0. The others' ports follow it, unless they are listed.
+  u32 offset;    // The first Transfer is at this word of the work.
   u32 transfers;
+  u32 first_link;  // The earlier queues have so many links,
+  u8 first_block;  // and so many blocks of their own.
+  u8 blocks;
+  u8 links;
+  bool lists_ports;  // The address of link n's port is then n words before the first Transfer.
+};
+
+// This is followed by the Queues of a track.
+struct alignas(8) QueueList {
+  u32 queues;
+  u16 own_blocks;  // If this is zero, the links of all queues take the track's blocks in turn.
+  u16 watchers;    // Only so many threads of a block may have a link. They are whole warps.
 };
 
 enum class TrackKind : u8 { Jobs, Queues };
@@ -312,8 +329,8 @@ struct Track {
   Address signals;
   Address peer_mem;  // It holds a PeerMem for each rank.
   u32 blocks;
-  u32 offset;       // The first Job or Queue is at this word of the work. The Calls follow the jobs.
-  u32 items;
+  u32 offset;       // The QueueList or first Job is at this word of the work. The Calls follow the jobs.
+  u32 items;        // It has so many Jobs, or so many links.
   u32 numbered;     // It has so many Calls, or so many Transfers.
   u32 timeout;      // This bounds one wait on a link, in units of 2^20 ns. Zero is for ever.
   TrackKind kind;

@@ -52,10 +52,9 @@ OXCCL_INLINE void record_end(const Track& track, bool ok) {
   if (ok) store_relaxed_sys(progress_of_track(track) + offsetof(Progress, finished), numbered);
 }
 
-// Counts a queue's transfers as started, or as finished. Every transfer passes the first stripe.
+// Counts a queue's transfers as started, or as finished.
 OXCCL_INLINE void record_transfers(const Track& track, Queue queue, bool have_finished) {
   const Port& port = deref<Port>(queue.port);
-  if (port.stripe != 0) return;
   const u32 pair = 2 * port.peer + !port.sends;
   u64& finished = deref<u64>(track.state + sizeof(RankState) + pair * sizeof(u64));
   const u64 count = finished + queue.transfers;

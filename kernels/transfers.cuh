@@ -1,158 +1,171 @@
 // Runs a rank's sends and receives.
 //
-// Each queue belongs to one thread, and the block moves a message for whichever is ready first. As
-// no queue ever holds up another, neither the order of the calls nor the number of blocks matters.
+// A thread watches each link, and in every turn the block moves the messages of all its links that
+// are ready. They then share one fence. As no link ever holds up another, neither the order of the
+// calls nor the number of blocks matters.
 #pragma once
 
+#include "bulk.cuh"
 #include "history.cuh"
-#include "port.cuh"
+#include "queue.cuh"
 #include "tile.cuh"
 #include "views.cuh"
-#include "work.cuh"
 
 namespace oxccl {
 
-// What is left of a queue. Every transfer is cut into messages, which take the stripes in turn.
-class Cursor {
- public:
-  OXCCL_INLINE Cursor(const Work& work, Queue queue) : queue_(queue) { next_transfer(work); }
-
-  OXCCL_INLINE bool is_done() const { return rest_.bytes == 0; }
-  OXCCL_INLINE Port& port() const { return deref<Port>(queue_.port); }
-  // Where the transfer's View is in the work, or zero. With one, the address is a position in it.
-  OXCCL_INLINE u32 view() const { return view_; }
-  OXCCL_INLINE Address address() const { return rest_.address; }
-  OXCCL_INLINE u32 bytes() const { return u32(min(rest_.bytes, u64(port().message_bytes))); }
-
-  // Both ends of the transfer must have the same fingerprint.
-  OXCCL_INLINE u32 fingerprint() const { return u32(rest_.fingerprint); }
-  OXCCL_INLINE bool starts_transfer() const { return starts_transfer_; }
-  OXCCL_INLINE void abandon() { rest_.bytes = 0, is_abandoned_ = true; }
-  OXCCL_INLINE bool has_succeeded() const { return is_done() && !is_abandoned_; }
-
-  OXCCL_INLINE void next_message(const Work& work) {
-    starts_transfer_ = false;
-    skip(port().stripes);
-    next_transfer(work);
-  }
-
- private:
-  OXCCL_INLINE void skip(u32 messages) {
-    const u64 bytes = min(rest_.bytes, u64(messages) * port().message_bytes);
-    rest_.address += bytes;
-    rest_.bytes -= bytes;
-  }
-
-  OXCCL_INLINE void next_transfer(const Work& work) {
-    while (rest_.bytes == 0 && started_ < queue_.transfers) {
-      rest_ = read<Transfer>(work, queue_.offset, started_++);
-      view_ = rest_.bytes & kStrided ? u32(rest_.address) : 0;
-      if (view_ != 0) rest_ = {0, rest_.bytes & ~kStrided, rest_.fingerprint};
-      starts_transfer_ = true;
-      skip(port().stripe);
-    }
-    if (!is_done() && port().proxied) ask_for_message(port(), another_follows(work));
-  }
-
-  // It looks no further than the next transfer.
-  OXCCL_INLINE bool another_follows(const Work& work) const {
-    const u64 message_bytes = port().message_bytes;
-    if (rest_.bytes > port().stripes * message_bytes) return true;
-    return started_ < queue_.transfers &&
-           (read<Transfer>(work, queue_.offset, started_).bytes & ~kStrided) > port().stripe * message_bytes;
-  }
-
-  Queue queue_;
-  bool starts_transfer_ = false;
-  bool is_abandoned_ = false;
-  u32 started_ = 0;
-  u32 view_ = 0;
-  Transfer rest_ = {};
-};
-
-struct Copy {
+// One message, as the warps that move it see it.
+struct alignas(16) Copy {
   Address from;
   Address to;
   u32 bytes;
-  u32 view;  // The Cursor's view, which describes the rank's own side.
+  u32 whole;  // So many of them lie in aligned tiles, and need no more than a load and a store.
+  u32 view;   // This is the Cursor's view, which describes the rank's own side.
+  u32 number;  // This is the low half of the message's.
   bool sends;
+  bool is_ll;
 };
+
+// This warp is the `index`th of the `warps` that share a copy.
+struct Share {
+  u32 index;
+  u32 warps;
+};
+
+OXCCL_INLINE u32 whole_bytes(Address from, Address to, u32 bytes) {
+  return (from | to) % kPackBytes == 0 ? bytes - bytes % kCopyTileBytes : 0;
+}
+
+OXCCL_INLINE void copy_whole(Address from, Address to, u32 bytes, Share share) {
+  static_assert(kCopyTileBytes == 2 * sizeof(Packs) * kWarp);
+#pragma unroll 1
+  for (u64 at = share.index * kCopyTileBytes + threadIdx.x % kWarp * kPackBytes; at < bytes;
+       at += share.warps * kCopyTileBytes) {
+    Packs low, high;
+    load_rows(from + at, low), load_rows(from + at + kCopyTileBytes / 2, high);
+    store_rows(to + at, low), store_rows(to + at + kCopyTileBytes / 2, high);
+  }
+}
+
+// Moves what is not whole, at any alignment and under either protocol. Gives false if the rank was halted.
+OXCCL_INLINE bool copy_rest(const Track* track, const Copy& copy, Share share) {
+  const Extent extent = {1, copy.bytes - copy.whole};
+#pragma unroll 1
+  for (u32 index = share.index; index * LL::kTilePacks < extent.packs(); index += share.warps) {
+    const Address from = copy.from + copy.whole, to = copy.to + copy.whole;
+    const u32 offset = Simple::pack_index(index, 0) * kPackBytes;
+    const bool is_full = (index + 1) * sizeof(Packs) * kWarp <= extent.slice_bytes;
+    Packs data = {};
+    if (copy.is_ll && !copy.sends) {
+      if (!LL::receive(*track, {from, copy.number}, index, extent.packs(), data)) return false;
+    } else if (is_full && from % kPackBytes == 0) {
+      load_rows(from + offset, data);
+    } else {
+      Tile<Simple>(extent, index).read(Slices::one(from), data);
+    }
+    if (copy.is_ll && copy.sends) {
+      LL::send({to, copy.number}, index, extent.packs(), data);
+    } else if (is_full && to % kPackBytes == 0) {
+      store_rows(to + offset, data);
+    } else {
+      Tile<Simple>(extent, index).write(Slices::one(to), data);
+    }
+  }
+  return true;
+}
 
 // The whole block calls this.
 OXCCL_INLINE void copy_flat(Address from, Address to, u32 bytes) {
-  const Extent extent = {1, bytes};
-  for_each_tile<Simple>(extent.packs(), [&](u32 index) {
-    const Tile<Simple> tile(extent, index);
-    Packs data = {};
-    tile.read(Slices::one(from), data);
-    tile.write(Slices::one(to), data);
-    return true;
-  });
+  const Copy copy = {from, to, bytes, whole_bytes(from, to, bytes)};
+  const Share share = {threadIdx.x / kWarp, blockDim.x / kWarp};
+  copy_whole(from, to, copy.whole, share);
+  copy_rest(nullptr, copy, share);
 }
 
-OXCCL_INLINE void copy_in_block(const Work& work, const Copy copy) {
-  if (copy.view != 0) {
-    const Address position = copy.sends ? copy.from : copy.to, slot = copy.sends ? copy.to : copy.from;
-    return copy_message(read<View>(work, copy.view, 0), position, slot, copy.bytes, copy.sends);
+// The whole block calls this. Gives false, in some thread, if the rank was halted.
+OXCCL_INLINE bool copy_all(const Work& work, const Track& track, const Copy* copies, u32 count) {
+  const u32 warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp, each = max(warps / count, 1u);
+#pragma unroll 1
+  for (u32 index = warp / each; index < count; index += warps) {
+    const Copy& copy = copies[index];
+    copy_whole(copy.from, copy.to, copy.whole, {warp % each, each});
+    if (copy.whole == copy.bytes) continue;
+    // With the thread read anew, the compiler does not prepare for these cases in every turn.
+    const Share share = {thread() / kWarp % each, each};
+    if (copy.view == 0) {
+      if (!copy_rest(&track, copy, share)) return false;
+    } else {
+      const Address position = copy.sends ? copy.from : copy.to, slot = copy.sends ? copy.to : copy.from;
+      copy_message(read<View>(work, copy.view, 0), position, slot, copy.bytes, copy.sends,
+                   share.index * kWarp + thread() % kWarp, share.warps * kWarp);
+    }
   }
-  copy_flat(copy.from, copy.to, copy.bytes);
+  return true;
+}
+
+// A whole warp calls this. It returns once one of its links is ready or none is left, or another warp
+// has made `claims`. Gives the slot of this thread's link if that is ready.
+OXCCL_INLINE Address await_links(const Track& track, Cursor& cursor, const volatile u32& claims) {
+  WaitTimer timer = timer_for(track, cursor.port());
+  Address slot;
+  // The lanes poll in step. A lane that left the loop alone might not run while the others spin.
+  do {
+    slot = cursor.is_done() ? 0 : cursor.poll();
+    if (slot == 0 && !cursor.is_done() && timer.gives_up()) cursor.abandon();
+  } while (!__any_sync(kAllLanes, slot != 0) && __any_sync(kAllLanes, !cursor.is_done() && claims == 0));
+  return slot != 0 && cursor.check(track) ? slot : 0;
 }
 
 // Gives false, in some thread, if the rank was halted.
 OXCCL_INLINE bool run_queues(const Work& work, const Track& track, u32 block) {
-  // Messages that threads have claimed the block for. It orders nothing: the barriers do.
-  __shared__ u32 turns;
-  __shared__ Copy copy;
+  constexpr u32 kMostCopies = 32, kEmptyMessage = 1 << 16;
+  // Turns use these alternately, to count the messages that are ready. They order nothing: the barriers do.
+  __shared__ u32 claims[2];
+  __shared__ Copy copies[kMostCopies];
 
-  const u32 index = threadIdx.x * track.blocks + block;
-  const Queue queue = index < track.items ? read<Queue>(work, track.offset, index) : Queue{};
-  if (index < track.items) record_transfers(track, queue, false);
-  Cursor cursor(work, queue);
-  if (threadIdx.x == 0) turns = 0;
+  const QueueList list = read<QueueList>(work, track.offset, 0);
+  const bool watches = threadIdx.x < list.watchers;
+  Cursor cursor;
+  if (watches) {
+    const Watch watch = find_watch(work, track, list, block);
+    cursor.open(work, watch);
+    if (cursor.is_first()) record_transfers(track, watch.queue, false);
+    if (threadIdx.x == 0) claims[0] = 0;
+  }
   __syncthreads();
 
 #pragma unroll 1
-  for (u32 turn = 0;; ++turn) {
-    const Port port = cursor.is_done() ? Port{} : cursor.port();
-    WaitTimer timer = timer_for(track, port);
-    Address slot;
-    u32 ready;
-    // The lanes poll in step. A lane that left the loop alone might not run while the others spin.
-    do {
-      slot = cursor.is_done() ? 0 : ready_slot(port);
-      if (slot == 0 && !cursor.is_done() && timer.gives_up()) cursor.abandon();
-      ready = __ballot_sync(kAllLanes, slot != 0);
-    } while (ready == 0 &&
-             __any_sync(kAllLanes, !cursor.is_done() && *static_cast<volatile u32*>(&turns) == turn));
-
-    // The first ready lane of each warp competes for the block.
-    bool mine = (ready & -ready) == 1u << threadIdx.x % kWarp &&
-                atomicCAS(&turns, turn, turn + 1) == turn;
-    if (mine && !port.sends && cursor.starts_transfer()) {
-      mine = check_stamp(track, port, slot, cursor.fingerprint());
-    }
-    if (mine) {
-      if (port.sends) stamp(port, slot, cursor.fingerprint());
+  for (u32 turn = 0;; turn ^= 1) {
+    Address slot = watches ? await_links(track, cursor, claims[turn]) : 0;
+    if (slot != 0) {
+      const u32 bytes = cursor.bytes();
+      const u32 place = atomicAdd(&claims[turn], bytes == 0 ? kEmptyMessage : 1) % kEmptyMessage;
+      const Port& port = cursor.port();
       const Address own = cursor.address();
-      copy = {port.sends ? own : slot, port.sends ? slot : own, cursor.bytes(), cursor.view(),
-              port.sends};
+      if (bytes != 0 && place >= kMostCopies) {
+        slot = 0;
+      } else if (bytes != 0) {
+        const bool is_plain = cursor.view() == 0 && !cursor.is_ll();
+        copies[place] = {port.sends ? own : slot, port.sends ? slot : own, bytes,
+                         is_plain ? whole_bytes(own, slot, bytes) : 0, cursor.view(),
+                         u32(next_message(port)), port.sends, cursor.is_ll()};
+      }
     }
-    // With no claim, every queue is done or the rank is halted.
-    if (all_threads(!mine)) return cursor.has_succeeded();
-    copy_in_block(work, copy);
     __syncthreads();
-    if (mine) {
-      finish_message(cursor.port(), Extent{1, cursor.bytes()}.packs());
-      cursor.next_message(work);
-    }
+    // With no claim, every link is done or the rank is halted.
+    if (claims[turn] == 0) return cursor.has_succeeded();
+    const u32 count = min(claims[turn] % kEmptyMessage, kMostCopies);
+    if (threadIdx.x == 0) claims[turn ^ 1] = 0;
+    if (!all_threads(count == 0 || copy_all(work, track, copies, count))) return false;
+    if (slot != 0) cursor.finish(work, slot);
   }
 }
 
 // The whole of one block calls this, once all queues have succeeded.
 OXCCL_INLINE void finish_queues(const Work& work, const Track& track) {
+  const u32 queues = read<QueueList>(work, track.offset, 0).queues;
 #pragma unroll 1
-  for (u32 index = threadIdx.x; index < track.items; index += blockDim.x) {
-    record_transfers(track, read<Queue>(work, track.offset, index), true);
+  for (u32 index = threadIdx.x; index < queues; index += blockDim.x) {
+    record_transfers(track, queue_at(work, track, index), true);
   }
 }
 

@@ -39,12 +39,12 @@ OXCCL_INLINE void copy_packs(const View& from, const View& to, u64 start, u64 en
   }
 }
 
-// The whole block copies between a slot and the `bytes` of a view from `position` on.
-OXCCL_INLINE void copy_message(const View& view, u64 position, Address slot, u32 bytes, bool sends) {
+// So many `threads` copy between a slot and the `bytes` of a view from `position` on.
+OXCCL_INLINE void copy_message(const View& view, u64 position, Address slot, u32 bytes, bool sends,
+                               u32 thread, u32 threads) {
   const View message = flat_view(slot - position);
   const View from = sends ? view : message, to = sends ? message : view;
-  copy_packs(from, to, position + threadIdx.x * kPackBytes, position + bytes,
-             blockDim.x * kPackBytes);
+  copy_packs(from, to, position + thread * kPackBytes, position + bytes, threads * kPackBytes);
 }
 
 // The whole grid calls this.

@@ -46,6 +46,12 @@ impl Transfer {
         Self { view: View::flat(byte, 1), has_own_buffer: false, ..self }
     }
 
+    /// Whether either end's view may have strides.
+    #[inline]
+    pub fn is_part_of_tensor(&self) -> bool {
+        !self.has_own_buffer && self.bytes > 0
+    }
+
     /// Makes it a transfer of part of a tensor, whose `shape` the other end must name too.
     pub fn shaped(self, shape: &[usize]) -> Self {
         let fingerprint = fingerprint::of_typed_transfer((self.fingerprint, shape));

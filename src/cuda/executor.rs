@@ -26,6 +26,7 @@ use super::setup::arena::MemoryUse;
 use super::setup::gpus::{driver_info, hardware};
 use super::setup::layout::{Lane, LinkSet, SPILL_BYTES, Sizes};
 use super::setup::links::{Connector, Ports};
+use super::setup::stripes::Striping;
 use super::signals::{AbortHandle, Signals, poll_until};
 use super::staging::Staging;
 use super::window::exporter::Exporter;
@@ -68,7 +69,7 @@ fn sizes(cluster: &Cluster, resident_blocks: u32, settings: &Settings) -> Result
             "{local_ranks} ranks on one host's GPUs are more than {MAX_LOCAL_RANKS}"
         );
     }
-    let needed = 1 + Sizes::transfer_blocks(ranks);
+    let needed = 1 + Striping::choose(ranks, local_ranks, resident_blocks, None).blocks;
     if resident_blocks < needed {
         fail!(InvalidUsage, "too many ranks share a GPU: each needs {needed} resident blocks");
     }

@@ -240,6 +240,29 @@ on_both_executors! {
         }
     }
 
+    /// On a GPU the two ends take other protocols, or other stripes. The next send fits the receive's.
+    fn ends_that_would_cut_a_message_differently_are_named_too(executor) {
+        let cases = [[8, 400_000], [400_000, 8], [9000, 100_000], [100_000, 9000], [300_000, 1_200_000]];
+        for hosts in [&[2][..], &[1, 1]] {
+            job(executor, hosts).launch(|worker| {
+                side_by_side(executor, worker, &cases, |rank, &[sent, room]| {
+                    let buffer = Buffer::new(&rank.device, &vec![0; 2 * sent.max(room)]);
+                    let (at, kind, comm, stream) = (buffer.at(0), Type::U8 as i32, rank.comm, rank.device.stream);
+                    ok!(ncclGroupStart());
+                    match rank.index {
+                        0 => [sent, room + 1].into_iter().for_each(|bytes| ok!(ncclSend(at, bytes, kind, 1, comm, stream))),
+                        _ => ok!(ncclRecv(at, room, kind, 0, comm, stream)),
+                    }
+                    call!(ncclGroupEnd());
+                    let words = format!("rank 0 sent {sent} bytes, but the matching receive is for {room} bytes");
+                    let code = rank.await_failure();
+                    assert_failure(code, if code == REMOTE_ERROR { code } else { INVALID_USAGE }, &[&words]);
+                    mem::forget(buffer);
+                });
+            });
+        }
+    }
+
     fn a_setting_that_all_calls_use_must_be_the_same(executor) {
         job(executor, &[2, 1]).launch(|worker| {
             set("OXCCL_MACHINE", if worker.index == 2 { "ndv4" } else { "" });

@@ -16,11 +16,13 @@ pub const MAX_THREADS: u32 = 512;
 pub const MAX_BLOCKS: u32 = 1024;
 pub const MAX_OPERANDS: u32 = 16;
 pub const PACK_BYTES: usize = 16;
+pub const COPY_TILE_BYTES: usize = 4096;
 pub const LL_FIRST_WRAP: u32 = 16;
 pub const SLOTS: usize = 2;
 pub const HEAD_BYTES: usize = 128;
 pub const STAGED: u32 = 2147483648;
 pub const STRIDED: u64 = 9223372036854775808;
+pub const TAKES_LL: u32 = 2147483648;
 pub const MAX_FAST_RANKS: u32 = 16;
 pub const ORDER_BITS: u32 = 4;
 pub const MAX_SHOT_BLOCKS: u32 = 32;
@@ -334,7 +336,8 @@ pub struct Call {
 pub struct Transfer {
     pub address: Address,
     pub bytes: u64,
-    pub fingerprint: u64,
+    pub fingerprint: u32,
+    pub message_bytes: u32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, PartialEq, Eq, bytemuck :: NoUninit, bytemuck :: Zeroable)]
@@ -364,6 +367,19 @@ pub struct Queue {
     pub port: Address,
     pub offset: u32,
     pub transfers: u32,
+    pub first_link: u32,
+    pub first_block: u8,
+    pub blocks: u8,
+    pub links: u8,
+    pub lists_ports: bool,
+}
+#[repr(C)]
+#[repr(align(8))]
+#[derive(Debug, Copy, Clone, PartialEq, Eq, bytemuck :: NoUninit, bytemuck :: Zeroable)]
+pub struct QueueList {
+    pub queues: u32,
+    pub own_blocks: u16,
+    pub watchers: u16,
 }
 #[repr(u8)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, bytemuck :: NoUninit, bytemuck :: Zeroable)]

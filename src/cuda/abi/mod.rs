@@ -38,6 +38,9 @@ convert_by_name! {
     arithmetic::Partials => Partials: Rounded WideInStep WideInScratch;
 }
 
+// SAFETY: it has only integers.
+unsafe impl bytemuck::AnyBitPattern for QueueList {}
+
 /// Records, one after another.
 #[derive(Debug, Default)]
 pub struct Words(pub Vec<u64>);

@@ -6,9 +6,9 @@
 use smallvec::SmallVec;
 
 use super::prepare::prepare;
-use super::rma;
 use super::views::enqueue_copies;
 use super::work::{self, Writer};
+use super::{queues, rma};
 use crate::base::batch::Batch;
 use crate::base::error::{Result, fail};
 use crate::cuda::abi::{Form, INLINE_WORDS, Track, WARP, WORD_BYTES};
@@ -183,7 +183,8 @@ fn launch(ranks: &mut [Rank<'_>], stream: Stream) -> Result<()> {
     let (most_threads, spare) = fit(ranks, &mut tracks)?;
     let (mut blocks, mut written) = (0, 0);
     for ((executor, _), own) in ranks.iter().zip(&mut tracks) {
-        writer.widen(executor, own, spare);
+        let watchers = queues::place(executor, writer.words, own, spare, most_threads);
+        writer.threads = writer.threads.max(watchers);
         for &track in own.iter().filter(|track| track.blocks > 0) {
             writer.words.set(0, written, track);
             (blocks, written) = (blocks + track.blocks, written + 1);

@@ -4,6 +4,7 @@ mod all_pairs;
 mod code;
 pub mod enqueue;
 mod prepare;
+mod queues;
 mod rma;
 mod shot;
 mod views;

@@ -27,8 +27,13 @@ fn describe(view: View) -> abi::View {
     }
 }
 
-/// Adds the transfers of a queue to `words`, then their views. Gives the offset of the first.
-pub fn push_transfers(words: &mut Words, transfers: &[Transfer]) -> u32 {
+/// Adds the transfers of a queue to `words`, then their views. Gives the offset of the first. `cut` gives
+/// what a transfer has for the length of its messages.
+pub fn push_transfers(
+    words: &mut Words,
+    transfers: &[Transfer],
+    cut: impl Fn(&Transfer) -> u32,
+) -> u32 {
     let offset = words.reserve::<abi::Transfer>(transfers.len());
     for (index, transfer) in transfers.iter().enumerate() {
         let (mut address, mut bytes) =
@@ -37,8 +42,8 @@ pub fn push_transfers(words: &mut Words, transfers: &[Transfer]) -> u32 {
             (address, bytes) = (words.end().into(), bytes | STRIDED);
             words.push(describe(transfer.view));
         }
-        let fingerprint = transfer.fingerprint.into();
-        words.set(offset, index, abi::Transfer { address, bytes, fingerprint });
+        let (fingerprint, message_bytes) = (transfer.fingerprint, cut(transfer));
+        words.set(offset, index, abi::Transfer { address, bytes, fingerprint, message_bytes });
     }
     offset
 }

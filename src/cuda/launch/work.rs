@@ -3,25 +3,19 @@
 //! The two run side by side, so a peer may take part in them in either order.
 
 use bytemuck::Zeroable;
-use oxccl_plan::Protocol;
 
 use super::all_pairs;
 use super::prepare::bind;
-use super::views::push_transfers;
+use super::queues;
 use crate::base::batch::{Batch, Prepared};
 use crate::base::error::Result;
 use crate::base::fingerprint::is_of_collective;
-use crate::base::transfer::Transfer;
 use crate::control::history::pack;
-use crate::cuda::abi::{self, Address, Form, Job, MAX_THREADS, Queue, Track, TrackKind, WARP};
+use crate::cuda::abi::{self, Address, Form, Job, Track, TrackKind};
 use crate::cuda::abi::{WORD_BYTES, Words};
 use crate::cuda::driver::kernels::Grid;
 use crate::cuda::executor::Executor;
-use crate::cuda::setup::layout::{Lane, threads_for};
-use crate::topology::Route;
-
-/// This leaves most of the GPU to the program, however many peers there are.
-const MAX_TRANSFER_BLOCKS: u32 = 32;
+use crate::cuda::setup::layout::Lane;
 
 /// Sets up the network links, or the memory for one-sided calls, that a batch is the first to use.
 #[inline]
@@ -43,12 +37,7 @@ pub fn reach_peers(executor: &mut Executor, batch: Batch<'_>) -> Result<()> {
             }
         }
     }
-    for transfer in &batch.exchange.transfers {
-        for stripe in 0..stripes_used(executor, &[*transfer]) {
-            executor.reach(transfer.direction, transfer.peer, Lane::Stripe(stripe))?;
-        }
-    }
-    Ok(())
+    batch.exchange.transfers.iter().try_for_each(|transfer| queues::reach(executor, transfer))
 }
 
 /// Gives the jobs that have something to do. The batch's calls have been prepared.
@@ -81,8 +70,8 @@ pub struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    /// Gives the rank's track of jobs and its track of queues, each with the fewest blocks that it
-    /// can do with. One that is not needed has none.
+    /// Gives the rank's track of jobs and its track of queues. One that is not needed has no blocks, and
+    /// the second has none as yet.
     pub fn tracks(&mut self, executor: &Executor, batch: Batch<'_>) -> Result<[Track; 2]> {
         let track = Track {
             state: executor.private.state,
@@ -90,20 +79,11 @@ impl Writer<'_> {
             timeout: executor.signals.timeout_ticks(),
             ..Track::zeroed()
         };
-        Ok([
-            self.jobs(executor, batch, track),
-            self.queues(executor, &batch.exchange.transfers, track)?,
-        ])
-    }
-
-    /// Gives a rank's queues some `spare` blocks, and its threads to each queue.
-    pub fn widen(&mut self, executor: &Executor, [jobs, queues]: &mut [Track; 2], spare: u32) {
-        // Ranks that share the GPU from other launches count on their blocks as well.
-        let own = executor.topology.blocks.min(executor.most_blocks).saturating_sub(jobs.blocks);
-        let wanted = (queues.blocks + spare).min(own).min(MAX_TRANSFER_BLOCKS).min(queues.items);
-        queues.blocks = queues.blocks.max(wanted);
-        let each = queues.items.div_ceil(queues.blocks.max(1));
-        self.threads = self.threads.max(each.next_multiple_of(WARP));
+        let mut tracks = [self.jobs(executor, batch, track), track];
+        let threads =
+            queues::describe(executor, &batch.exchange.transfers, self.words, &mut tracks)?;
+        self.threads = self.threads.max(threads);
+        Ok(tracks)
     }
 
     fn jobs(&mut self, executor: &Executor, batch: Batch<'_>, mut track: Track) -> Track {
@@ -164,47 +144,4 @@ impl Writer<'_> {
             address
         })
     }
-
-    fn queues(
-        &mut self,
-        executor: &Executor,
-        transfers: &[Transfer],
-        mut track: Track,
-    ) -> Result<Track> {
-        // The sort is stable, so each run stays in the order of its calls.
-        let (mut transfers, key) = (transfers.to_vec(), |it: &Transfer| (it.peer, it.direction));
-        transfers.sort_by_key(key);
-        let runs = || transfers.chunk_by(|a, b| key(a) == key(b));
-        let queues: u32 = runs().map(|run| stripes_used(executor, run)).sum();
-        (track.kind, track.blocks) = (TrackKind::Queues, queues.div_ceil(MAX_THREADS));
-        track.offset = self.words.reserve::<Queue>(queues as usize);
-        track.numbered = transfers.len() as u32;
-        for run in runs() {
-            track.uses_network |= executor.topology.route(run[0].peer) == Route::Network;
-            let (offset, transfers) = (push_transfers(self.words, run), run.len() as u32);
-            for stripe in 0..stripes_used(executor, run) {
-                let port =
-                    executor.ports.find(run[0].direction, run[0].peer, Lane::Stripe(stripe))?;
-                self.words.set(
-                    track.offset,
-                    track.items as usize,
-                    Queue { port, offset, transfers },
-                );
-                track.items += 1;
-            }
-            let message_bytes = longest(run).min(executor.sizes.message_bytes(Protocol::Simple));
-            self.threads = self.threads.max(threads_for(message_bytes, Protocol::Simple));
-        }
-        Ok(track)
-    }
-}
-
-fn longest(run: &[Transfer]) -> usize {
-    run.iter().map(|transfer| transfer.view.bytes).max().unwrap_or(0)
-}
-
-/// Every transfer starts on the first stripe, so short ones never reach the others.
-fn stripes_used(executor: &Executor, run: &[Transfer]) -> u32 {
-    let messages = longest(run).div_ceil(executor.sizes.message_bytes(Protocol::Simple));
-    messages.min(executor.sizes.stripes as usize) as u32
 }

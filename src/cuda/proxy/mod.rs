@@ -40,7 +40,7 @@ use crate::transport::{CHANNEL_PERIOD, EnterContext, Gpu, Network, Nic};
 /// The driver's smallest allocation.
 const PORT_TABLE_BYTES: usize = 2 << 20;
 
-/// A pool has at most so many slots. Up to 33 ranks, that is all that their links can use.
+/// A pool has at most so many slots. That is all that the links to eight peers can use.
 const MAX_POOL_SLOTS: u32 = 64;
 
 const UNSHARED: Sharing = Sharing { is_virtual: false, is_exported: false };
@@ -139,9 +139,9 @@ impl Remote {
         let Self { slabs, pools, rank, ranks, sizes, gpudirect, .. } = self;
         let (protocol, counts) = (lane.protocol(), slabs.counts(held)?);
         let (stride, uses_gpudirect) =
-            (sizes.ring_bytes(protocol) / SLOTS, gpudirect.serves(direction, protocol));
+            (sizes.ring_bytes(lane) / SLOTS, gpudirect.serves(direction, protocol));
         let mut make = |slots| slabs.buffers(slots, stride, uses_gpudirect, held);
-        let Lane::Stripe(stripe) = lane else {
+        let Lane::RemoteStripe(stripe) = lane else {
             return Ok(ProxyFifo {
                 protocol,
                 counts,
@@ -183,12 +183,13 @@ impl Remote {
 }
 
 fn pool_slots(sizes: &Sizes, ranks: u32) -> u32 {
-    MAX_POOL_SLOTS.min((ranks - 1) * sizes.stripes * SLOTS as u32)
+    MAX_POOL_SLOTS.min((ranks - 1) * sizes.striping.remote.count * SLOTS as u32)
 }
 
 fn number_of(lane: Lane) -> u32 {
     match lane {
-        Lane::Stripe(stripe) => MAX_CHANNELS + stripe,
+        Lane::RemoteStripe(stripe) => MAX_CHANNELS + stripe,
+        Lane::LlStripe(_) | Lane::Stripe(_) => unreachable!("init maps {lane:?}"),
         Lane::Channel(channel, protocol) => (1 + protocol as u32) * CHANNEL_PERIOD + channel,
     }
 }

@@ -7,6 +7,7 @@ use oxccl_plan::catalog::Entry;
 use oxccl_plan::select::Target;
 use oxccl_plan::{Capacity, Protocol};
 
+use super::stripes::Striping;
 use crate::base::transfer::Direction;
 use crate::cuda::abi::{HALF_BYTES, MAX_STAGED_BLOCKS, SLOTS, WARP, WORD_BYTES, recv_mem_bytes};
 use crate::cuda::abi::{
@@ -21,14 +22,11 @@ const MAX_BUILTIN_CHANNELS: u32 = 16;
 const MAX_WIDE_BLOCKS: u32 = 32;
 /// Built-ins' links into a rank, for each protocol, that the number of channels aims not to pass.
 const BUILTIN_LINKS: u32 = 112;
-/// The number of stripes aims not to pass this many links into a rank.
-const TRANSFER_LINKS: u32 = 32;
-const MAX_STRIPES: u32 = 16;
 /// Network links are made only where they are used. However many ranks other hosts have, the sizes
 /// leave room for as many peers as a full host has.
 const PEERS_ON_A_FULL_HOST: u32 = 7;
 /// What the Simple buffers of those links share with shots' memory, unless `NCCL_BUFFSIZE` sizes them.
-const SIMPLE_BUDGET: usize = 36 * MIB;
+const SIMPLE_BUDGET: usize = 28 * MIB;
 /// They get at most this much under `NCCL_BUFFSIZE`, which is often set for NCCL's far fewer links.
 const SIMPLE_LIMIT: usize = 4 * SIMPLE_BUDGET;
 const MAX_LL_MESSAGE: usize = 16 * KIB;
@@ -58,15 +56,19 @@ pub fn threads_for(bytes: usize, protocol: Protocol) -> u32 {
 pub enum Lane {
     /// Protocols share no memory: one's payload could pass for another's flags.
     Channel(u32, Protocol),
-    /// Sends and receives use these.
+    /// Sends and receives use the rest. These two lead to a peer whose memory is mapped.
+    LlStripe(u32),
     Stripe(u32),
+    /// These cross the network.
+    RemoteStripe(u32),
 }
 
 impl Lane {
     pub fn protocol(self) -> Protocol {
         match self {
             Self::Channel(_, protocol) => protocol,
-            Self::Stripe(_) => Protocol::Simple,
+            Self::LlStripe(_) => Protocol::LL,
+            Self::Stripe(_) | Self::RemoteStripe(_) => Protocol::Simple,
         }
     }
 }
@@ -82,7 +84,7 @@ pub struct Sizes {
     pub shot_blocks: u32,
     /// The area for staged jobs has a part for so many blocks. With none, such jobs run their steps.
     pub staged_blocks: u32,
-    pub stripes: u32,
+    pub striping: Striping,
     /// A collective may have this many. More can be resident, so that transfers always have blocks too.
     pub blocks: u32,
     pub scratch_bytes: usize,
@@ -90,11 +92,6 @@ pub struct Sizes {
 }
 
 impl Sizes {
-    /// The blocks that give a thread to the sends to, and the receives from, every peer.
-    pub fn transfer_blocks(ranks: u32) -> u32 {
-        (2 * ranks).div_ceil(MAX_THREADS)
-    }
-
     /// `local_ranks` is the most that any host has.
     pub fn choose(
         ranks: u32,
@@ -104,9 +101,10 @@ impl Sizes {
     ) -> Self {
         let all_peers = (ranks - 1).max(1);
         let peers = all_peers.min((local_ranks - 1).max(PEERS_ON_A_FULL_HOST));
-        let blocks = (resident_blocks - Self::transfer_blocks(ranks)).min(MAX_BLOCKS);
+        let limit = buffer_bytes.map(|wanted| wanted / SLOTS / LINE_BYTES * LINE_BYTES);
+        let striping = Striping::choose(ranks, local_ranks, resident_blocks, limit);
+        let blocks = (resident_blocks - striping.blocks).min(MAX_BLOCKS);
         let channels = (BUILTIN_LINKS / peers).min(blocks).clamp(2, MAX_BUILTIN_CHANNELS);
-        let stripes = (TRANSFER_LINKS / all_peers).min(blocks).clamp(1, MAX_STRIPES);
         let (mut wide_blocks, mut shot_blocks, mut for_shots) = (channels, 0, 0);
         if ranks == local_ranks && (2..=MAX_FAST_RANKS).contains(&ranks) {
             // Half of a rank's share of the GPU is left for its other communicators.
@@ -115,7 +113,7 @@ impl Sizes {
             for_shots = peers as usize * recv_mem_bytes(shot_blocks);
         }
         let share = |total: usize| {
-            let each = total / (peers * (channels + stripes) + wide_blocks - channels) as usize;
+            let each = total / (peers * channels + wide_blocks - channels) as usize;
             (each - each % (32 * KIB)).max(64 * KIB)
         };
         let buffer_bytes = buffer_bytes
@@ -127,7 +125,7 @@ impl Sizes {
             wide_blocks,
             shot_blocks,
             staged_blocks: 0,
-            stripes,
+            striping,
             blocks,
             scratch_bytes: (64 * buffer_bytes).min(MAX_SCRATCH),
             simple_message_bytes: buffer_bytes / SLOTS / LINE_BYTES * LINE_BYTES,
@@ -167,8 +165,17 @@ impl Sizes {
         })
     }
 
-    pub fn slot_bytes(&self, protocol: Protocol) -> usize {
-        let message_bytes = self.message_bytes(protocol);
+    fn payload_bytes(&self, lane: Lane) -> usize {
+        match lane {
+            Lane::Channel(_, protocol) => self.message_bytes(protocol),
+            Lane::LlStripe(_) => self.striping.ll.message_bytes,
+            Lane::Stripe(_) => self.striping.local.message_bytes,
+            Lane::RemoteStripe(_) => self.striping.remote.message_bytes,
+        }
+    }
+
+    pub fn slot_bytes(&self, lane: Lane) -> usize {
+        let (protocol, message_bytes) = (lane.protocol(), self.payload_bytes(lane));
         match protocol {
             Protocol::Simple => message_bytes,
             // A tile is 4 bands under LL and 2 under LL128.
@@ -178,27 +185,35 @@ impl Sizes {
     }
 
     /// All slots of one link, with their heads.
-    pub fn ring_bytes(&self, protocol: Protocol) -> usize {
-        SLOTS * (HEAD_BYTES + self.slot_bytes(protocol))
+    pub fn ring_bytes(&self, lane: Lane) -> usize {
+        SLOTS * (HEAD_BYTES + self.slot_bytes(lane))
     }
 
     /// The lanes that every rank has to every other.
     fn common_lanes(&self) -> impl Iterator<Item = Lane> + use<> {
         let channels = (0..self.channels)
             .flat_map(|channel| Protocol::ALL.map(|protocol| Lane::Channel(channel, protocol)));
-        channels.chain((0..self.stripes).map(Lane::Stripe))
+        // The stripes that a group reaches then lie together, however many it has of each kind.
+        let ll = (0..self.striping.ll.count).rev().map(Lane::LlStripe);
+        channels.chain(ll).chain((0..self.striping.local.count).map(Lane::Stripe))
     }
 }
 
 /// What an end of a link knows of its lane. The rest is left as zeros.
 pub fn port(sizes: &Sizes, direction: Direction, peer: u32, lane: Lane) -> Port {
+    let (stripe, stripes) = match lane {
+        Lane::Channel(..) => (0, 1),
+        Lane::LlStripe(stripe) => (stripe, sizes.striping.ll.count),
+        Lane::Stripe(stripe) => (stripe, sizes.striping.local.count),
+        Lane::RemoteStripe(stripe) => (stripe, sizes.striping.remote.count),
+    };
     Port {
-        slot_bytes: sizes.slot_bytes(lane.protocol()) as u32,
-        message_bytes: sizes.message_bytes(lane.protocol()) as u32,
+        slot_bytes: sizes.slot_bytes(lane) as u32,
+        message_bytes: sizes.payload_bytes(lane) as u32,
         peer,
         sends: direction == Direction::Send,
-        stripe: if let Lane::Stripe(stripe) = lane { stripe as u8 } else { 0 },
-        stripes: sizes.stripes as u8,
+        stripe: stripe as u8,
+        stripes: stripes as u8,
         ..Port::zeroed()
     }
 }
@@ -272,7 +287,12 @@ pub struct Inbox {
 impl Inbox {
     pub fn new(links: &LinkSet, sizes: &Sizes, owner: u32, peer: u32) -> Self {
         let mut lanes = links.lanes(peer, owner);
-        lanes.sort_by_key(|lane| lane.protocol() == Protocol::Simple);
+        // Ports are written in this order, and those of sends and receives must lie together.
+        lanes.sort_by_key(|lane| match lane {
+            Lane::Channel(_, Protocol::Simple) => 2,
+            Lane::Channel(..) => 0,
+            _ => 1,
+        });
         let credits = links.lanes(owner, peer).len();
         let line = |index: usize| ((1 + index) * LINE_BYTES) as u64;
 
@@ -283,7 +303,7 @@ impl Inbox {
         let mut incoming = Vec::new();
         for (index, lane) in lanes.into_iter().enumerate() {
             incoming.push((lane, line(credits + index), bytes as u64));
-            bytes += sizes.ring_bytes(lane.protocol());
+            bytes += sizes.ring_bytes(lane);
             if lane.protocol() != Protocol::Simple {
                 zeroed_bytes = bytes;
             }
@@ -299,7 +319,9 @@ mod tests {
     #[test]
     fn links_of_built_ins_take_bounded_memory() {
         for ranks in 2..=64 {
-            for (wanted, limit) in [(None, 52), (Some(4 * MIB), 172), (Some(1024 * MIB), 172)] {
+            for (wanted, limit) in [(None, 46), (Some(4 * MIB), 140), (Some(1024 * MIB), 140)] {
+                // Sends and receives have a budget, or else a MiB and an LL stripe for each peer.
+                let limit = limit + (ranks as usize * 9 / 8).max(26);
                 let sizes = Sizes::choose(ranks, ranks, 132, wanted);
                 let links = LinkSet::initial(&[], &sizes, ranks);
                 let bytes: usize =
@@ -314,7 +336,9 @@ mod tests {
         for ranks in [16, 256, 257, 4096] {
             let sizes = Sizes::choose(ranks, 8, 132, None);
             assert_eq!(sizes.channels, MAX_BUILTIN_CHANNELS);
-            assert!(2 * (ranks - 1) * sizes.stripes <= (132 - sizes.blocks) * MAX_THREADS);
+            let Striping { ll, local, remote, .. } = sizes.striping;
+            let links = 7 * (ll.count + local.count) + (ranks - 8) * remote.count;
+            assert!(2 * links <= (132 - sizes.blocks) * MAX_THREADS);
         }
     }
 
@@ -337,9 +361,12 @@ mod tests {
             vec![(0, 8, true), (inbox.recv_mem as usize, recv_mem_bytes(sizes.shot_blocks), true)];
         parts.extend(inbox.outgoing.iter().map(|&count| (count as usize, 8, true)));
         for &(lane, count, slots) in &inbox.incoming {
-            let (protocol, flagged) = (lane.protocol(), lane.protocol() != Protocol::Simple);
             parts.push((count as usize, 8, true));
-            parts.push((slots as usize, sizes.ring_bytes(protocol), flagged));
+            parts.push((
+                slots as usize,
+                sizes.ring_bytes(lane),
+                lane.protocol() != Protocol::Simple,
+            ));
         }
         parts.sort_unstable();
         let mut end = 0;
@@ -354,6 +381,9 @@ mod tests {
     fn slots_hold_the_flags_as_well() {
         let sizes = Sizes::choose(2, 2, 132, Some(8 * KIB));
         assert_eq!(Protocol::ALL.map(|protocol| sizes.message_bytes(protocol)), [4096; 3]);
-        assert_eq!(Protocol::ALL.map(|protocol| sizes.slot_bytes(protocol)), [4096, 8192, 5120]);
+        assert_eq!(
+            Protocol::ALL.map(|it| sizes.slot_bytes(Lane::Channel(0, it))),
+            [4096, 8192, 5120]
+        );
     }
 }

@@ -43,6 +43,8 @@ pub struct Ports {
     pub peer_mem: Address,
     /// The allocations in which the ports and their links lie.
     pub arenas: Vec<Arena>,
+    /// The routes of the links that init made. Those that a plan adds later may take a detour.
+    pub routes: Vec<Route>,
 }
 
 impl Ports {
@@ -139,6 +141,9 @@ impl Connector<'_> {
             if !self.fall_back(peers, &pairs)? {
                 if links.has_recv_mem {
                     self.ports.peer_mem = base + peer_mem_offset as u64;
+                }
+                if self.ports.arenas.is_empty() {
+                    self.ports.routes.clone_from(&self.topology.routes);
                 }
                 self.held.absorb(attempt);
                 self.ports.by_link.extend(by_link);

@@ -4,3 +4,4 @@ pub mod arena;
 pub mod gpus;
 pub mod layout;
 pub mod links;
+pub mod stripes;

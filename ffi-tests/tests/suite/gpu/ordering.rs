@@ -10,6 +10,7 @@ use crate::properties::seeded;
 use crate::transfers::Message;
 
 const WRONG_RESULT: &str = "elements are wrong";
+const WRONG_MESSAGE: &str = "wrong buffer after a receive";
 const ENDLESS_POLL: &str = "need never see the new value";
 
 /// Small buffers, so that a short call uses each slot many times.
@@ -43,6 +44,15 @@ fn dependent_calls(rank: &Rank) {
         first.check();
         second.check();
     }
+}
+
+/// Enough sends, of both protocols, for LL's flags to wrap on every stripe.
+fn sends(rank: &Rank) {
+    let sizes = [8, 60_000, 20_000, 150_000, 60_000].into_iter().cycle().take(40);
+    let messages =
+        Vec::from_iter((0..).zip(sizes).map(|(seed, it)| Message::new(rank, 0, 1, it, seed)));
+    group(|| messages.iter().for_each(Message::issue));
+    messages.iter().for_each(Message::check);
 }
 
 /// An all-to-all among two ranks, in which one block hands a chunk to another through scratch.
@@ -136,6 +146,15 @@ fn one_gpu() {
 }
 
 #[test]
+fn sends_of_both_protocols() {
+    for job in [pair(), over_pcie(pair())] {
+        if is_simulated() {
+            weak(job, "Simple", seeded(30).u64(..)).run(sends);
+        }
+    }
+}
+
+#[test]
 fn blocks_that_wait_for_each_other() {
     if is_simulated() {
         weak(with_relay_plan(pair()), "LL", seeded(30).u64(..)).run(relay);
@@ -207,6 +226,8 @@ mutations! {
     progress_with_a_plain_poll: with_relay_plan(pair()), "LL", relay, "ld.acquire.gpu=ld" => ENDLESS_POLL;
     jobs_without_fences_between_them: pair(), "LL", dependent_calls, "fence.acq_rel.gpu;=" => WRONG_RESULT;
     jobs_with_narrow_fences_between_them: pair(), "LL", dependent_calls, "fence.acq_rel.gpu=fence.acq_rel.cta" => WRONG_RESULT;
+    a_send_without_its_acquire: pair(), "Simple", sends, "ld.acquire.sys=ld.relaxed.sys" => WRONG_MESSAGE;
+    a_short_send_with_a_plain_poll: pair(), "Simple", sends, "ld.volatile.global=ld.global" => ENDLESS_POLL;
     a_put_without_its_fences: pair(), "Simple", read_around_a_put, "fence.acq_rel.sys;=" => WRONG_RESULT;
 }
 

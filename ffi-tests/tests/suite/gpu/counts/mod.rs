@@ -5,6 +5,7 @@
 mod nccl;
 mod plans;
 pub mod report;
+mod sends;
 
 use super::registered::{Registered, register};
 use super::*;
