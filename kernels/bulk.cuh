@@ -7,6 +7,7 @@
 
 namespace oxccl {
 
+constexpr u32 kSimpleTileBytes = Simple::kTilePacks * kPackBytes;
 // A copy has only one source, so a warp takes two tiles at a time.
 constexpr u32 kCopyPacks = 2 * Simple::kTilePacks;
 
@@ -59,12 +60,14 @@ OXCCL_INLINE void for_each_offset(PackSpan span, Visit visit) {
 
 // Copies a span whose length is a multiple of kCopyPacks. The second destination may be zero.
 OXCCL_INLINE void copy_tiles(PackSpan span, Address from, Address to, Address also = 0) {
-  constexpr u32 kTileBytes = Simple::kTilePacks * kPackBytes;
   for_each_offset<kCopyPacks>(span, [&](u64 offset) OXCCL_INLINE_LAMBDA {
     Packs first, second;
-    load_rows(from + offset, first), load_rows(from + offset + kTileBytes, second);
-    store_rows(to + offset, first), store_rows(to + offset + kTileBytes, second);
-    if (also != 0) store_rows(also + offset, first), store_rows(also + offset + kTileBytes, second);
+    load_rows(from + offset, first), load_rows(from + offset + kSimpleTileBytes, second);
+    const auto store_both = [&](Address at) {
+      store_rows(at, first), store_rows(at + kSimpleTileBytes, second);
+    };
+    store_both(to + offset);
+    if (also != 0) store_both(also + offset);
   });
 }
 

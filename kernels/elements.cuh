@@ -85,7 +85,12 @@ struct Float {
   template <Operator op>
   static OXCCL_INLINE u32 apply(u32 a, u32 b) {
     const float x = __uint_as_float(a), y = __uint_as_float(b);
-    if constexpr (op == Operator::Sum) return canonical(__fadd_rn(x, y));
+    if constexpr (op == Operator::Sum) {
+      // This takes the words as they are, where the intrinsic would first move each to a float.
+      float sum;
+      asm("add.rn.f32 %0, %1, %2;" : "=f"(sum) : "r"(a), "r"(b));
+      return canonical(sum);
+    }
     if constexpr (op == Operator::Prod) return canonical(__fmul_rn(x, y));
     if constexpr (op == Operator::Max) return canonical(fmaxf(x, y));
     if constexpr (op == Operator::Min) return canonical(fminf(x, y));

@@ -9,20 +9,6 @@
 
 namespace oxccl {
 
-OXCCL_INLINE bool run_block(const Track& track, const Job& job, const u32& block) {
-#pragma unroll 1
-  for (u64 pass = 0; pass * job.slice_bytes < job.chunk_bytes; ++pass) {
-    const u32 slice_bytes = u32(min(u64(job.slice_bytes), job.chunk_bytes - pass * job.slice_bytes));
-    const BlockCode program = deref<BlockCode>(job.program + block * sizeof(BlockCode));
-    Address code = job.program + program.offset * sizeof(u64);
-#pragma unroll 1
-    for (u32 step = 0; step < program.steps; ++step) {
-      if (!run_step(track, job, {block, step, pass}, slice_bytes, code)) return false;
-    }
-  }
-  return true;
-}
-
 // Gives false if the rank was halted.
 OXCCL_INLINE bool run_job(const Work& work, const Track& track, const Job& job, Peers& peers,
                           const u32& block) {

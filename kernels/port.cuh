@@ -10,6 +10,14 @@ namespace oxccl {
 // Messages are numbered from 1.
 OXCCL_INLINE u64 next_message(const Port& port) { return port.finished + 1; }
 
+// This stands for all of a message, however long that is.
+constexpr u32 kWholeMessage = 1 << 24;
+
+// Each end tells the other, in a word for each slot, how many messages it has finished and how many packs
+// of the next. So one end may work on the start of a message while the other works on the rest.
+OXCCL_INLINE u64 count_of(u64 finished, u32 packs) { return finished * kWholeMessage + packs; }
+OXCCL_INLINE u32 next_slot(const Port& port) { return u32(port.finished) % kSlots; }
+
 OXCCL_INLINE WaitTimer timer_for(const Track& track, const Port& port) {
   return {track, port.sends ? Halt::NoRoom : Halt::NoMessage, port.peer};
 }
@@ -22,16 +30,18 @@ OXCCL_INLINE void ask_for_message(const Port& port, bool another_follows = false
   }
 }
 
-// The next slot if it may be touched, or zero. Without a count, a receiver polls the slot itself.
-OXCCL_INLINE Address ready_slot(const Port& port) {
-  u32 slot = u32(port.finished % kSlots);
-  const Address watched = port.watched + (port.proxied ? slot * u32(sizeof(u64)) : 0);
-  u64 word = next_message(port);
+// The next slot if its first `packs` may be touched, or zero. Without a count, a receiver polls the slot
+// itself.
+OXCCL_INLINE Address ready_slot(const Port& port, u32 packs = kWholeMessage) {
+  u32 slot = next_slot(port);
+  const Address watched = port.watched + slot * u32(sizeof(u64));
+  const u64 wanted = count_of(port.finished - (port.sends ? kSlots : 0), packs);
+  u64 word = wanted;
   if (port.sends) {
     // Relaxed: the stores that fill the slot depend on this test, and nothing is read from it.
     word = load_relaxed_sys(watched);
   } else if (port.counted) {
-    // Pairs with the fence in finish_message, and reaches the other threads through a barrier.
+    // Pairs with the release in tell_progress, and reaches the other threads through a barrier.
     word = load_acquire_sys(watched);
   }
   Address slots = port.slots;
@@ -39,7 +49,7 @@ OXCCL_INLINE Address ready_slot(const Port& port) {
     if (u32(word >> 32) != u32(next_message(port))) return 0;
     if (u32(word) & kStaged) slots = port.staging;
     slot = u32(word) & ~kStaged;
-  } else if (word + (port.sends ? kSlots : 0) < next_message(port)) {
+  } else if (int64_t(word - wanted) < 0) {
     return 0;
   }
   return slots + kHeadBytes + slot * (kHeadBytes + port.slot_bytes);
@@ -73,18 +83,29 @@ OXCCL_INLINE bool check_stamp(const Track& track, const Port& port, Address slot
   return arrived && u32(found) == fingerprint;
 }
 
-// Hands the slot to the other end. One thread calls it, after a barrier with those that used it.
-OXCCL_INLINE void finish_message(Port& port, u32 packs) {
-  const u64 message = next_message(port);
-  port.finished = message;
-  // The whole block's payload lands before the count does. A receiver needs no fence: the values
-  // that it loaded were used before the barrier.
-  if (port.sends && port.counted) fence_sys();
-  if (port.sends && port.proxied) {
-    store_relaxed_sys(port.told + (message - 1) % kSlots * sizeof(u64), message << 32 | packs);
-  } else if (!port.sends || port.counted) {
-    store_relaxed_sys(port.told, message);
+// Hands the next slot's first `packs` to the other end, or all of it if the message ends there. One thread
+// calls this, after a barrier with those that used them.
+OXCCL_INLINE void tell_progress(const Port& port, u32 packs, bool ends) {
+  Address told = port.told + next_slot(port) * u32(sizeof(u64));
+  u64 word = count_of(port.finished, ends ? kWholeMessage : packs);
+  if (port.proxied) {
+    if (!ends) return;
+    word = port.sends ? next_message(port) << 32 | packs : next_message(port);
+    if (!port.sends) told = port.told;
   }
+  if (port.sends && port.counted) {
+    // The whole block's payload lands before the count does.
+    store_release_sys(told, word);
+  } else if (!port.sends || port.proxied) {
+    // Relaxed: a receiver has used its loads before the barrier, and a proxy checks LL's flags.
+    store_relaxed_sys(told, word);
+  }
+}
+
+OXCCL_INLINE void finish_message(Port& port, u32 packs) {
+  const Port before = port;
+  ++port.finished;
+  tell_progress(before, packs, true);
 }
 
 }  // namespace oxccl

@@ -26,6 +26,24 @@ OXCCL_INLINE u32 lane() {
   return (unroll == kUnroll ? threadIdx.x : thread()) % kWarp;
 }
 
+// This stands for a message's length where a tile is known to be whole, and spares the tests of it.
+struct AllPacks {};
+OXCCL_INLINE bool operator<(u32, AllPacks) { return true; }
+
+// A barrier of a block's first `threads`, which tells whether `ok` holds in all of them.
+OXCCL_INLINE bool all_of_first(u32 threads, bool ok) {
+  u32 all;
+  asm volatile(
+      "{\n\t.reg .pred ok;\n\t"
+      "setp.ne.u32 ok, %2, 0;\n\t"
+      "barrier.red.and.pred ok, 1, %1, ok;\n\t"
+      "selp.u32 %0, 1, 0, ok;\n\t}"
+      : "=r"(all)
+      : "r"(threads), "r"(u32(ok))
+      : "memory");
+  return all != 0;
+}
+
 // One message's place in a link.
 struct Slot {
   Address address;
@@ -59,8 +77,6 @@ struct SimpleOf {
     }
     return true;
   }
-
-  static OXCCL_INLINE void seal(Slot, u32, u32) {}
 };
 
 // Every 4 bytes of payload are followed by a flag, so only 8 bytes need arrive together. A pack is
@@ -100,7 +116,8 @@ struct LLOf {
     return stale == 0;
   }
 
-  static OXCCL_INLINE void send(Slot slot, u32 tile, u32 packs, const Packs& data) {
+  template <typename Length>
+  static OXCCL_INLINE void send(Slot slot, u32 tile, Length packs, const Packs& data) {
     const Address first = line_of(slot, pack_index(tile, 0));
 #pragma unroll
     for (u32 i = 0; i < kUnroll; ++i) {
@@ -108,7 +125,8 @@ struct LLOf {
     }
   }
 
-  static OXCCL_INLINE bool receive(const Track& track, Slot slot, u32 tile, u32 packs,
+  template <typename Length>
+  static OXCCL_INLINE bool receive(const Track& track, Slot slot, u32 tile, Length packs,
                                    Packs& data) {
     const Address first = line_of(slot, pack_index(tile, 0));
     const u32 flag = flag_of(slot);
@@ -118,7 +136,7 @@ struct LLOf {
 #pragma unroll
       for (u32 i = 0; i < kUnroll; ++i) {
         low[i] = high[i] = {0, flag, 0, flag};
-        if (pack_index(tile, i) >= packs) continue;
+        if (!(pack_index(tile, i) < packs)) continue;
         low[i] = load_volatile(first + i * 2 * kRowBytes);
         high[i] = load_volatile(first + i * 2 * kRowBytes + kRowBytes);
       }
@@ -130,15 +148,15 @@ struct LLOf {
 
   // A line that only long messages reach could keep its flag, or the zeros that it started with,
   // until that value comes round. So twice in each cycle of flags, the sender renews those that its
-  // message leaves unused, in every slot. The whole block calls this, before it sends.
-  static OXCCL_INLINE void seal(Slot slot, u32 packs, u32 slot_bytes) {
+  // message leaves unused, in every slot. The block's first `threads` call this, before they send.
+  static OXCCL_INLINE void seal(Slot slot, u32 packs, u32 slot_bytes, u32 threads = blockDim.x) {
     if (!is_sealed(slot)) return;
 #pragma unroll 1
-    for (u32 pack = packs + threadIdx.x; pack < slot_bytes / (2 * kPackBytes); pack += blockDim.x) {
+    for (u32 pack = packs + threadIdx.x; pack < slot_bytes / (2 * kPackBytes); pack += threads) {
       put(line_of(slot, pack), flag_of(slot), {});
     }
     // The receiver never waits for these lines, so all must land before any of the message does.
-    __syncthreads();
+    all_of_first(threads, true);
     fence_sys();
   }
 };
@@ -167,59 +185,86 @@ struct LL128Of {
     return holds_flag() ? kNoPack : first + kWarp - lane<unroll>() / kLineLanes;
   }
 
+  // A line arrives whole or is counted, so its words need not be 64 bits wide, as LL's must.
+  static OXCCL_INLINE Pack load_line(Address address) {
+    Pack pack;
+    asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pack.x), "=r"(pack.y), "=r"(pack.z), "=r"(pack.w)
+                 : "l"(address)
+                 : "memory");
+    return pack;
+  }
+
+  static OXCCL_INLINE void store_line(Address address, Pack pack) {
+    asm volatile("st.volatile.global.v4.u32 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "l"(address), "r"(pack.x), "r"(pack.y), "r"(pack.z), "r"(pack.w)
+                 : "memory");
+  }
+
   // Whether this lane's pair of lines holds any of the message. All eight lanes agree.
-  static OXCCL_INLINE bool travels(u32 tile, u32 band, u32 packs) {
+  template <typename Length>
+  static OXCCL_INLINE bool travels(u32 tile, u32 band, Length packs) {
     return pack_index(tile, 2 * band) - lane<unroll>() % kLineLanes < packs;
   }
 
   static OXCCL_INLINE Address band_of(Slot slot, u32 tile, u32 band) {
-    return slot.address + ((tile * kBands + band) * 2 * kRowBytes + lane<unroll>() * kPackBytes);
+    const u32 first = tile * kBands * 2 * kRowBytes + lane<unroll>() * kPackBytes;
+    return slot.address + first + band * 2 * kRowBytes;
   }
 
-  static OXCCL_INLINE void send(Slot slot, u32 tile, u32 packs, const Packs& data) {
+  template <typename Length>
+  static OXCCL_INLINE void send(Slot slot, u32 tile, Length packs, const Packs& data) {
+    const u32 low = u32(slot.message), high = u32(slot.message >> 32);
 #pragma unroll
     for (u32 band = 0; band < kBands; ++band) {
-      const Pack a = data[2 * band], b = data[2 * band + 1];
-      const Pack first = holds_flag() ? pack_of(low_half(a), slot.message) : a;
-      const Pack second = holds_flag() ? pack_of(high_half(a), slot.message) : b;
+      Pack first = data[2 * band], second = data[2 * band + 1];
+      if (holds_flag()) second = {first.z, first.w, low, high}, first.z = low, first.w = high;
       __syncwarp();
       if (travels(tile, band, packs)) {
-        store_volatile(band_of(slot, tile, band), first);
-        store_volatile(band_of(slot, tile, band) + kRowBytes, second);
+        store_line(band_of(slot, tile, band), first);
+        store_line(band_of(slot, tile, band) + kRowBytes, second);
       }
     }
   }
 
-  static OXCCL_INLINE bool receive(const Track& track, Slot slot, u32 tile, u32 packs,
+  template <typename Length>
+  static OXCCL_INLINE bool receive(const Track& track, Slot slot, u32 tile, Length packs,
                                    Packs& data) {
+    const u32 low = u32(slot.message), high = u32(slot.message >> 32);
     WaitTimer timer(track, Halt::NoMessage, kSomePeer);
     while (true) {
       __syncwarp();
 #pragma unroll
       for (u32 i = 0; i < kUnroll; ++i) {
-        data[i] = pack_of(0, slot.message);
+        data[i] = {0, 0, low, high};
         if (travels(tile, i / 2, packs)) {
-          data[i] = load_volatile(band_of(slot, tile, i / 2) + i % 2 * kRowBytes);
+          data[i] = load_line(band_of(slot, tile, i / 2) + i % 2 * kRowBytes);
         }
       }
-      bool stale = false;
+      u32 stale = 0;
 #pragma unroll
-      for (const Pack& line : data) stale |= high_half(line) != slot.message;
-      if (!__any_sync(kAllLanes, stale && holds_flag())) break;
+      for (const Pack& line : data) stale |= (line.z ^ low) | (line.w ^ high);
+      if (!__any_sync(kAllLanes, stale != 0 && holds_flag())) break;
       if (__any_sync(kAllLanes, timer.gives_up())) return false;
     }
 #pragma unroll
     for (u32 i = 0; i < kUnroll; i += 2) {
-      if (holds_flag()) data[i] = pack_of(low_half(data[i]), low_half(data[i + 1]));
+      if (holds_flag()) data[i].z = data[i + 1].x, data[i].w = data[i + 1].y;
     }
     return true;
   }
-
-  static OXCCL_INLINE void seal(Slot, u32, u32) {}
 };
 
 using Simple = SimpleOf<kUnroll>;
 using LL = LLOf<kUnroll>;
 using LL128 = LL128Of<kUnroll>;
+
+// Calls `visit` with a value of a protocol's type, so that the code around it exists only once.
+template <u32 unroll, typename Visit>
+OXCCL_INLINE auto with_wire(Protocol protocol, Visit visit) {
+  if (protocol == Protocol::Simple) return visit(SimpleOf<unroll>());
+  return protocol == Protocol::LL ? visit(LLOf<unroll>()) : visit(LL128Of<unroll>());
+}
 
 }  // namespace oxccl

@@ -1,24 +1,16 @@
-// Runs one step of a program in one block.
+// Runs one block's steps, pass after pass.
 //
-// The first warp takes an operand in each lane: it finds the operand's memory and waits for its
-// link. Then all warps move the data, and the first warp tells the other ends.
+// For each part of a step, the first warp waits for the links, and all warps but the last move the data.
+// The last warp then tells the other ends, so that the rest go on to the next part during its fence. It
+// also decodes each step while the one before it runs.
+//
+// A part waits for no more than its whole step would, and telling waits for no other block. So steps that
+// the verifier finds free of deadlock stay so.
 #pragma once
 
-#include "arithmetic.cuh"
-#include "operand.cuh"
-#include "port.cuh"
-#include "wide.cuh"
+#include "move.cuh"
 
 namespace oxccl {
-
-static_assert(2 * kMaxOperands <= kWarp);
-
-// How far a block has come through its job.
-struct Position {
-  const u32& block;
-  u32 step;
-  u64 pass;
-};
 
 // Progress grows with every step that a block finishes. The host refuses a block of 2^24 steps.
 OXCCL_INLINE u64 progress_after(u64 pass, u32 step) { return pass << 24 | (step + 1); }
@@ -31,134 +23,98 @@ OXCCL_INLINE bool wait_for_block(const Track& track, WaitCode wait, u64 pass) {
   if (wait.previous_pass && pass == 0) return true;
   const u64 wanted = progress_after(pass - wait.previous_pass, wait.step);
   const Address progress = progress_of(track, wait.block);
-  // Pairs with the release in run_step: the awaited step's reads and writes come before ours.
+  // Pairs with the release in finish_part: the awaited step's reads and writes come before ours.
   return wait_until(track, [&] { return load_acquire_gpu(progress) >= wanted; });
 }
 
-// This follows Geometry::offset in the plan crate.
-OXCCL_INLINE Slices locate(const Job& job, Place place, u32 chunk, u32 count, u64 pass) {
-  const Address buffer = job.buffers[u32(place)];
-  if (place == Place::Scratch) {
-    return {buffer + u64(chunk) * job.slice_bytes, job.slice_bytes, 0, 0, 1};
+// Waits until the link's slot may be used up to the end of the part.
+OXCCL_INLINE bool take_slot(const Track& track, const Job& job, const Step& step, PackSpan part,
+                            Operand& link) {
+  const Port port = link.port;
+  if (part.first == 0 && !port.sends) {
+    const bool has_next_pass = (step.pass + 1) * job.slice_bytes < job.chunk_bytes;
+    ask_for_message(port, link.receives_again || has_next_pass);
   }
-  const u32 per_segment = job.chunks_per_segment;
-  const u32 segment = chunk / per_segment, index = chunk % per_segment;
-  const Address first =
-      buffer + segment * job.segment_stride + index * job.chunk_bytes + pass * job.slice_bytes;
-  const bool crosses = index + count > per_segment;
-  const u64 gap = crosses ? job.segment_stride - per_segment * job.chunk_bytes : 0;
-  return {first, count > 1 ? job.chunk_bytes : 0, gap, index, per_segment};
-}
-
-template <typename Wire>
-OXCCL_INLINE bool move_data(const Track& track, const Job& job, const Operand* operands,
-                            u32 sources, u32 end, Extent extent) {
-  const u32 packs = extent.packs();
-#pragma unroll 1
-  for (u32 i = sources; i < end; ++i) {
-    const Operand& to = operands[i];
-    if (to.place == Place::Link) Wire::seal(to.slot, packs, to.slot_bytes);
-  }
-  return for_each_tile<Wire>(packs, [&](u32 index) OXCCL_INLINE_LAMBDA {
-    const Tile<Wire> tile(extent, index);
-    const auto fetch = [&](const Operand& from, Packs& data) OXCCL_INLINE_LAMBDA {
-      if (from.place == Place::Link) return Wire::receive(track, from.slot, index, packs, data);
-      tile.read(from.slices, data);
-      if (from.place == Place::Input && job.scale != Scale::None) scale(job, data);
-      return true;
-    };
-    // The first source has registers of its own, so its loads overlap those of the second.
-    Packs result = {};
-    if (!fetch(operands[0], result)) return false;
-#pragma unroll 1
-    for (u32 i = 1; i < sources; ++i) {
-      Packs next = {};
-      if (!fetch(operands[i], next)) return false;
-      reduce(job, result, next);
-    }
-#pragma unroll 1
-    for (u32 i = sources; i < end; ++i) {
-      const Operand& to = operands[i];
-      if (to.place == Place::Link) {
-        Wire::send(to.slot, index, packs, result);
-      } else {
-        tile.write(to.slices, result);
-      }
-    }
-    return true;
-  });
-}
-
-// Waits until the port's next slot may be used for this job.
-OXCCL_INLINE bool take_slot(const Track& track, const Job& job, const Port& port, u64 pass,
-                            bool receives_again, Slot& slot) {
-  if (!port.sends) {
-    ask_for_message(port, receives_again || (pass + 1) * job.slice_bytes < job.chunk_bytes);
-  }
-  Address address;
-  const auto is_ready = [&] { return (address = ready_slot(port)) != 0; };
+  // A proxy grants whole slots.
+  if (part.first != 0 && port.proxied) return true;
+  const u32 packs = part.end < step.packs ? part.end : kWholeMessage;
+  Address slot;
+  const auto is_ready = [&] { return (slot = ready_slot(port, packs)) != 0; };
   if (!wait_until(timer_for(track, port), is_ready)) return false;
-  slot = {address, next_message(port)};
-  if (port.sends) stamp(port, address, job.fingerprint);
+  if (part.first != 0) return true;
+  link.slot.address = slot;
+  if (port.sends) stamp(port, slot, job.fingerprint);
   // Ranks that agree in the first pass agree in all.
-  return port.sends || pass != 0 || check_stamp(track, port, address, job.fingerprint);
+  return port.sends || step.pass != 0 || check_stamp(track, port, slot, job.fingerprint);
 }
 
-// Runs the step at `code` and advances `code` to the next. Gives false if the rank was halted.
-OXCCL_INLINE bool run_step(const Track& track, const Job& job, Position at, u32 slice_bytes,
-                           Address& code) {
-  __shared__ Operand operands[2 * kMaxOperands];
-
-  const StepCode step = deref<StepCode>(code);
-  const u32 end = step.sources + step.destinations;
-  const Address words = code + sizeof(StepCode);
-  code = words + (end + step.waits) * sizeof(u64);
-
-  bool ok = true;
-  if (threadIdx.x < end) {
-    const u64 word = deref<u64>(words + threadIdx.x * sizeof(u64));
-    Operand& operand = operands[threadIdx.x];
-    operand.place = Place(word & kPlaceMask);
-    if (operand.place == Place::Link) {
-      operand.port = word & ~(kPlaceMask | kReceivesAgain);
-      const Port port = deref<Port>(operand.port);
-      operand.slot_bytes = port.slot_bytes;
-      ok = take_slot(track, job, port, at.pass, word & kReceivesAgain, operand.slot);
-    } else {
-      operand.slices = locate(job, operand.place, u32(word >> 32), step.count, at.pass);
-    }
-  }
+// The first warp calls this. It gives false, in some lane, if the rank was halted.
+OXCCL_INLINE bool wait_for_part(const Track& track, const Job& job, Step& step, PackSpan part) {
+  const u32 lane = thread();
+  bool ok = lane >= step.end || step.operands[lane].place != Place::Link ||
+            take_slot(track, job, step, part, step.operands[lane]);
 #pragma unroll 1
-  for (u32 i = threadIdx.x; ok && i < step.waits; i += blockDim.x) {
-    ok = wait_for_block(track, deref<WaitCode>(words + (end + i) * sizeof(u64)), at.pass);
+  for (u32 i = lane; ok && part.first == 0 && i < step.waits; i += kWarp) {
+    ok = wait_for_block(track, deref<WaitCode>(step.wait_codes + i * sizeof(WaitCode)), step.pass);
   }
-  if (!all_threads(ok)) return false;
+  return ok;
+}
 
-  const Extent extent = {step.count, slice_bytes};
-  if (step.sources != 0) {
-    if (step.sources >= job.accumulates_from) {
-      ok = move_wide(track, job, operands, {code, step.weight_rows, step.sources, end, extent});
-      code += (step.weight_rows * (step.sources + 1) + 1) / 2 * sizeof(u64);
-    } else if (job.protocol == Protocol::Simple) {
-      ok = move_data<Simple>(track, job, operands, step.sources, end, extent);
-    } else if (job.protocol == Protocol::LL) {
-      ok = move_data<LL>(track, job, operands, step.sources, end, extent);
-    } else {
-      ok = move_data<LL128>(track, job, operands, step.sources, end, extent);
-    }
-    if (!all_threads(ok)) return false;
+// The last warp calls this, after a barrier with those that have moved the step's first `packs`.
+OXCCL_INLINE void finish_part(const Track& track, const Step& step, u32 block, u32 packs) {
+  const u32 lane = thread() % kWarp;
+  const bool ends = packs == step.packs;
+  if (lane < step.end && step.operands[lane].place == Place::Link) {
+    tell_progress(step.operands[lane].port, packs, ends);
   }
-
-  if (threadIdx.x < end && operands[threadIdx.x].place == Place::Link) {
-    finish_message(deref<Port>(operands[threadIdx.x].port), extent.packs());
-  }
-  if (step.awaited && threadIdx.x == blockDim.x - 1) {
+  if (ends && step.is_awaited && lane == 0) {
     // Releases what the whole block did before the barrier.
-    store_release_gpu(progress_of(track, at.block), progress_after(at.pass, at.step));
+    store_release_gpu(progress_of(track, block), progress_after(step.pass, step.index));
   }
-  // In the next step, another lane may take up a port that this one has just advanced.
+  // The step's memory is about to be reused.
   __syncwarp();
-  return true;
+}
+
+// Gives false if the rank was halted. `block` is in shared memory.
+OXCCL_INLINE bool run_block(const Track& track, const Job& job, const u32& block) {
+  __shared__ Step steps[2];
+  __shared__ BlockCode program;
+
+  const auto signals = [] { return thread() + kWarp >= blockDim.x; };
+  const auto first_step = [&](BlockCode code) { return job.program + code.offset * sizeof(u64); };
+  bool has_steps = true;
+  if (signals()) {
+    const BlockCode code = deref<BlockCode>(job.program + block * sizeof(BlockCode));
+    if (thread() % kWarp == 0) program = code;
+    has_steps = code.steps != 0;
+    if (has_steps) decode(job, code.steps, 0, 0, first_step(code), steps[0]);
+  }
+  if (!all_threads(has_steps)) return true;
+#pragma unroll 1
+  for (u32 turn = 0;; turn ^= 1) {
+    Step& step = steps[turn];
+    // After the step's last barrier, only the last warp may read it.
+    const bool is_last = step.is_last;
+    if (!is_last && signals()) {
+      const bool wraps = step.index + 1 == program.steps;
+      decode(job, program.steps, step.pass + wraps, wraps ? 0 : step.index + 1,
+             wraps ? first_step(program) : step.next, steps[turn ^ 1]);
+    }
+    u32 moved = 0;
+    bool ends;
+    do {
+      const PackSpan part = {moved, min(moved + step.part_packs, step.packs), mover_threads()};
+      bool ok = true;
+      if (thread() < part.threads) {
+        if (thread() < kWarp) ok = wait_for_part(track, job, step, part);
+        ok = all_of_first(part.threads, ok) && move(track, job, step, part);
+      }
+      moved = part.end, ends = moved == step.packs;
+      if (!all_threads(ok)) return false;
+      if (signals()) finish_part(track, step, block, moved);
+    } while (!ends);
+    if (is_last) return true;
+  }
 }
 
 }  // namespace oxccl

@@ -42,6 +42,7 @@ OXCCL_INLINE void store_relaxed_sys(Address address, u64 value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" : : "l"(address), "l"(value) : "memory");
 }
 
+// Unlike a fence and a store, this leaves the L1 cache as it is.
 OXCCL_INLINE void store_release_sys(Address address, u64 value) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" : : "l"(address), "l"(value) : "memory");
 }

@@ -1,7 +1,7 @@
 // A thread's part of a tile, and where it lies in the rank's own buffers.
 #pragma once
 
-#include "protocols.cuh"
+#include "bulk.cuh"
 
 namespace oxccl {
 
@@ -113,11 +113,11 @@ class Tile {
   bool whole_ = true;
 };
 
-// Shares a message's tiles among the warps of the block. Stops when `visit` returns false.
+// Shares a message's tiles among the block's first `threads`. Stops when `visit` returns false.
 template <typename Wire, typename Visit>
-OXCCL_INLINE bool for_each_tile(u32 packs, Visit visit) {
+OXCCL_INLINE bool for_each_tile(u32 packs, Visit visit, u32 threads = blockDim.x) {
 #pragma unroll 1
-  for (u32 tile = threadIdx.x / kWarp; tile * Wire::kTilePacks < packs; tile += blockDim.x / kWarp) {
+  for (u32 tile = thread() / kWarp; tile * Wire::kTilePacks < packs; tile += threads / kWarp) {
     if (!visit(tile)) return false;
   }
   return true;

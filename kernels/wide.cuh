@@ -5,7 +5,7 @@
 #pragma once
 
 #include "accumulator.cuh"
-#include "operand.cuh"
+#include "decode.cuh"
 #include "peers.cuh"
 
 namespace oxccl {
@@ -41,13 +41,6 @@ OXCCL_INLINE bool for_each_source(u32 first, const u32& end, Fetch fetch, Take t
   return true;
 }
 
-// Calls `visit` with a value of the job's protocol. Unlike move_data, this code exists only once.
-template <typename Visit>
-OXCCL_INLINE auto with_wire(const Job& job, Visit visit) {
-  if (job.protocol == Protocol::Simple) return visit(SimpleOf<kHalfUnroll>());
-  return job.protocol == Protocol::LL ? visit(LLOf<kHalfUnroll>()) : visit(LL128Of<kHalfUnroll>());
-}
-
 // The compiler drops the work on the packs that are not used.
 OXCCL_INLINE void premultiply(const Job& job, u64 scalar, HalfPacks& data) {
   Packs all = {data[0], data[1]};
@@ -55,53 +48,32 @@ OXCCL_INLINE void premultiply(const Job& job, u64 scalar, HalfPacks& data) {
   data[0] = all[0], data[1] = all[1];
 }
 
-// What move_wide needs of its step.
-struct WideStep {
-  Address weights;
-  u32 weight_rows;
-  u32 sources;
-  u32 end;
-  Extent extent;
-
-  // The result follows the sources. A sum or product has no weights.
-  OXCCL_INLINE Weight weight(u32 chunk, u32 operand) const {
-    if (weight_rows == 0) return {};
-    const u32 row = min(chunk, weight_rows - 1);
-    return deref<Weight>(weights + (row * (sources + 1) + operand) * u32(sizeof(Weight)));
-  }
-};
-
-// Does as move_data, for a step with several sources. A barrier has passed since its last use.
-OXCCL_INLINE bool move_wide(const Track& track, const Job& job, const Operand* operands,
-                            WideStep given) {
+// Does as move_any, for a step with several sources.
+OXCCL_INLINE bool move_wide(const Track& track, const Job& job, const Step& step, PackSpan span) {
   // All this is read from shared memory at each use, since no register is free to hold it.
-  __shared__ WideStep step;
-  __shared__ u32 packs;
-  if (thread() == 0) step = given, packs = given.extent.packs();
-  __syncthreads();
+  const Operand* operands = step.operands;
+  const u32& packs = step.packs;
   const u32 &sources = step.sources, &end = step.end;
   const auto is_wide = [&](u32 operand) {
     return job.partials == Partials::WideInScratch && operands[operand].place == Place::Scratch;
   };
   const auto pauses = [&] { return sources < end && is_wide(sources); };
   const auto tile_packs = [&] {
-    return with_wire(job, [](auto wire) { return decltype(wire)::kTilePacks; });
+    return with_wire<kHalfUnroll>(job.protocol, [](auto wire) { return decltype(wire)::kTilePacks; });
   };
+  // Only under Simple does a span start anywhere but at zero.
+  const u32 first = span.first / SimpleOf<kHalfUnroll>::kTilePacks;
 #pragma unroll 1
-  for (u32 i = sources; i < end && job.protocol == Protocol::LL; ++i) {
-    const Operand& to = operands[i];
-    if (to.place == Place::Link) LL::seal(to.slot, packs, to.slot_bytes);
-  }
-#pragma unroll 1
-  for (u32 index = thread() / kWarp; index * tile_packs() < packs; index += blockDim.x / kWarp) {
+  for (u32 index = first + thread() / kWarp; index * tile_packs() < span.end;
+       index += mover_threads() / kWarp) {
     const auto pack_index = [&](u32 i) {
-      return with_wire(job, [&](auto wire) { return wire.pack_index(index, i); });
+      return with_wire<kHalfUnroll>(job.protocol, [&](auto wire) { return wire.pack_index(index, i); });
     };
     const Tile<SimpleOf<kHalfUnroll>> tile(pack_index, step.extent);
     const auto fetch = [&](u32 source, HalfPacks& data) OXCCL_INLINE_LAMBDA {
       const Operand& from = operands[source];
       if (from.place != Place::Link) return tile.read(from.slices, data), true;
-      return with_wire(job, [&](auto wire) OXCCL_INLINE_LAMBDA {
+      return with_wire<kHalfUnroll>(job.protocol, [&](auto wire) OXCCL_INLINE_LAMBDA {
         return wire.receive(track, from.slot, index, packs, data);
       });
     };
@@ -158,7 +130,7 @@ OXCCL_INLINE bool move_wide(const Track& track, const Job& job, const Operand* o
     for (u32 i = sources; i < end && !pauses(); ++i) {
       const Operand& to = operands[i];
       if (to.place == Place::Link) {
-        with_wire(job, [&](auto wire) { wire.send(to.slot, index, packs, result); });
+        with_wire<kHalfUnroll>(job.protocol, [&](auto wire) { wire.send(to.slot, index, packs, result); });
       } else {
         tile.write(to.slices, result);
       }

@@ -24,6 +24,8 @@ pub struct Footprint {
     pub message_chunks: u32,
     pub scratch_chunks: u32,
     pub blocks: u32,
+    /// The channels that its links reach up to, if each leads to the rank with the next number.
+    pub ring_channels: Option<u32>,
 }
 
 impl Footprint {
@@ -34,7 +36,14 @@ impl Footprint {
         let blocks = plan.programs.iter().map(|program| program.blocks.len() as u32);
         // Lowering may move both of the caller's buffers into scratch.
         let staging = 2 * plan.shape.widest_segments() * plan.shape.chunks_per_segment;
+        let mut links = (1..).zip(&plan.programs).flat_map(|(next, program)| {
+            let outgoing = program.steps().flat_map(|(_, step)| step.outgoing());
+            outgoing.map(move |link| (link, next % plan.shape.ranks))
+        });
         Self {
+            ring_channels: links.try_fold(0, |channels, (link, next)| {
+                (link.peer == next).then_some(channels.max(link.channel + 1))
+            }),
             message_chunks: messages.max().unwrap_or(1),
             scratch_chunks: scratch.max().unwrap_or(0) + staging,
             blocks: blocks.max().unwrap_or(0).max(1),

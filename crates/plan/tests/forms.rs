@@ -35,7 +35,8 @@ fn with_plan(builtin: &Builtin, protocol: Protocol) -> Selector {
         target: Target::Cuda {
             capacities: [capacity; 3],
             channels: 16,
-            ring_channels: 32,
+            simple_channels: 32,
+            ring_message_bytes: [capacity.message_bytes; 3],
             code_words: 1 << 20,
             fast_kernels: true,
         },

@@ -20,7 +20,8 @@ fn selector(machine: &str, hosts: u32, mut rules: Vec<Rule>) -> Selector {
         target: Target::Cuda {
             capacities: [capacity; 3],
             channels: 32,
-            ring_channels: 32,
+            simple_channels: 32,
+            ring_message_bytes: [capacity.message_bytes; 3],
             code_words: 1 << 18,
             fast_kernels: false,
         },

@@ -16,9 +16,16 @@ const CAPACITY: Capacity = Capacity { message_bytes: 4096, scratch_bytes: 1 << 2
 const HOST: Target = Target::Host { capacity: CAPACITY };
 const GPU: Target = gpu(CAPACITY, 4, 4);
 
-const fn gpu(capacity: Capacity, channels: u32, ring_channels: u32) -> Target {
+const fn gpu(capacity: Capacity, channels: u32, simple_channels: u32) -> Target {
     let capacities = [capacity; 3];
-    Target::Cuda { capacities, channels, ring_channels, code_words: 1 << 20, fast_kernels: false }
+    Target::Cuda {
+        capacities,
+        channels,
+        simple_channels,
+        ring_message_bytes: [capacity.message_bytes; 3],
+        code_words: 1 << 20,
+        fast_kernels: false,
+    }
 }
 
 fn entry(name: &str, collective: Collective, root: u32, instances: u32) -> Entry {
@@ -292,6 +299,65 @@ fn over_pcie_a_ring_of_few_blocks_takes_over_from_ll() {
     };
     assert_eq!([None, Some(2), Some(12)].map(|least| blocks(&pcie, least)), [4, 4, 12]);
     assert_eq!(blocks(&nvlink, None), 32);
+}
+
+#[test]
+fn eight_fast_nics_get_as_many_blocks_as_nvlink() {
+    use Collective::{AllGather, AllReduce, Broadcast, Reduce, ReduceScatter};
+    let capacity = Capacity { message_bytes: 144 << 10, scratch_bytes: 8 << 20, blocks: 131 };
+    let blocks = |hosts, nics, collective| {
+        // Each NIC carries 400 Gbit/s.
+        let fabric = Fabric {
+            network: Medium::Rdma,
+            nics,
+            nic_rate: 50_000.0,
+            ..Fabric::new(Medium::NvLink)
+        };
+        let cluster = Cluster::regular(hosts, 8);
+        let selector = Selector { cluster, fabric, ..selector(1, gpu(capacity, 16, 32), vec![]) };
+        let count = (4 << 30) / floats(collective, 1).bytes(selector.ranks());
+        let part = selector.choose(&floats(collective, count as usize)).unwrap().remove(0);
+        let Origin::Builtin(builtin) = part.origin else { unreachable!() };
+        (builtin.footprint().blocks, builtin.algorithm)
+    };
+    for collective in [AllReduce, AllGather, ReduceScatter, Broadcast, Reduce] {
+        for hosts in [2, 4, 16] {
+            let (taken, algorithm) = blocks(hosts, 8, collective);
+            println!("{collective} on {hosts}: {algorithm} {taken}");
+            assert!(
+                (32..=48).contains(&taken),
+                "{collective} on {hosts} hosts: {algorithm}, {taken}"
+            );
+        }
+        assert!(blocks(2, 1, collective).0 <= 32, "{collective}");
+    }
+}
+
+#[test]
+fn only_what_sends_to_the_next_rank_alone_gets_longer_messages() {
+    let mut target = gpu(CAPACITY, 4, 8);
+    let Target::Cuda { ring_message_bytes, .. } = &mut target else { unreachable!() };
+    *ring_message_bytes = [4 * CAPACITY.message_bytes; 3];
+    let slices = |selector: Selector, collective| {
+        let part = selector.choose(&floats(collective, 1 << 24)).unwrap().remove(0);
+        part.geometry.slice_bytes / CAPACITY.message_bytes
+    };
+    for (algorithm, collective, expected) in [
+        (Algorithm::Ring, Collective::AllReduce, 4),
+        (Algorithm::Ring, Collective::Broadcast, 4),
+        (Algorithm::Ring, Collective::Reduce, 4),
+        (Algorithm::TwoShot, Collective::AllReduce, 1),
+        (Algorithm::Tree { arity: 2 }, Collective::Broadcast, 1),
+    ] {
+        let built_in = Selector { algorithm: Some(algorithm), ..selector(RANKS, target, vec![]) };
+        assert_eq!(slices(built_in, collective), expected, "{algorithm} for {collective}");
+        // A plan is judged by its steps, and its channels past the built-ins' are of the usual size.
+        for (instances, expected) in [(4, expected), (5, 1)] {
+            let plans = vec![entry_of(algorithm, "plan", collective, 0, instances)];
+            let found = slices(selector(RANKS, target, plans), collective);
+            assert_eq!(found, expected, "{instances} of {algorithm} for {collective}");
+        }
+    }
 }
 
 #[test]

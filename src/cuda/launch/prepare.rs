@@ -1,7 +1,7 @@
 //! Makes a call's jobs when it first runs, and binds them to its buffers each time.
 
 use bytemuck::Zeroable;
-use oxccl_plan::{Collective, Form, Link, Protocol, Schedule};
+use oxccl_plan::{Collective, Form, Link, Protocol, Schedule, Step};
 
 use super::{all_pairs, code, shot};
 use crate::base::arithmetic::Scale;
@@ -9,7 +9,7 @@ use crate::base::batch::Prepared;
 use crate::base::call::Call;
 use crate::base::error::{Result, fail};
 use crate::base::log;
-use crate::cuda::abi::{self, Address, Job, Join, PACK_BYTES, Pattern};
+use crate::cuda::abi::{self, Address, Job, Join, MAX_THREADS, PACK_BYTES, Pattern, WARP};
 use crate::cuda::driver::stream::Stream;
 use crate::cuda::executor::Executor;
 use crate::cuda::setup::layout::{Lane, threads_for};
@@ -102,20 +102,31 @@ fn steps(executor: &mut Executor, schedule: &Schedule, job: Job, stream: Stream)
     let (program, geometry, sizes) = (&*schedule.program, schedule.part.geometry, executor.sizes);
     let steps = || program.steps().map(|(_, step)| step).filter(|step| !step.sources.is_empty());
     let Some(longest_step) = steps().map(|step| step.count).max() else { return Ok(job) };
-    let messages = steps().filter(|step| step.has_links());
-    let longest_message = messages.map(|step| step.count).max();
     // With no link, the protocol only decides how threads share the work.
-    let protocol = longest_message.map_or(Protocol::Simple, |_| schedule.part.protocol);
+    let protocol = if schedule.uses_links() { schedule.part.protocol } else { Protocol::Simple };
 
     // Selection sees to all of this, but the kernel would hang or overwrite memory if it did not.
     let (blocks, spans) = (program.blocks.len(), |chunks| geometry.slice_bytes * chunks as usize);
+    let fits = |step: &Step| {
+        step.links().all(|(direction, Link { peer, channel })| {
+            let lane = Lane::Channel(channel, protocol);
+            let sizes = sizes.of_end(executor.topology.rank, direction, peer, lane);
+            spans(step.count) <= sizes.message_bytes(protocol)
+        })
+    };
     if blocks > sizes.blocks as usize
-        || spans(longest_message.unwrap_or(0)) > sizes.message_bytes(protocol)
+        || !steps().all(fits)
         || spans(program.scratch_chunks) > sizes.scratch_bytes
     {
         fail!(Internal, "{blocks} blocks with {geometry:?} exceed {sizes:?}");
     }
     let step_bytes = geometry.pass_bytes(0).next_multiple_of(PACK_BYTES) * longest_step as usize;
+    let movers = threads_for(step_bytes, protocol);
+    // A further warp decodes and signals, unless one warp has only one step to run.
+    let has_one_step =
+        geometry.passes() == 1 && program.blocks.iter().all(|it| it.steps.len() <= 1);
+    let threads =
+        if movers == WARP && has_one_step { WARP } else { MAX_THREADS.min(movers + WARP) };
     Ok(Job {
         program: store(executor, schedule, stream)?,
         segment_stride: geometry.segment_stride as u64,
@@ -123,7 +134,7 @@ fn steps(executor: &mut Executor, schedule: &Schedule, job: Job, stream: Stream)
         slice_bytes: geometry.slice_bytes as u32,
         chunks_per_segment: schedule.chunks_per_segment(),
         blocks: blocks as u16,
-        threads: threads_for(step_bytes, protocol) as u16,
+        threads: threads as u16,
         join: if program.has_waits() { Join::Always } else { Join::BeforeNextJob },
         protocol: protocol.into(),
         uses_network: (program.links())

@@ -119,7 +119,7 @@ impl Remote {
             // The proxy checks the flags of what LL sends. No net promises the order in which a
             // message lands, so whatever arrives is counted.
             counted: !sends || protocol != Protocol::LL,
-            ..layout::port(&self.sizes, direction, peer, lane)
+            ..layout::port(&self.sizes, self.rank, direction, peer, lane)
         }));
         let link = Link { peer, channel: number_of(lane) };
         self.proxy.serve(direction, link, fifo);
@@ -138,8 +138,8 @@ impl Remote {
     ) -> Result<ProxyFifo> {
         let Self { slabs, pools, rank, ranks, sizes, gpudirect, .. } = self;
         let (protocol, counts) = (lane.protocol(), slabs.counts(held)?);
-        let (stride, uses_gpudirect) =
-            (sizes.ring_bytes(lane) / SLOTS, gpudirect.serves(direction, protocol));
+        let stride = sizes.of_end(*rank, direction, peer, lane).ring_bytes(lane) / SLOTS;
+        let uses_gpudirect = gpudirect.serves(direction, protocol);
         let mut make = |slots| slabs.buffers(slots, stride, uses_gpudirect, held);
         let Lane::RemoteStripe(stripe) = lane else {
             return Ok(ProxyFifo {

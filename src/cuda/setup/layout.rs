@@ -30,7 +30,12 @@ const SIMPLE_BUDGET: usize = 28 * MIB;
 /// They get at most this much under `NCCL_BUFFSIZE`, which is often set for NCCL's far fewer links.
 const SIMPLE_LIMIT: usize = 4 * SIMPLE_BUDGET;
 const MAX_LL_MESSAGE: usize = 16 * KIB;
-const MAX_LL128_MESSAGE: usize = 30 * KIB;
+/// This is a tile for each warp that moves data.
+const MAX_LL128_MESSAGE: usize = 15 * 1920;
+/// A Simple message to the next rank is a rank's share of this, within [`RING_MESSAGE`]. So 32 blocks take
+/// 64 MiB round a ring of 4 or 8 ranks in one pass.
+const RING_PASS: usize = 2 * MIB;
+const RING_MESSAGE: [usize; 2] = [256 * KIB, 512 * KIB];
 const MAX_SCRATCH: usize = 8 * MIB;
 /// This holds work that does not fit in a launch's argument.
 pub const SPILL_BYTES: usize = 2 * MIB;
@@ -78,7 +83,8 @@ impl Lane {
 pub struct Sizes {
     /// Built-ins may use this many channels.
     pub channels: u32,
-    /// A zero-copy job may have this many blocks. Under Simple, a rank also has this many channels to the next.
+    /// A zero-copy job may have this many blocks. Under Simple, a rank also has this many channels to the
+    /// next, or to every rank if there are several hosts.
     pub wide_blocks: u32,
     /// This is zero if the ranks can run only steps.
     pub shot_blocks: u32,
@@ -88,7 +94,12 @@ pub struct Sizes {
     /// A collective may have this many. More can be resident, so that transfers always have blocks too.
     pub blocks: u32,
     pub scratch_bytes: usize,
-    simple_message_bytes: usize,
+    /// These follow the order of [`Protocol::ALL`].
+    message_bytes: [usize; 3],
+    /// The same for the channels from a rank to the next, on one host.
+    ring_message_bytes: [usize; 3],
+    ranks: u32,
+    spans_hosts: bool,
 }
 
 impl Sizes {
@@ -112,14 +123,32 @@ impl Sizes {
             shot_blocks = (BUILTIN_LINKS / peers).min(wide_blocks).min(blocks).min(MAX_SHOT_BLOCKS);
             for_shots = peers as usize * recv_mem_bytes(shot_blocks);
         }
+        // Links that only Simple has share the budget on one host. Across hosts they come on top.
+        let simple_links = peers * channels + wide_blocks - channels;
+        let spans_hosts = ranks > local_ranks;
+        if spans_hosts {
+            wide_blocks = (blocks / 2).clamp(channels, 2 * channels);
+        }
         let share = |total: usize| {
-            let each = total / (peers * channels + wide_blocks - channels) as usize;
+            let each = total / simple_links as usize;
             (each - each % (32 * KIB)).max(64 * KIB)
         };
+        let lengthens = buffer_bytes.is_none() && !spans_hosts;
         let buffer_bytes = buffer_bytes
             .map_or(share(SIMPLE_BUDGET - for_shots).min(MIB), |wanted| {
                 wanted.min(share(SIMPLE_LIMIT))
             });
+        let simple = buffer_bytes / SLOTS / LINE_BYTES * LINE_BYTES;
+        let ring = (RING_PASS / ranks.next_power_of_two() as usize)
+            .clamp(RING_MESSAGE[0], RING_MESSAGE[1]);
+        let ring = if lengthens { ring.max(simple) } else { simple };
+        let lengths = |simple: usize, ll128: usize| {
+            Protocol::ALL.map(|protocol| match protocol {
+                Protocol::Simple => simple,
+                Protocol::LL => simple.min(MAX_LL_MESSAGE),
+                Protocol::LL128 => simple.min(ll128),
+            })
+        };
         Self {
             channels,
             wide_blocks,
@@ -128,7 +157,10 @@ impl Sizes {
             striping,
             blocks,
             scratch_bytes: (64 * buffer_bytes).min(MAX_SCRATCH),
-            simple_message_bytes: buffer_bytes / SLOTS / LINE_BYTES * LINE_BYTES,
+            message_bytes: lengths(simple, MAX_LL128_MESSAGE),
+            ring_message_bytes: lengths(ring, if lengthens { ring / 2 } else { MAX_LL128_MESSAGE }),
+            ranks,
+            spans_hosts,
         }
     }
 
@@ -151,18 +183,40 @@ impl Sizes {
         Target::Cuda {
             capacities: Protocol::ALL.map(capacity),
             channels: self.channels,
-            ring_channels: self.wide_blocks,
+            simple_channels: self.wide_blocks,
+            ring_message_bytes: self.ring_message_bytes,
             code_words: MAX_CODE_BYTES / WORD_BYTES,
             fast_kernels: self.shot_blocks > 0,
         }
     }
 
+    /// The sizes that hold for one link, which has longer messages if a ring may use it.
+    pub fn of_link(&self, sender: u32, receiver: u32, lane: Lane) -> Self {
+        let is_of_ring = receiver == (sender + 1) % self.ranks
+            && matches!(lane, Lane::Channel(channel, protocol) if channel < self.ring_channels(protocol));
+        if is_of_ring { Self { message_bytes: self.ring_message_bytes, ..*self } } else { *self }
+    }
+
+    /// The same for the link of which `rank` has one end.
+    pub fn of_end(&self, rank: u32, direction: Direction, peer: u32, lane: Lane) -> Self {
+        match direction {
+            Direction::Send => self.of_link(rank, peer, lane),
+            Direction::Receive => self.of_link(peer, rank, lane),
+        }
+    }
+
+    /// A rank has so many channels to the next.
+    fn ring_channels(&self, protocol: Protocol) -> u32 {
+        if protocol == Protocol::Simple { self.wide_blocks } else { self.channels }
+    }
+
+    /// A rank has so many channels to every other.
+    fn common_channels(&self, protocol: Protocol) -> u32 {
+        if self.spans_hosts { self.ring_channels(protocol) } else { self.channels }
+    }
+
     pub fn message_bytes(&self, protocol: Protocol) -> usize {
-        self.simple_message_bytes.min(match protocol {
-            Protocol::Simple => usize::MAX,
-            Protocol::LL => MAX_LL_MESSAGE,
-            Protocol::LL128 => MAX_LL128_MESSAGE,
-        })
+        self.message_bytes[protocol as usize]
     }
 
     fn payload_bytes(&self, lane: Lane) -> usize {
@@ -191,8 +245,10 @@ impl Sizes {
 
     /// The lanes that every rank has to every other.
     fn common_lanes(&self) -> impl Iterator<Item = Lane> + use<> {
-        let channels = (0..self.channels)
-            .flat_map(|channel| Protocol::ALL.map(|protocol| Lane::Channel(channel, protocol)));
+        let counts = Protocol::ALL.map(|protocol| (protocol, self.common_channels(protocol)));
+        let channels = counts.into_iter().flat_map(|(protocol, count)| {
+            (0..count).map(move |channel| Lane::Channel(channel, protocol))
+        });
         // The stripes that a group reaches then lie together, however many it has of each kind.
         let ll = (0..self.striping.ll.count).rev().map(Lane::LlStripe);
         channels.chain(ll).chain((0..self.striping.local.count).map(Lane::Stripe))
@@ -200,7 +256,8 @@ impl Sizes {
 }
 
 /// What an end of a link knows of its lane. The rest is left as zeros.
-pub fn port(sizes: &Sizes, direction: Direction, peer: u32, lane: Lane) -> Port {
+pub fn port(sizes: &Sizes, rank: u32, direction: Direction, peer: u32, lane: Lane) -> Port {
+    let sizes = sizes.of_end(rank, direction, peer, lane);
     let (stripe, stripes) = match lane {
         Lane::Channel(..) => (0, 1),
         Lane::LlStripe(stripe) => (stripe, sizes.striping.ll.count),
@@ -233,7 +290,7 @@ impl LinkSet {
     /// What init sets up: for built-ins, transfers and `entries`.
     pub fn initial(entries: &[Entry], sizes: &Sizes, ranks: u32) -> Self {
         let Self { mut particular, .. } = Self::of_plans(entries, sizes);
-        for channel in sizes.channels..sizes.wide_blocks {
+        for channel in sizes.common_channels(Protocol::Simple)..sizes.wide_blocks {
             let lane = Lane::Channel(channel, Protocol::Simple);
             particular.extend((0..ranks).map(|rank| (rank, (rank + 1) % ranks, lane)));
         }
@@ -251,8 +308,9 @@ impl LinkSet {
         for entry in entries.into_iter().filter(|e| e.verified.footprint.blocks <= sizes.blocks) {
             for (sender, program) in (0..).zip(&entry.verified.plan.programs) {
                 let links = program.steps().flat_map(|(_, step)| step.outgoing());
+                let common = sizes.common_channels(entry.protocol);
                 particular.extend(
-                    links.filter(|link| link.channel >= sizes.channels).map(|link| {
+                    links.filter(|link| link.channel >= common).map(|link| {
                         (sender, link.peer, Lane::Channel(link.channel, entry.protocol))
                     }),
                 );
@@ -303,7 +361,7 @@ impl Inbox {
         let mut incoming = Vec::new();
         for (index, lane) in lanes.into_iter().enumerate() {
             incoming.push((lane, line(credits + index), bytes as u64));
-            bytes += sizes.ring_bytes(lane);
+            bytes += sizes.of_link(peer, owner, lane).ring_bytes(lane);
             if lane.protocol() != Protocol::Simple {
                 zeroed_bytes = bytes;
             }
@@ -364,7 +422,7 @@ mod tests {
             parts.push((count as usize, 8, true));
             parts.push((
                 slots as usize,
-                sizes.ring_bytes(lane),
+                sizes.of_link(1, 0, lane).ring_bytes(lane),
                 lane.protocol() != Protocol::Simple,
             ));
         }

@@ -270,7 +270,7 @@ impl Connector<'_> {
                         watched: if sends { read } else { sent },
                         told: if sends { sent } else { read },
                         counted,
-                        ..layout::port(self.sizes, direction, pair.peer, lane)
+                        ..layout::port(self.sizes, self.topology.rank, direction, pair.peer, lane)
                     });
                 }
             }

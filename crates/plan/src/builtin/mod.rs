@@ -17,8 +17,8 @@ mod tree;
 use std::fmt;
 use std::str::FromStr;
 
-pub(crate) use descriptor::{Chosen, Family, Peers};
-use descriptor::{Descriptor, Generator, Layout, Scratch};
+pub(crate) use descriptor::{Chosen, Family};
+use descriptor::{Descriptor, Generator, Layout, Peers, Scratch};
 
 use crate::lower::{Forms, Weight};
 use crate::topology::{Cluster, Host};
@@ -177,7 +177,17 @@ impl Builtin {
             Algorithm::PairwiseIn { blocks } => blocks,
             _ => blocks * self.instances,
         };
-        Footprint { message_chunks, scratch_chunks, blocks }
+        let ring_channels = self.only_sends_onward().then(|| self.channels());
+        Footprint { message_chunks, scratch_chunks, blocks, ring_channels }
+    }
+
+    /// Whether there is one host, and every link leads from a rank to the one with the next number.
+    fn only_sends_onward(&self) -> bool {
+        let host = self.cluster.host(0);
+        let is_in_order = || host.ring_count() == 1 && host.ring(0, 0).is_sorted();
+        self.cluster.host_count() == 1
+            && (host.size() == 2
+                || self.algorithm.descriptor().peers == Peers::Next && is_in_order())
     }
 
     /// Its links are numbered below this.

@@ -6,7 +6,7 @@
 
 use super::{GPU_ALIGNMENT, Origin, Part, PassedOver, Selector, Target};
 use crate::Signature;
-use crate::builtin::{Algorithm, Builtin, Chosen, MAX_ARITY, Peers};
+use crate::builtin::{Algorithm, Builtin, Chosen, MAX_ARITY};
 use crate::cost::{CROSSING_BYTES, FENCE_BYTES, Medium};
 use crate::{Collective, MAX_CHANNELS, Protocol};
 
@@ -38,6 +38,12 @@ const MAX_CONNECTIONS: u32 = 128;
 /// More blocks would add nothing to a PCIe link, and take multiprocessors from the program. NCCL finds
 /// one or two rings there, and gives each two channels.
 const MAX_PCIE_BLOCKS: u32 = 4;
+/// Once a host's NICs carry more bytes in a microsecond than this, a rank has about as much to move as on
+/// one host. Built-ins then take the channels that only Simple has, as far as this many blocks go.
+const FAST_NETWORK_RATE: f64 = 150_000.0;
+const MAX_NETWORK_BLOCKS: u32 = 48;
+/// Past this, a tree's messages would have to wait for room in their links, and a chain has longer ones.
+const NVLINK_CHAIN_BYTES: usize = 512 * KIB;
 
 /// The least chunk that is worth an instance of its own.
 pub(super) fn worthwhile_bytes(protocol: Protocol) -> usize {
@@ -178,9 +184,11 @@ impl Selector {
     /// would wait for the latest peer, and pay for all peers' fences in turn.
     fn with_blocks_by_peer(&self, builtin: Builtin, protocol: Protocol) -> Builtin {
         let (ranks, limits) = (self.ranks(), self.restrictions.blocks);
-        let Target::Cuda { ring_channels, fast_kernels, .. } = self.target else { return builtin };
+        let Target::Cuda { simple_channels, fast_kernels, .. } = self.target else {
+            return builtin;
+        };
         let is_shot = fast_kernels && protocol == Protocol::LL;
-        let mut most = ring_channels.min(self.target.capacity(protocol).blocks);
+        let mut most = simple_channels.min(self.target.capacity(protocol).blocks);
         most = most.min(limits.most.unwrap_or(u32::MAX));
         if self.fabric.local == Medium::Pcie {
             most = most.min(MAX_PCIE_BLOCKS.max(builtin.instances));
@@ -241,6 +249,7 @@ impl Selector {
             Medium::Pcie => bytes > LL_BYTES,
             // Staging sends as few bytes as a ring, and waits less often.
             _ if !call.collective.is_rooted() && self.stages(call) => false,
+            Medium::NvLink if call.collective.is_rooted() => bytes > NVLINK_CHAIN_BYTES,
             _ => bytes / ranks >= RING_SHARE_BYTES,
         };
         match call.collective {
@@ -270,11 +279,22 @@ impl Selector {
             (Target::Host { .. }, _) => return Simple,
             (_, bytes) if bytes <= self.ll_bytes(call.collective) => [LL, LL128, Simple],
             // Only NVLink delivers LL128's lines whole. Over PCIe it would pay Simple's fences too.
-            (_, ..=LL128_BYTES) if self.fabric.local != Medium::Pcie => [LL128, Simple, LL],
+            (_, bytes)
+                if bytes <= self.ll128_bytes(call.collective)
+                    && self.fabric.local != Medium::Pcie =>
+            {
+                [LL128, Simple, LL]
+            }
             _ => [Simple, LL128, LL],
         };
         let allowed = self.protocols(call.collective);
         preference.into_iter().find(|protocol| allowed.contains(protocol)).unwrap_or(Simple)
+    }
+
+    /// LL128 saves a fence on each hop, and a short chain has few of those.
+    fn ll128_bytes(&self, collective: Collective) -> usize {
+        let hops = self.ranks().saturating_sub(1) as usize;
+        if collective.is_rooted() { LL128_BYTES.min(hops * MIB) } else { LL128_BYTES }
     }
 
     fn ll_bytes(&self, collective: Collective) -> usize {
@@ -283,14 +303,6 @@ impl Selector {
             && !collective.is_rooted();
         let shares = if has_shots { self.ranks().min(8) as usize } else { 0 };
         (shares * SHOT_SHARE_BYTES).clamp(LL_BYTES, MAX_SHOT_BYTES)
-    }
-
-    /// Whether every link of a built-in leads from a rank to the one with the next number.
-    fn only_sends_onward(&self, single: &Builtin) -> bool {
-        let is_ring =
-            single.algorithm.descriptor().peers == Peers::Next && !single.collective.is_rooted();
-        self.cluster.host_count() == 1
-            && (self.ranks() == 2 || is_ring && self.cluster.host(0).ring_count() == 1)
     }
 
     /// Gives as many instances as have a worthwhile chunk each. The number goes by doubling, so
@@ -304,6 +316,13 @@ impl Selector {
         let mut affordable = MAX_CONNECTIONS / (single.network_peers() * single.channels()).max(1);
         if self.fabric.local == Medium::Pcie {
             affordable = affordable.min(MAX_PCIE_BLOCKS / single.footprint().blocks);
+        }
+        if let Target::Cuda { channels, .. } = self.target
+            && self.cluster.host_count() > 1
+        {
+            let is_fast = f64::from(self.fabric.nics) * self.fabric.nic_rate > FAST_NETWORK_RATE;
+            let widened = if is_fast { MAX_NETWORK_BLOCKS / single.footprint().blocks } else { 0 };
+            affordable = affordable.min(widened.max(channels / single.channels()));
         }
         let useful =
             (chunk_bytes / worthwhile_bytes(protocol)).min(affordable as usize).clamp(1, most);
@@ -330,10 +349,12 @@ impl Selector {
     ) -> u32 {
         let (channels, limit) = match self.target {
             Target::Host { .. } => (MAX_CHANNELS, None),
-            Target::Cuda { ring_channels, .. }
-                if protocol == Protocol::Simple && self.only_sends_onward(single) =>
+            Target::Cuda { simple_channels, .. }
+                if protocol == Protocol::Simple
+                    && (self.cluster.host_count() > 1
+                        || single.footprint().ring_channels.is_some()) =>
             {
-                (ring_channels, self.restrictions.blocks.most)
+                (simple_channels, self.restrictions.blocks.most)
             }
             Target::Cuda { channels, .. } => (channels, self.restrictions.blocks.most),
         };

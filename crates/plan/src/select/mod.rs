@@ -34,6 +34,8 @@ const PIPELINE_DEPTH: usize = 8;
 const SHORTEST_PIPELINED_BYTES: usize = 16 << 10;
 /// The width of a GPU thread's access.
 const GPU_ALIGNMENT: usize = 16;
+/// What a warp moves at a time under Simple.
+const GPU_TILE_BYTES: usize = 2048;
 
 /// The executor that calls run on.
 #[derive(Clone, Copy, Debug)]
@@ -45,8 +47,10 @@ pub enum Target {
         capacities: [Capacity; 3],
         /// Built-ins may use this many channels, which is at least 2.
         channels: u32,
-        /// Under Simple, each rank of one host has this many to the next, which is no fewer.
-        ring_channels: u32,
+        /// Under Simple, a rank has this many to the next, or with several hosts to all. It is no fewer.
+        simple_channels: u32,
+        /// The payload of a message on the built-ins' channels to the next rank, for each protocol.
+        ring_message_bytes: [usize; 3],
         /// The most that [`Verified::code_words`](crate::catalog::Verified::code_words) may be.
         code_words: usize,
         /// Whether all ranks can write to each other's memory, as every form but steps needs.
@@ -64,6 +68,18 @@ impl Target {
             Self::Host { capacity } => capacity,
             Self::Cuda { capacities, .. } => &capacities[protocol as usize],
         }
+    }
+
+    /// What the links of one algorithm hold.
+    fn capacity_for(&self, footprint: &Footprint, protocol: Protocol) -> Capacity {
+        let mut capacity = *self.capacity(protocol);
+        if let Self::Cuda { channels, simple_channels, ring_message_bytes, .. } = *self
+            && let Some(used) = footprint.ring_channels
+            && used <= if protocol == Protocol::Simple { simple_channels } else { channels }
+        {
+            capacity.message_bytes = ring_message_bytes[protocol as usize];
+        }
+        capacity
     }
 }
 
@@ -410,7 +426,7 @@ impl Selector {
         footprint: &Footprint,
         protocol: Protocol,
     ) -> Result<Geometry, PassedOver> {
-        let capacity = self.target.capacity(protocol);
+        let capacity = self.target.capacity_for(footprint, protocol);
         let mut chunk_bytes = call.count / chunks as usize * call.data_type.bytes();
         if chunk_bytes == 0 {
             return Err(PassedOver::TooFewElements { chunks });
@@ -425,9 +441,13 @@ impl Selector {
         {
             chunk_bytes -= chunk_bytes % GPU_ALIGNMENT;
         }
+        let mut slice_bytes = footprint.slice_bytes(&capacity)?;
+        // A GPU's fastest loops need the slices of one message to be whole tiles.
+        if self.target.is_gpu() && protocol == Protocol::Simple && slice_bytes > GPU_TILE_BYTES {
+            slice_bytes -= slice_bytes % GPU_TILE_BYTES;
+        }
         // No longer than a chunk needs, so that a small call's scratch stays in few cache lines.
-        let mut slice_bytes =
-            (footprint.slice_bytes(capacity)?).min(chunk_bytes.next_multiple_of(MIN_SLICE_BYTES));
+        slice_bytes = slice_bytes.min(chunk_bytes.next_multiple_of(MIN_SLICE_BYTES));
         // Where data flows one way, the reader would be idle until the first message is written.
         if !self.target.is_gpu() && call.collective.is_rooted() && self.follows_thresholds() {
             let share = (chunk_bytes / PIPELINE_DEPTH).next_power_of_two();

@@ -203,8 +203,8 @@ macro_rules! mutations {
 }
 
 mutations! {
-    simple_without_its_fence: pair(), "Simple", collectives, "fence.acq_rel.sys;=" => WRONG_RESULT;
-    simple_with_a_narrow_fence: pair(), "Simple", collectives, "fence.acq_rel.sys=fence.acq_rel.gpu" => WRONG_RESULT;
+    simple_without_its_fence: pair(), "Simple", collectives, "st.release.sys=st.relaxed.sys" => WRONG_RESULT;
+    simple_with_a_narrow_fence: pair(), "Simple", collectives, "st.release.sys=st.release.gpu" => WRONG_RESULT;
     simple_without_its_acquire: pair(), "Simple", collectives, "ld.acquire.sys=ld.relaxed.sys" => WRONG_RESULT;
     simple_with_a_narrow_poll: pair(), "Simple", collectives, "ld.acquire.sys=ld.acquire.gpu" => ENDLESS_POLL;
     simple_with_a_plain_poll: pair(), "Simple", collectives, "ld.acquire.sys=ld" => ENDLESS_POLL;
@@ -214,9 +214,9 @@ mutations! {
     ll128_with_a_plain_poll: pair(), "LL128", collectives, "ld.volatile.global=ld.global" => ENDLESS_POLL;
     ll128_with_a_narrow_poll: pair(), "LL128", collectives, "ld.volatile.global=ld.relaxed.gpu.global" => ENDLESS_POLL;
     ll128_with_plain_stores: pair(), "LL128", collectives, "st.volatile.global=st.global" => WRONG_RESULT;
-    ll128_without_a_fence_on_pcie: over_pcie(pair()), "LL128", collectives, "fence.acq_rel.sys;=" => WRONG_RESULT;
-    ll128_with_a_narrow_fence_in_host_memory: pair().env("NCCL_P2P_DISABLE", "1"), "LL128", collectives, "fence.acq_rel.sys=fence.acq_rel.gpu" => WRONG_RESULT;
-    simple_without_its_fence_on_a_network: networked(), "Simple", collectives, "fence.acq_rel.sys;=" => WRONG_RESULT;
+    ll128_without_a_fence_on_pcie: over_pcie(pair()), "LL128", collectives, "st.release.sys=st.relaxed.sys" => WRONG_RESULT;
+    ll128_with_a_narrow_fence_in_host_memory: pair().env("NCCL_P2P_DISABLE", "1"), "LL128", collectives, "st.release.sys=st.release.gpu" => WRONG_RESULT;
+    simple_without_its_fence_on_a_network: networked(), "Simple", collectives, "st.release.sys=st.relaxed.sys" => WRONG_RESULT;
     a_shot_with_a_plain_poll: pair(), "LL", back_to_back, "ld.volatile.global=ld.global" => ENDLESS_POLL;
     a_zero_copy_job_without_its_fences: pair(), "Simple", dependent_zero_copy_calls, "fence.acq_rel.sys;=" => WRONG_RESULT;
     a_zero_copy_job_with_a_narrow_poll: pair(), "Simple", dependent_zero_copy_calls, "ld.acquire.sys=ld.acquire.gpu" => ENDLESS_POLL;
@@ -236,7 +236,8 @@ mutations! {
 fn flags_need_no_fence_where_they_arrive_with_their_data() {
     for (job, protocol) in [(pair(), "LL128"), (over_pcie(pair()), "LL")] {
         if is_simulated() {
-            mutated(job, protocol, "fence.acq_rel.sys;=", 0).run(collectives);
+            let job = mutated(job, protocol, "fence.acq_rel.sys;=", 0);
+            job.simulator(&["--rewrite-ptx", "st.release.sys=st.relaxed.sys"]).run(collectives);
         }
     }
 }
