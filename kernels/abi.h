@@ -22,7 +22,7 @@ constexpr u32 kMaxBlocks = 1024;
 constexpr u32 kMaxOperands = 16;
 // All data moves in packs of this size.
 constexpr Size kPackBytes = 16;
-// A warp copies this much of a send or a receive at a time.
+// A warp copies this much at a time, in sends and receives and in staged and zero-copy jobs.
 constexpr Size kCopyTileBytes = 4096;
 // LL's flags first wrap at this message, so that every run meets the wrap and not only the rare one
 // that lasts for 2^32 messages.
@@ -49,8 +49,6 @@ constexpr Size kShotBytes = 8192;
 constexpr u32 kMaxStagedBlocks = 32;
 // A block's part of the area for staged jobs has two halves of this size.
 constexpr Size kHalfBytes = 524288;
-// In staged and zero-copy jobs, a warp copies so much at a time.
-constexpr Size kCopyTileBytes = 4096;
 // Every stamp of a collective has these bits.
 constexpr u32 kOfCall = 0xc0000000;
 // The history keeps so many of the latest collectives.

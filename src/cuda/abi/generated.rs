@@ -29,7 +29,6 @@ pub const MAX_SHOT_BLOCKS: u32 = 32;
 pub const SHOT_BYTES: usize = 8192;
 pub const MAX_STAGED_BLOCKS: u32 = 32;
 pub const HALF_BYTES: usize = 524288;
-pub const COPY_TILE_BYTES: usize = 4096;
 pub const OF_CALL: u32 = 3221225472;
 pub const HISTORY_CALLS: usize = 1024;
 pub const HASH_FACTOR: u64 = 11400714819323198485;
