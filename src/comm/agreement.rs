@@ -198,8 +198,8 @@ fn summarise(descriptions: impl Iterator<Item = (Collective, String)>) -> Summar
 
 /// File names play no part.
 fn describe_plan(plan: &Entry) -> (Collective, String) {
-    let Entry { verified, protocol, bytes, machine, name: _ } = plan;
-    let description = format!("{:?}{protocol}{bytes:?}{machine:?}", verified.digest);
+    let Entry { verified, protocol, bytes, machine, layout, name: _ } = plan;
+    let description = format!("{:?}{protocol}{bytes:?}{machine:?}{layout:?}", verified.digest);
     (verified.plan.shape.collective, description)
 }
 

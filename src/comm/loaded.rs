@@ -27,8 +27,8 @@ pub fn load(path: &Path, rank: i32) -> Result<i32> {
         log::scoped(|| log::warn_once(warning));
     }
     let mut loaded = LOADED.lock();
-    // Naming a plan overrides the sizes and the machine that it offers itself for.
-    loaded.push(Some(Entry { bytes: 0..=u64::MAX, machine: None, ..entry }));
+    // Naming a plan overrides the sizes, the machine and the hosts that it offers itself for.
+    loaded.push(Some(Entry { bytes: 0..=u64::MAX, machine: None, layout: None, ..entry }));
     Ok(loaded.len() as i32 - 1)
 }
 

@@ -6,6 +6,7 @@ mod completions;
 mod destination;
 mod info;
 mod plans;
+mod rating;
 mod run;
 mod show;
 mod size;

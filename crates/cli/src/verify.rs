@@ -8,7 +8,10 @@ use oxccl::inspect::plans::verify_file;
 use oxccl_plan::Placement;
 use oxccl_plan::catalog::Entry;
 use oxccl_plan::verify::Fault;
+use oxccl_planner::{Error, bound, spread};
 
+use crate::rating::Target;
+use crate::synth::input::{self, ClusterArgs};
 use crate::{Outcome, printable};
 
 /// Prove MSCCL XML plans safe and right
@@ -16,26 +19,65 @@ use crate::{Outcome, printable};
 /// Prints `FILE: VERDICT ...` for each file. The verdict is `ok`, `unchecked` (a custom plan that
 /// is safe, but states no result to compare), or else the first that applies of `invalid`, `deadlock`,
 /// `race` and `wrong`. Exits with 0 if every plan is `ok` or `unchecked`, and otherwise with 1.
+///
+/// With --topology, a plan that needs a link which is not there is `unfit`. The others get their share
+/// of the optimal bandwidth, as their busiest link allows it, beside that of the best built-in.
 #[derive(clap::Args)]
 pub struct Args {
     /// Plans, in either MSCCL dialect
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
+    /// Judge the plans on this topology: a name or a file, as `oxccl synth` takes it
+    #[arg(long, value_name = "TOPOLOGY")]
+    topology: Option<PathBuf>,
+    /// Ranks of a shape, or of each host
+    #[arg(short = 'n', long, requires = "topology")]
+    ranks: Option<usize>,
+    #[command(flatten)]
+    cluster: ClusterArgs,
 }
 
 pub fn run(args: &Args) -> Outcome {
+    let target = match &args.topology {
+        Some(topology) => {
+            let host = input::topology(topology, args.ranks)?;
+            let cluster = args.cluster.around(&host)?;
+            Some(Target::of(cluster.as_ref().map_or(&host, |cluster| cluster.topology())))
+        }
+        None if args.cluster.hosts.is_some() => return Err("--hosts needs --topology".into()),
+        None => None,
+    };
     let mut code = ExitCode::SUCCESS;
     for path in &args.files {
-        let verdict = match verify_file(path) {
-            Ok(entry) => describe_sound(&entry),
-            Err(rejected) => {
-                code = ExitCode::FAILURE;
-                describe_fault(&rejected.reason)
-            }
-        };
+        let entry = verify_file(path).map_err(|rejected| describe_fault(&rejected.reason));
+        let verdict = entry.and_then(|entry| {
+            let judged = target.as_ref().map_or(Ok(String::new()), |target| judge(&entry, target));
+            Ok(describe_sound(&entry) + &judged.map_err(|cause| format!("unfit ({cause})"))?)
+        });
+        let verdict = verdict.unwrap_or_else(|fault| {
+            code = ExitCode::FAILURE;
+            fault
+        });
         writeln!(io::stdout(), "{}", printable(&format!("{}: {verdict}", path.display())))?;
     }
     Ok(code)
+}
+
+/// What follows the verdict of a sound plan that keeps to the links.
+fn judge(entry: &Entry, target: &Target) -> Result<String, Error> {
+    let (plan, name) = (&entry.verified.plan, &target.name);
+    let (collective, root) = (plan.shape.collective, plan.shape.root);
+    spread(&target.graph, plan)?;
+    let optimum = match bound(&target.graph, collective, root) {
+        Err(Error::Custom) => return Ok(format!("; keeps to the links of {name}")),
+        optimum => optimum?,
+    };
+    let share = target.share(plan, &optimum)?;
+    let builtin = match target.best_builtin(collective, root, &optimum) {
+        Some((builtin, share)) => format!("the best built-in, {}, has {share}", builtin.algorithm),
+        None => "no built-in keeps to its links".to_owned(),
+    };
+    Ok(format!("; {share} of the optimum on {name}, set by {}; {builtin}", optimum.cut))
 }
 
 pub fn describe_sound(entry: &Entry) -> String {

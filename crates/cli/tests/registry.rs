@@ -56,6 +56,11 @@ fn the_library_selects_what_tuning_found_and_only_where_it_looked() {
         .map(|l| l.split(' ').collect())
         .collect();
     assert!(code == 0 && rows.len() == 3, "{report}");
+    for candidate in ["a.xml", "ring", "twoshot", "doubletree"] {
+        let shows =
+            |line: &&str| line.contains("spread") && line.contains(&format!(" {candidate},"));
+        assert_eq!(report.lines().filter(shows).count(), 3, "{report}");
+    }
 
     // Every row now names the plan, which nothing else would choose.
     let table = fs::read_to_string(folder.path().join("t.xml")).unwrap();

@@ -32,6 +32,12 @@ impl Folder {
         finished(self.command(args).output().unwrap(), code)
     }
 
+    /// What `plans explain` says of a call, with the plans of a file or a directory.
+    fn explain(&self, (variable, plans): (&str, &str), call: &str) -> String {
+        let mut command = self.command(&format!("plans explain {call}"));
+        finished(command.env(variable, plans).output().unwrap(), 0)
+    }
+
     fn files(&self, directory: &str) -> Vec<String> {
         let entries = std::fs::read_dir(self.0.path().join(directory)).unwrap();
         let mut names: Vec<_> =
@@ -63,6 +69,12 @@ fn one_command_gives_a_plan_that_runs() {
         ("line alltoall -n 3 --hosts 2", "alltoall -n 6"),
         ("line allreduce -n 2 --hosts 2 --network hubandspoke", "allreduce -n 4"),
         ("dgx1 allgather --hosts 3 --network hubandspoke", "allgather -n 24"),
+        ("dgx1 allgather --bandwidth --blocks 6", "allgather -n 8"),
+        ("ring allreduce -n 4 --bandwidth --dialect msccl", "allreduce -n 4"),
+        ("amd4 reducescatter --bandwidth --dialect rccl", "reducescatter -n 4"),
+        ("line alltoall -n 2 --hosts 2 --bandwidth", "alltoall -n 4"),
+        ("ring broadcast -n 4 --root 1 --bandwidth", "broadcast -n 4"),
+        ("ring reduce -n 4 --root 3 --bandwidth", "reduce -n 4"),
     ];
     for (synth, bench) in cases {
         let folder = Folder::new();
@@ -92,6 +104,91 @@ fn the_front_goes_into_a_directory() {
         folder.files("front"),
         ["allgather_dgx1_c2_s2_r3.xml", "allgather_dgx1_c6_s3_r7.xml"]
     );
+    for (bytes, plan) in [("4K", "c2_s2_r3"), ("1G", "c6_s3_r7")] {
+        let call = format!("allgather -n 8 --bytes {bytes}");
+        let text = folder.explain(("MSCCL_ALGO_DIR", "front"), &call);
+        assert!(text.contains(&format!("runs: allgather_dgx1_{plan}.xml")), "{text}");
+    }
+}
+
+#[test]
+fn every_plan_gets_its_share_of_the_optimum() {
+    let folder = Folder::new();
+    let report = folder.run("synth dgx1 allgather -q -o plan.xml", 0);
+    assert!(report.contains("58.3% of the optimum, set by the links into rank 0"), "{report}");
+    assert!(report.contains("--bandwidth would reach 100.0%"), "{report}");
+    // The built-in ring is faster for large calls.
+    let text = folder.explain(("MSCCL_XML_FILES", "plan.xml"), "allgather -n 8 --bytes 1G");
+    assert!(text.contains("passed over: plan.xml: it serves 1 to "), "{text}");
+
+    for goal in ["--bandwidth", "-c 6 -s 3 -r 7"] {
+        let report = folder.run(&format!("synth dgx1 allgather -q {goal}"), 0);
+        assert!(
+            report.contains("  100.0% of the optimum") && !report.contains("would"),
+            "{report}"
+        );
+    }
+    let report = folder.run("synth dgx1 allgather --bandwidth -c 1", 0);
+    assert!(report.contains("no plan within the tolerance was found"), "{report}");
+    assert!(folder.run("synth ring scan -n 4 -q", 0).contains("% of the optimum"));
+}
+
+#[test]
+fn a_plan_is_passed_over_on_other_hosts_and_at_other_sizes() {
+    let folder = Folder::new();
+    let report = folder.run("synth ndv4 allgather --hosts 2 --bandwidth -o plan.xml", 0);
+    // In NICs of 25 GB/s, which takes all eight.
+    assert!(report.contains("a bandwidth of at most 13.867"), "{report}");
+    let explain = |call: &str| {
+        folder.explain(("MSCCL_XML_FILES", "plan.xml"), &format!("allgather -n 16 {call}"))
+    };
+    assert!(explain("--hosts 2 --bytes 1G").contains("runs: plan.xml"));
+    assert!(explain("--hosts 2 --bytes 4K").contains("plan.xml: it serves "));
+    for hosts in [1, 16] {
+        let text = explain(&format!("--hosts {hosts} --bytes 1G"));
+        let reason = "plan.xml: it was made for 2 hosts of 8 consecutive ranks";
+        assert!(text.contains(reason) && text.contains("runs: builtin:"), "{text}");
+    }
+}
+
+#[test]
+fn a_topology_file_states_its_hosts_or_shows_its_islands() {
+    let folder = Folder::new();
+    let links = r#""links": [{"between": [0, 1], "bandwidth": 4}, {"between": [1, 2]}],
+        "switches": [{"from": [1], "to": [2], "bandwidth": 1}, {"from": [2], "to": [1], "bandwidth": 1}]"#;
+    let explain = |hosts: &str, call: &str| {
+        let file = format!(r#"{{"version": 1, "ranks": 3, {hosts} {links}}}"#);
+        std::fs::write(folder.0.path().join("t.json"), file).unwrap();
+        folder.run("synth t.json allreduce --bandwidth -o plan.xml", 0);
+        folder
+            .explain(("MSCCL_XML_FILES", "plan.xml"), &format!("allreduce -n 3 --bytes 1G {call}"))
+    };
+    assert!(explain("", "--hosts 1").contains("runs: plan.xml"));
+    assert!(explain("", "--hosts 3").contains("made for 2 islands of 2, 1 consecutive ranks"));
+    assert!(explain(r#""hosts": [1, 1, 1],"#, "--hosts 3").contains("runs: plan.xml"));
+    assert!(explain(r#""hosts": [2, 1],"#, "--hosts 1").contains("made for 2 hosts of 2, 1"));
+}
+
+#[test]
+fn verify_judges_a_plan_on_a_topology() {
+    let folder = Folder::new();
+    folder.run("synth ring allreduce -n 4 --bandwidth -o plan.xml", 0);
+    let verdict = |topology: &str, code| {
+        let line = folder.run(&format!("verify plan.xml --topology {topology}"), code);
+        line.trim_end().trim_start_matches("plan.xml: ").to_owned()
+    };
+    assert_eq!(
+        verdict("fullyconnected -n 4", 0),
+        "ok (allreduce, 4 ranks, in and out of place, Simple); 66.6% of the optimum on \
+         fullyconnected4, set by all links together; the best built-in, twoshot, has 100.0%"
+    );
+    assert_eq!(
+        verdict("line -n 4", 1),
+        "unfit (it sends from rank 0 to rank 3, which no link joins)"
+    );
+    assert_eq!(verdict("dgx1", 1), "unfit (it is for 4 ranks, but the topology has 8)");
+    folder.run("synth star alltoall -n 4 --bandwidth -o plan.xml", 0);
+    assert!(verdict("star -n 4", 0).ends_with("; no built-in keeps to its links"));
 }
 
 #[test]
@@ -143,6 +240,10 @@ fn no_mistake_passes_for_a_refutation() {
         ("dgx1 allgather --timeout soon", "seconds"),
         ("dgx1 alltoall --hosts 2 --gateways 8:1", "a host has 8 ranks"),
         ("dgx1 alltoall --hosts 65", "2 to 512 ranks"),
+        ("dgx1 scan --bandwidth", "--bandwidth plans NCCL's collectives, not scan"),
+        ("dgx1 allgather --bandwidth -c 0", "at least 1 chunk"),
+        ("dgx1 allgather --bandwidth --steps 3", "cannot be used with"),
+        ("dgx1 allgather --bandwidth --tolerance 100", "a percentage below 100"),
         ("dgx1 gather --dialect msccl", "has no gather plans"),
         ("two.json broadcast -o two.json", "an input of this command"),
     ];

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use crate::lower::Weighted;
 use crate::outcome::Outcome;
+use crate::topology::HostLayout;
 use crate::verify::{Fault, ImpliedWait, Remark, Summation, verify_outcome};
 use crate::{Dataflow, Footprint, Operand, Placement, Plan, Protocol, Shape, Step, StepId, Wait};
 
@@ -114,6 +115,8 @@ pub struct Entry {
     pub bytes: RangeInclusive<u64>,
     /// The only machine type that it serves, if it names one.
     pub machine: Option<String>,
+    /// The only hosts that it serves, if it says what it was made for.
+    pub layout: Option<Arc<HostLayout>>,
 }
 
 impl Entry {

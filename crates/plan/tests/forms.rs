@@ -41,7 +41,7 @@ fn with_plan(builtin: &Builtin, protocol: Protocol) -> Selector {
             fast_kernels: true,
         },
         machine: "generic".into(),
-        entries: vec![Entry { name, verified, protocol, bytes, machine: None }],
+        entries: vec![Entry { name, verified, protocol, bytes, machine: None, layout: None }],
         rules: Vec::new(),
         algorithm: None,
         restrictions: Restrictions::default(),

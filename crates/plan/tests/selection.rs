@@ -51,6 +51,7 @@ fn entry_of(
         protocol: Protocol::LL,
         bytes: 0..=u64::MAX,
         machine: None,
+        layout: None,
     }
 }
 

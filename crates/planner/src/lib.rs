@@ -18,7 +18,7 @@ mod rate;
 mod routes;
 mod search;
 
-pub use bound::{Bound, bound};
+pub use bound::{Bound, bound, describe_cut};
 pub use graph::{Graph, LinkId, Node};
 pub use rate::{Connection, Paths, Rate, rate, spread};
 pub use search::{Limits, Planned, plan};

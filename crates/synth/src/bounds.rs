@@ -1,7 +1,10 @@
-//! What no plan can beat, found by counting.
+//! What no plan can beat. The planner bounds the bandwidth of standard collectives, and counting
+//! bounds the rest.
 
 use std::cmp::Ordering;
 use std::fmt;
+
+use oxccl_planner::{Bound, describe_cut};
 
 use crate::route::Flow;
 use crate::topology::{FAR, Limit, Link};
@@ -24,6 +27,13 @@ impl Ratio {
     pub fn new(numerator: u64, denominator: u64) -> Self {
         let common = common_divisor(numerator, denominator);
         Self { numerator: numerator / common, denominator: denominator / common }
+    }
+
+    /// Rounds down.
+    pub fn per_mille_of(self, other: Self) -> u64 {
+        let product = |a: u64, b: u64| u128::from(a) * u128::from(b);
+        let whole = product(self.denominator, other.numerator);
+        (1000 * product(self.numerator, other.denominator) / whole) as u64
     }
 
     pub fn to_f64(self) -> f64 {
@@ -64,7 +74,8 @@ pub struct Bounds {
     pub least: Cost,
     /// The bound that holds for any chunk count.
     pub rounds_per_chunk: Ratio,
-    narrowest: Option<Cut>,
+    /// The links that set `rounds_per_chunk`, in words.
+    pub bottleneck: String,
     /// Cuts with no switch on them whose links are all full in a plan with that many rounds.
     pub(crate) full_cuts: Vec<Cut>,
 }
@@ -85,20 +96,6 @@ impl Cut {
     fn reversed(&self) -> Self {
         Self(self.0.iter().map(|side| !side).collect())
     }
-
-    fn describe(&self) -> String {
-        let side = |receives| (0..self.0.len()).filter(|&rank| self.0[rank] == receives).collect();
-        let (senders, receivers): (Vec<_>, Vec<_>) = (side(false), side(true));
-        let (direction, ranks) =
-            if senders.len() < receivers.len() { ("out of", senders) } else { ("into", receivers) };
-        let run = |run: &[usize]| match run {
-            [first, _, .., last] => format!("{first}-{last}"),
-            _ => run.iter().map(usize::to_string).collect::<Vec<_>>().join(", "),
-        };
-        let runs: Vec<_> = ranks.chunk_by(|a, b| a + 1 == *b).map(run).collect();
-        let plural = if ranks.len() == 1 { "" } else { "s" };
-        format!("the links {direction} rank{plural} {}", runs.join(", "))
-    }
 }
 
 impl Bounds {
@@ -110,21 +107,34 @@ impl Bounds {
             flows.iter().filter(|(flow, _)| cut.parts(flow)).map(|(_, n)| u64::from(*n)).sum()
         };
         let mut bounds = Self::count(topology, flows, chunks, volume, crossings);
-        bounds.least.rounds = bounds
-            .least
-            .rounds
-            .max(late_arrivals(topology, flows))
-            .max(slow_growth(topology, flows));
+        bounds.add_delays(topology, flows);
         bounds
     }
 
-    /// Bounds `chunks` sums, each made of one term along every flow and needing `hops` transfers.
-    pub(crate) fn of_sums(
+    /// Bounds a collective whose largest buffer has so many `segments`, and whose data goes as far as
+    /// `flows` do.
+    pub(crate) fn of_optimum(
         topology: &Topology,
         flows: &[(Flow, u32)],
         chunks: u32,
-        hops: usize,
+        optimum: &Bound,
+        segments: u32,
     ) -> Self {
+        let (bytes, time) = optimum.rate.fraction();
+        let rounds_per_chunk = Ratio::new(time as u64, (bytes / u128::from(segments)) as u64);
+        let least = least_cost(topology, flows, chunks, rounds_per_chunk);
+        Self { least, rounds_per_chunk, bottleneck: optimum.cut.clone(), full_cuts: Vec::new() }
+    }
+
+    /// Counts the rounds that flows which travel apart lose while links fill and drain.
+    pub(crate) fn add_delays(&mut self, topology: &Topology, flows: &[(Flow, u32)]) {
+        let delayed = late_arrivals(topology, flows).max(slow_growth(topology, flows));
+        self.least.rounds = self.least.rounds.max(delayed);
+    }
+
+    /// Bounds a scan, whose terms go along `flows`. Its last sum takes a transfer from each other rank.
+    pub(crate) fn of_scan(topology: &Topology, flows: &[(Flow, u32)], chunks: u32) -> Self {
+        let hops = topology.ranks() - 1;
         let crossings = |cut: &Cut| {
             u64::from(flows.iter().any(|(flow, _)| cut.parts(flow))) * u64::from(chunks)
         };
@@ -138,7 +148,6 @@ impl Bounds {
         volume: u64,
         crossings: impl Fn(&Cut) -> u64,
     ) -> Self {
-        let steps = flows.iter().map(|(flow, _)| reach(topology, flow)).max().unwrap_or(0);
         let work = flows.iter().map(|(flow, _)| flow.targets.len()).sum::<usize>()
             + 3 * topology.limits.iter().map(|limit| limit.links.len()).sum::<usize>();
         let (mut worst, mut narrowest, mut full_cuts) = (Ratio::new(0, 1), None, Vec::new());
@@ -160,30 +169,25 @@ impl Bounds {
         if overall > worst {
             (worst, narrowest, full_cuts) = (overall, None, Vec::new());
         }
-        let rounds = (worst.numerator.div_ceil(worst.denominator) as u32).max(steps);
+        let rounds_per_chunk = Ratio::new(worst.numerator, worst.denominator * u64::from(chunks));
         Self {
-            least: Cost { chunks, steps, rounds },
-            rounds_per_chunk: Ratio::new(worst.numerator, worst.denominator * u64::from(chunks)),
-            narrowest,
+            least: least_cost(topology, flows, chunks, rounds_per_chunk),
+            rounds_per_chunk,
+            bottleneck: narrowest
+                .map_or_else(|| "all links together".into(), |cut| describe_cut(&cut.0)),
             full_cuts,
         }
-    }
-
-    /// Gives the bounds of the same routes played backwards.
-    pub(crate) fn mirrored(mut self) -> Self {
-        self.narrowest = self.narrowest.as_ref().map(Cut::reversed);
-        self.full_cuts = self.full_cuts.iter().map(Cut::reversed).collect();
-        self
-    }
-
-    /// The links that set `rounds_per_chunk`, in words.
-    pub fn bottleneck(&self) -> String {
-        self.narrowest.as_ref().map_or_else(|| "all links together".into(), Cut::describe)
     }
 
     pub(crate) fn rule_out(&self, cost: Cost) -> bool {
         !self.least.fits(cost)
     }
+}
+
+fn least_cost(topology: &Topology, flows: &[(Flow, u32)], chunks: u32, pace: Ratio) -> Cost {
+    let steps = flows.iter().map(|(flow, _)| reach(topology, flow)).max().unwrap_or(0);
+    let rounds = (pace.numerator * u64::from(chunks)).div_ceil(pace.denominator) as u32;
+    Cost { chunks, steps, rounds: rounds.max(steps) }
 }
 
 /// Hops to the furthest target, or [`FAR`].

@@ -168,6 +168,11 @@ impl Pattern {
         }
     }
 
+    /// Zero unless the collective is rooted.
+    pub fn root(&self) -> u32 {
+        self.root as u32
+    }
+
     /// The chunk count at which all ranks can have an equal share of the work.
     pub fn natural_chunks(&self) -> u32 {
         if self.collective() == Collective::AllReduce { self.ranks as u32 } else { 1 }

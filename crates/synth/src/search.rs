@@ -4,8 +4,10 @@
 //! rising effort, so that one hard instance does not keep easy gains waiting.
 
 use std::collections::HashSet;
+use std::sync::OnceLock;
 
-use oxccl_plan::Collective;
+use oxccl_plan::{Collective, Shape};
+use oxccl_planner::Bound;
 
 use crate::route::{Demand, Flow};
 use crate::sat::{Effort, Verdict};
@@ -61,12 +63,13 @@ pub struct Outcome {
 pub struct Problem {
     topology: Topology,
     pattern: Pattern,
+    optimum: OnceLock<Option<Bound>>,
 }
 
 impl Problem {
     pub fn new(topology: Topology, pattern: Pattern) -> Self {
         assert_eq!(topology.ranks(), pattern.ranks, "the collective is for this topology");
-        Self { topology, pattern }
+        Self { topology, pattern, optimum: OnceLock::new() }
     }
 
     pub fn topology(&self) -> &Topology {
@@ -87,25 +90,59 @@ impl Problem {
         })
     }
 
+    /// The highest bandwidth that a plan could have, for a standard collective.
+    pub fn optimum(&self) -> Option<&Bound> {
+        let (collective, root) = (self.pattern.collective(), self.pattern.root());
+        let find = || oxccl_planner::bound(&self.topology.graph(), collective, root).ok();
+        self.optimum.get_or_init(find).as_ref()
+    }
+
     pub fn bounds(&self, chunks: u32) -> Result<Bounds, Invalid> {
-        let Self { topology, pattern } = self;
+        let Self { topology, pattern, .. } = self;
         self.check_size(chunks, MAX_SIZE)?;
         if let Some((from, to)) = self.missing_path() {
             return Err(Invalid(format!("no path leads from rank {from} to rank {to}")));
         }
         let classes = |flows: Option<Vec<Flow>>| Demand::new(&flows.unwrap_or_default()).classes;
-        if pattern.is_scan() || pattern.collective() == Collective::AllReduce {
-            // The first rank to have the whole sum took a transfer from each other rank. In an
-            // all-reduce, each of those then still needs one.
-            let hops = (pattern.ranks - 1) * if pattern.is_scan() { 1 } else { 2 };
-            let flows = classes(Phases::unsummed(pattern, 1).spreading);
-            return Ok(Bounds::of_sums(topology, &flows, chunks, hops));
+        let terms = || classes(Phases::unsummed(pattern, 1).spreading);
+        let collective = pattern.collective();
+        let Some(optimum) = self.optimum() else {
+            return Ok(match pattern.is_scan() {
+                true => Bounds::of_scan(topology, &terms(), chunks),
+                false => {
+                    let flows = classes(Phases::usual(pattern, chunks).spreading);
+                    Bounds::of_flows(topology, &flows, chunks)
+                }
+            });
+        };
+        let (ranks, root) = (pattern.ranks as u32, pattern.root());
+        let segments = Shape { collective, ranks, chunks_per_segment: 1, root }.widest_segments();
+        if collective == Collective::AllReduce {
+            return Ok(Bounds::of_optimum(topology, &terms(), chunks, optimum, segments));
         }
+        // Sums travel as copies would on the reversed links.
         let Phases { summing, spreading, .. } = Phases::usual(pattern, chunks);
-        Ok(match summing {
-            None => Bounds::of_flows(topology, &classes(spreading), chunks),
-            Some(_) => Bounds::of_flows(&topology.reversed(), &classes(summing), chunks).mirrored(),
-        })
+        let reversed = summing.is_some().then(|| topology.reversed());
+        let (topology, flows) = (reversed.as_ref().unwrap_or(topology), summing.or(spreading));
+        let flows = classes(flows);
+        let mut bounds = Bounds::of_optimum(topology, &flows, chunks, optimum, segments);
+        bounds.add_delays(topology, &flows);
+        Ok(bounds)
+    }
+
+    /// The rounds per chunk that a plan's busiest link or switch needs, once passes overlap.
+    pub fn pace(&self, schedule: &Schedule) -> Ratio {
+        let Topology { limits, limits_of_link, .. } = &self.topology;
+        let mut loads = vec![0; limits.len()];
+        for transfer in &schedule.routing.transfers {
+            let link = self.topology.link(transfer.from, transfer.to).expect("it keeps to links");
+            limits_of_link[link].iter().for_each(|&limit| loads[limit] += 1);
+        }
+        let chunks = u64::from(schedule.chunks);
+        let paces = limits.iter().zip(loads);
+        let paces =
+            paces.map(|(limit, load)| Ratio::new(load, u64::from(limit.bandwidth) * chunks));
+        paces.max().expect("a topology with a plan has a link")
     }
 
     /// For an all-reduce, only [`Goal::Instance`] looks beyond composed plans.
@@ -210,6 +247,8 @@ impl Problem {
             Ratio::new(floor.numerator * u64::from(natural), floor.denominator).denominator;
         // Each of an all-reduce's two phases must come out even.
         let multiples = if natural > 1 && self.pattern.ranks > 2 { 2 * reaching } else { reaching };
+        // Where no front could reach the bound, there is no call to go far.
+        let multiples = if reaching > MAX_FRONT_CHUNKS.into() { 0 } else { multiples };
         let default =
             (multiples.max(FRONT_MULTIPLES) * u64::from(natural)).min(MAX_FRONT_CHUNKS.into());
         let max_chunks = max_chunks.unwrap_or(default as u32);

@@ -104,7 +104,7 @@ pub fn run(args: &Args) -> Outcome {
         let by_plan =
             shape.is_some_and(|shape| workload.count >= shape.chunks_per_segment as usize);
         let mut measure = |placement| {
-            measure(&workload, placement, by_plan, TIMING_WINDOW, &communicator, &mut team)
+            measure(&workload, placement, by_plan, (1, TIMING_WINDOW), &communicator, &mut team)
         };
         let measurements = [measure(Placement::OutOfPlace)?, measure(Placement::InPlace)?];
         let (algorithm, protocol) = communicator.last_algorithm();
@@ -175,12 +175,12 @@ impl Args {
     }
 }
 
-/// Checks one call, then times many.
+/// Checks one call, then times so many rounds of calls that each fill the window, and takes the median.
 fn measure(
     workload: &Workload,
     placement: Placement,
     by_plan: bool,
-    window: Duration,
+    (rounds, window): (usize, Duration),
     communicator: &Communicator,
     team: &mut Team,
 ) -> Result<Measurement> {
@@ -218,13 +218,17 @@ fn measure(
 
     // Each round aims at the window, from the mean time of the round before. Taking the mean is
     // also the barrier before the next round.
-    let mut calls = 1;
-    loop {
+    let (mut calls, mut times) = (1, Vec::new());
+    while times.len() < rounds {
         let total = team.sum(run(calls)?.as_nanos() as u64)?;
         let elapsed = Duration::from_nanos(total / u64::from(workload.ranks));
         if elapsed >= window / 2 {
-            return Ok(Measurement { seconds: elapsed.as_secs_f64() / calls as f64, wrong });
+            times.push(elapsed.as_secs_f64() / calls as f64);
+        } else {
+            calls = (calls as f64 * window.div_duration_f64(elapsed).min(30.0)) as u64;
         }
-        calls = (calls as f64 * window.div_duration_f64(elapsed).min(30.0)) as u64;
     }
+    times.sort_by(f64::total_cmp);
+    let seconds = times[rounds / 2];
+    Ok(Measurement { seconds, spread: (times[rounds - 1] - times[0]) / seconds, wrong })
 }

@@ -37,6 +37,8 @@ pub fn write_heading(
 pub struct Measurement {
     /// The time of one call, as the mean over the ranks.
     pub seconds: f64,
+    /// How far the slowest and the fastest round lie apart, as a share of that time.
+    pub spread: f64,
     /// Elements, over all ranks.
     pub wrong: u64,
 }
@@ -57,7 +59,7 @@ impl fmt::Display for Row<'_> {
         let operator = if workload.reduces() { "sum" } else { "none" };
         let root = if workload.is_rooted() { i64::from(workload.root) } else { -1 };
         write!(f, "{bytes:12} {count:13} {data_type:>9} {operator:>6} {root:5}")?;
-        for Measurement { seconds, wrong } in &self.measurements {
+        for Measurement { seconds, wrong, .. } in &self.measurements {
             let (micros, bandwidth) = (seconds * 1e6, bytes as f64 / seconds / 1e9);
             let bus = bandwidth * workload.bus_factor();
             write!(f, " {micros:10.2} {bandwidth:7.2} {bus:7.2} {wrong:6}")?;

@@ -17,13 +17,14 @@ use super::launch;
 use super::library::Communicator;
 use super::team::Team;
 use super::workload::{Operation, Workload};
-use super::{Result, TIMING_WINDOW, measure, read_plan, sizes, usage_error};
+use super::{Result, measure, read_plan, sizes, usage_error};
 use crate::destination::Destination;
 use crate::size::parse_bytes;
 use crate::{Outcome, printable};
 
-/// How long each candidate has to show whether it deserves a longer look.
-const HEAT_WINDOW: Duration = Duration::from_millis(4);
+/// The rounds in which each candidate shows whether it deserves a longer look, and their length.
+const HEATS: (usize, Duration) = (3, Duration::from_millis(2));
+const FINALS: (usize, Duration) = (5, Duration::from_millis(10));
 const FINALISTS: usize = 3;
 /// A candidate must beat the one at hand by more than noise does.
 const MARGIN: f64 = 1.03;
@@ -33,7 +34,7 @@ const PRIORITY: i32 = 1;
 /// Time the built-ins and given plans on this machine, and write a table of the fastest
 ///
 /// Tries each algorithm at each size and, on GPUs, each protocol and number of instances, summing
-/// floats out of place. Set OXCCL_PLANS to the table to have the library select from it; its rows
+/// floats out of place, and prints the time and the spread of each. Set OXCCL_PLANS to the table to have the library select from it; its rows
 /// serve only communicators with the same numbers of ranks and hosts, kind of memory and machine type.
 #[derive(clap::Args)]
 pub struct Args {
@@ -174,25 +175,30 @@ impl Tuner {
         for workload in workloads {
             let call = Signature::new(collective, workload.count, DataType::F32);
             let previous = winners.last().map(|(_, offer)| offer);
-            let (usual, (best, offer)) = self.race(&workload, &call, previous)?;
+            let Race { usual, winner, field } = self.race(&workload, &call, previous)?;
+            let Timed { microseconds: best, offer, .. } = winner;
             let (bytes, name) = (workload.bytes(), printable(&offer.to_string()));
             let protocol = offer.protocol();
             writeln!(
                 out,
                 "{collective:<14}{bytes:>12}{usual:>12.2}{best:>12.2}  {name}, {protocol}"
             )?;
+            for Timed { microseconds, spread, offer } in field {
+                let (name, protocol) = (printable(&offer.to_string()), offer.protocol());
+                let spread = format!("spread {:.0}%", 100.0 * spread);
+                writeln!(out, "#{spread:>37}{microseconds:>12.2}  {name}, {protocol}")?;
+            }
             winners.push((bytes as u64, offer));
         }
         Ok(spans(&winners).into_iter().map(|(bytes, offer)| self.row(offer, bytes)).collect())
     }
 
-    /// The time of the library's own choice, and the winner with its time.
     fn race(
         &mut self,
         workload: &Workload,
         call: &Signature,
         previous: Option<&Offer>,
-    ) -> Result<(f64, Timed)> {
+    ) -> Result<Race> {
         let usual = self.usual(call)?;
         let plans: Vec<_> = self.plans.iter().map(|(plan, _)| plan.clone()).collect();
         let candidates = self.selector.candidates(call, &plans);
@@ -201,18 +207,24 @@ impl Tuner {
         finalists
             .extend(previous.filter(|&it| candidates.contains(it) && *it != finalists[0]).cloned());
         let favoured = finalists.len();
-        let mut heats = self.time_each(workload, candidates, HEAT_WINDOW)?;
-        heats.sort_by(|a, b| a.0.total_cmp(&b.0));
-        for (_, offer) in heats.into_iter().take(FINALISTS) {
-            if !finalists.contains(&offer) {
-                finalists.push(offer);
+        let mut heats = self.time_each(workload, candidates, HEATS)?;
+        let by_time = |a: &Timed, b: &Timed| a.microseconds.total_cmp(&b.microseconds);
+        heats.sort_by(by_time);
+        for Timed { offer, .. } in heats.iter().take(FINALISTS) {
+            if !finalists.contains(offer) {
+                finalists.push(offer.clone());
             }
         }
-        let finals = self.time_each(workload, finalists, TIMING_WINDOW)?;
-        let least = finals.iter().map(|timed| timed.0).fold(f64::MAX, f64::min);
-        let winner = (finals[..favoured].iter().rfind(|timed| timed.0 <= MARGIN * least))
-            .or_else(|| finals.iter().find(|timed| timed.0 == least));
-        Ok((finals[0].0, winner.expect("one of them is the fastest").clone()))
+        let finals = self.time_each(workload, finalists, FINALS)?;
+        let least = finals.iter().map(|timed| timed.microseconds).fold(f64::MAX, f64::min);
+        let winner =
+            (finals[..favoured].iter().rfind(|timed| timed.microseconds <= MARGIN * least))
+                .or_else(|| finals.iter().find(|timed| timed.microseconds == least));
+        let (usual, winner) = (finals[0].microseconds, winner.expect("one is the fastest").clone());
+        heats.retain(|heat| finals.iter().all(|timed| timed.offer != heat.offer));
+        let mut field = [finals, heats].concat();
+        field.sort_by(by_time);
+        Ok(Race { usual, winner, field })
     }
 
     /// What runs with no plan file and no table.
@@ -230,15 +242,15 @@ impl Tuner {
         &mut self,
         workload: &Workload,
         offers: Vec<Offer>,
-        window: Duration,
+        rounds: (usize, Duration),
     ) -> Result<Vec<Timed>> {
         let Self { communicator, team, .. } = self;
         let time = |offer: Offer| {
             communicator.state()?.prefer(offer.clone())?;
             let timed =
-                measure(workload, Placement::OutOfPlace, false, window, communicator, team)?;
+                measure(workload, Placement::OutOfPlace, false, rounds, communicator, team)?;
             match timed.wrong {
-                0 => Ok((timed.seconds * 1e6, offer)),
+                0 => Ok(Timed { microseconds: timed.seconds * 1e6, spread: timed.spread, offer }),
                 wrong => Err(format!("{offer} gave {wrong} wrong elements").into()),
             }
         };
@@ -269,8 +281,20 @@ impl Tuner {
     }
 }
 
-/// Microseconds for a call.
-type Timed = (f64, Offer);
+#[derive(Clone)]
+struct Timed {
+    microseconds: f64,
+    spread: f64,
+    offer: Offer,
+}
+
+struct Race {
+    /// The time of the library's own choice.
+    usual: f64,
+    winner: Timed,
+    /// Every candidate, the fastest first.
+    field: Vec<Timed>,
+}
 
 /// Turns the winner at each size into the sizes for each run of one winner. Runs meet at the
 /// geometric mean of their nearest sizes, and none reaches past what was measured.

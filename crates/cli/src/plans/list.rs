@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use oxccl::inspect::Settings;
 use oxccl::inspect::plans;
-use oxccl_plan::registry::{self, Offer, Rule, Scope};
+use oxccl_plan::registry::{self, HostCounts, Offer, Rule, Scope};
 
 use crate::columns::{align, heading};
 use crate::info::rank_counts;
@@ -27,7 +27,10 @@ pub fn run(_: &Args) -> Outcome {
         let loaded = plans::load(&sources, ranks);
         rules.extend(loaded.entries.iter().map(|plan| {
             let (machine, bytes) = (plan.machine.clone(), plan.bytes.clone());
-            let scope = Scope { machine, bytes, ..Scope::default() };
+            let layout = plan.layout.as_ref().filter(|layout| layout.whole_hosts);
+            let hosts = layout.map(|it| HostCounts::exactly(it.sizes.len() as u32));
+            let scope =
+                Scope { machine, bytes, hosts: hosts.unwrap_or_default(), ..Scope::default() };
             (Rule { scope, ..Rule::always(Offer::file(plan, None)) }, "first".to_owned())
         }));
         // Built-ins come with every count.

@@ -5,9 +5,58 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use oxccl_synth::{Gateway, Kind, MAX_FILE_BYTES, Pattern, Topology};
+use oxccl_synth::{Cluster, Gateway, Kind, MAX_FILE_BYTES, Network, Pattern, Topology};
 
 pub const LOCAL: &str = "local";
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Several hosts")]
+pub struct ClusterArgs {
+    /// So many hosts of this topology. The solver's local solutions are stitched, unless an option of
+    /// the search other than --chunks asks to solve the whole
+    #[arg(long, value_name = "N")]
+    pub hosts: Option<usize>,
+    /// What joins the hosts [default: relay]
+    #[arg(long, requires = "hosts", ignore_case = true)]
+    network: Option<NetworkKind>,
+    /// For each network card of a relay, the local rank that sends and the one that receives
+    /// [default: one for each GPU of ndv4 and ndv5; otherwise 0:1]
+    #[arg(long, requires = "hosts", value_name = "SENDER:RECEIVER", value_delimiter = ',', value_parser = parse_gateway)]
+    gateways: Vec<Gateway>,
+    /// Chunks a round on a network link or port [default: 1]
+    #[arg(long, requires = "hosts", value_name = "B", value_parser = clap::value_parser!(u32).range(1..))]
+    network_bandwidth: Option<u32>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+#[value(rename_all = "lower")]
+enum NetworkKind {
+    /// Only gateways reach other hosts
+    Relay,
+    /// A link between any two ranks of different hosts
+    FullyConnected,
+    /// The same, through one port on each host
+    HubAndSpoke,
+}
+
+impl ClusterArgs {
+    pub fn around(&self, host: &Topology) -> Result<Option<Cluster>, Box<dyn Error>> {
+        let network = match (self.network.unwrap_or(NetworkKind::Relay), &self.gateways[..]) {
+            (NetworkKind::Relay, []) => None,
+            (NetworkKind::Relay, gateways) => Some(Network::Relay(gateways.to_vec())),
+            (NetworkKind::FullyConnected, []) => Some(Network::FullyConnected),
+            (NetworkKind::HubAndSpoke, []) => Some(Network::HubAndSpoke),
+            _ => return Err("only a relay network has gateways".into()),
+        };
+        let join = |hosts| match (&network, self.network_bandwidth) {
+            (Some(network), bandwidth) => {
+                Cluster::new(host.clone(), hosts, network, bandwidth.unwrap_or(1))
+            }
+            (None, bandwidth) => Cluster::usual(host.clone(), hosts, bandwidth),
+        };
+        Ok(self.hosts.filter(|&hosts| hosts != 1).map(join).transpose()?)
+    }
+}
 
 pub fn topology(argument: &Path, ranks: Option<usize>) -> Result<Topology, Box<dyn Error>> {
     if argument.as_os_str().eq_ignore_ascii_case(LOCAL) {
@@ -54,7 +103,7 @@ pub fn pattern(argument: &Path, ranks: usize, roots: &[usize]) -> Result<Pattern
 }
 
 /// `SENDER:RECEIVER`, or one rank for both.
-pub fn parse_gateway(text: &str) -> Result<Gateway, &'static str> {
+fn parse_gateway(text: &str) -> Result<Gateway, &'static str> {
     let (sender, receiver) = text.split_once(':').unwrap_or((text, text));
     let rank = |text: &str| text.trim().parse().map_err(|_| "expected a rank, or SENDER:RECEIVER");
     Ok(Gateway { sender: rank(sender)?, receiver: rank(receiver)? })

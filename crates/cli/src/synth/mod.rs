@@ -1,35 +1,42 @@
 //! `oxccl synth`: from a topology to a verified plan.
 
-mod input;
+mod bandwidth;
+pub mod input;
 mod progress;
+mod sizes;
 
 use std::error::Error;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::builder::PathBufValueParser;
 use oxccl_plan::xml::{Dialect, Heading};
-use oxccl_plan::{Collective, Protocol};
-use oxccl_synth::{
-    Bounds, Cluster, Cost, Ending, Gateway, Goal, Kind, Network, Problem, Schedule, Topology,
-};
+use oxccl_plan::{Collective, Protocol, Shape};
+use oxccl_synth::{Bounds, Cost, Ending, Goal, Kind, Problem, Schedule, Topology};
 
 use crate::completions::offering;
 use crate::destination::Destination;
+use crate::rating::{Share, Target};
 use crate::{Outcome, printable};
+use input::ClusterArgs;
 use progress::Progress;
+use sizes::{Sizes, Time};
 
 const NO_PLAN: u8 = 1;
 const BAD_USAGE: u8 = 2;
 const UNFINISHED: u8 = 3;
+/// Another plan counts as better from so many thousandths of the optimum more.
+const BETTER: u64 = 10;
 
 /// Find the best plan for a topology, or prove that there is none
 ///
 /// In a step, a chunk makes one hop. A step lasts one round or more, and in a round a link carries
 /// as many chunks as its bandwidth. So steps measure latency, and rounds per chunk the time of a
 /// large call. With --steps it solves that instance, and otherwise finds the least steps.
+/// With --bandwidth it packs trees instead, which is fast and suits large calls.
 ///
 /// Exits with 0 on success, 1 if no such plan exists, 2 on bad usage, and 3 if it was stopped; it
 /// then writes the best plan so far.
@@ -58,6 +65,8 @@ pub struct Args {
     quiet: bool,
     #[command(flatten)]
     goal: GoalArgs,
+    #[command(flatten, next_help_heading = "Large calls")]
+    large: bandwidth::Args,
     #[command(flatten)]
     cluster: ClusterArgs,
     #[command(flatten)]
@@ -67,8 +76,8 @@ pub struct Args {
 #[derive(clap::Args)]
 #[command(next_help_heading = "What to look for")]
 struct GoalArgs {
-    /// Chunks of each rank's data, or for alltoall of each peer's; with --pareto, the most
-    /// [default: 1; for allreduce, the ranks]
+    /// Chunks of each rank's data, or for alltoall of each peer's; with --pareto or --bandwidth,
+    /// the most [default: 1; for allreduce, the ranks; with --bandwidth, 128]
     #[arg(short, long, value_name = "C")]
     chunks: Option<u32>,
     /// The most steps [default: the least that are possible]
@@ -86,36 +95,6 @@ struct GoalArgs {
     /// Only print the lower bounds
     #[arg(long, conflicts_with_all = ["steps", "rounds", "least_rounds", "pareto", "output"])]
     bounds: bool,
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Several hosts")]
-struct ClusterArgs {
-    /// So many hosts of this topology. Local solutions are stitched, unless an option of the search
-    /// other than --chunks asks to solve the whole
-    #[arg(long, value_name = "N")]
-    hosts: Option<usize>,
-    /// What joins the hosts [default: relay]
-    #[arg(long, requires = "hosts", ignore_case = true)]
-    network: Option<NetworkKind>,
-    /// For each network card of a relay, the local rank that sends and the one that receives
-    /// [default: 0:1]
-    #[arg(long, requires = "hosts", value_name = "SENDER:RECEIVER", value_delimiter = ',', value_parser = input::parse_gateway)]
-    gateways: Vec<Gateway>,
-    /// Chunks a round on a network link or port [default: 1]
-    #[arg(long, requires = "hosts", value_name = "B", value_parser = clap::value_parser!(u32).range(1..))]
-    network_bandwidth: Option<u32>,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-#[value(rename_all = "lower")]
-enum NetworkKind {
-    /// Only gateways reach other hosts
-    Relay,
-    /// A link between any two ranks of different hosts
-    FullyConnected,
-    /// The same, through one port on each host
-    HubAndSpoke,
 }
 
 #[derive(clap::Args)]
@@ -161,6 +140,9 @@ fn synthesise(args: &Args, report: &mut String) -> Result<u8, Box<dyn Error>> {
     if let Some((from, to)) = problem.missing_path() {
         say(format!("no plan exists: no path leads from rank {from} to rank {to}"));
         return Ok(NO_PLAN);
+    }
+    if args.large.bandwidth {
+        return plan_for_bandwidth(args, &problem, &mut say);
     }
     let bounds = problem.bounds(chunks)?;
     if args.goal.bounds {
@@ -211,12 +193,106 @@ fn synthesise(args: &Args, report: &mut String) -> Result<u8, Box<dyn Error>> {
         ),
     };
     say(verdict);
-    for plan in &outcome.plans {
-        let written = output.write(args, &problem, plan)?;
-        let name = written.map_or(String::new(), |path| format!("{}: ", path.display()));
-        say(format!("{name}{}", describe_plan(plan.cost(), &bounds, args.goal.pareto)));
+    if !outcome.plans.is_empty() {
+        write_found(args, &problem, &bounds, &outcome.plans, &output, &mut say)?;
     }
     Ok(code)
+}
+
+/// Writes what the solver found, each plan for the sizes at which it is the fastest.
+fn write_found(
+    args: &Args,
+    problem: &Problem,
+    bounds: &Bounds,
+    plans: &[Schedule],
+    output: &Output,
+    say: &mut impl FnMut(String),
+) -> Result<(), Box<dyn Error>> {
+    let (target, pattern) = (Target::of(problem.topology()), problem.pattern());
+    let share = |plan| Share(bounds.rounds_per_chunk.per_mille_of(problem.pace(plan)));
+    let best = plans.iter().map(share).max().expect("there is a plan");
+    // Rivals are worth a look only if they could be better.
+    let optimum = problem.optimum().filter(|_| best.0 + BETTER <= 1000);
+    let (collective, ranks, root) = (pattern.collective(), target.graph.ranks(), pattern.root());
+    let segments = Shape { collective, ranks, chunks_per_segment: 1, root }.widest_segments();
+    let unit = f64::from(problem.topology().slowest()) / f64::from(segments);
+    let time = |steps, rounds_per_chunk: f64| Time { steps, per_byte: unit * rounds_per_chunk };
+    let times = plans.iter().map(Schedule::cost);
+    let times = times.map(|cost| time(cost.steps, cost.rounds_per_chunk().to_f64()));
+    let mut sizes = sizes::share_out(&times.collect::<Vec<_>>());
+    let builtin = optimum.and_then(|optimum| target.best_builtin(collective, root, optimum));
+    if let Some((builtin, theirs)) = builtin.filter(|(_, theirs)| theirs.0 >= best.0 + BETTER) {
+        let at = |steps, share: Share| {
+            time(steps, bounds.rounds_per_chunk.to_f64() * 1000.0 / share.0.max(1) as f64)
+        };
+        let (last, load) = (plans.len() - 1, builtin.load());
+        let theirs = at((load.local.hops + load.network.hops) as u32, theirs);
+        sizes[last] = sizes::yielding(&sizes[last], at(plans[last].cost().steps, best), theirs);
+    }
+    for (plan, sizes) in plans.iter().zip(sizes) {
+        let cost @ Cost { chunks, steps, rounds } = plan.cost();
+        let heading =
+            heading(args, problem, &target, &format!("c{chunks}_s{steps}_r{rounds}"), sizes);
+        let name =
+            output.write(&heading.name, &problem.xml(plan, args.file.instances, &heading)?)?;
+        say(format!("{name}{}", describe_plan(cost, bounds, args.goal.pareto)));
+        describe_use(share(plan), &bounds.bottleneck, &heading).into_iter().for_each(&mut *say);
+    }
+    if let Some((_, share, _)) = optimum.map(|optimum| args.large.plan(&target, optimum, None))
+        && share.0 >= best.0 + BETTER
+    {
+        say(format!("for large calls, --bandwidth would reach {share}"));
+    }
+    Ok(())
+}
+
+fn plan_for_bandwidth(
+    args: &Args,
+    problem: &Problem,
+    say: &mut impl FnMut(String),
+) -> Result<u8, Box<dyn Error>> {
+    let (target, pattern) = (Target::of(problem.topology()), problem.pattern());
+    if args.goal.chunks == Some(0) {
+        return Err("a segment has at least 1 chunk".into());
+    }
+    args.file.dialect.spelling(pattern.collective())?;
+    let optimum = problem.optimum();
+    let optimum = optimum.ok_or(format!("--bandwidth plans NCCL's collectives, not {pattern}"))?;
+    let output = Output::prepare(args)?;
+    let (planned, share, is_near) = args.large.plan(&target, optimum, args.goal.chunks);
+    let (chunks, depth) = (planned.plan.shape.chunks_per_segment, planned.depth);
+    let blocks = planned.plan.programs.iter().map(|program| program.blocks.len()).max();
+    let sizes = bandwidth::sizes(&planned);
+    let heading = heading(args, problem, &target, &format!("c{chunks}"), sizes);
+    let name = output.write(&heading.name, &bandwidth::xml(planned, &heading)?)?;
+    let rate = optimum.rate.to_f64();
+    say(format!("{pattern} on {} has a bandwidth of at most {rate:.3}", target.name));
+    let blocks = count(blocks.unwrap_or(0), "thread block");
+    say(format!("{name}{}, {}, {blocks}", count(chunks, "chunk"), count(depth, "hop")));
+    describe_use(share, &optimum.cut, &heading).into_iter().for_each(&mut *say);
+    if !is_near {
+        say("no plan within the tolerance was found; more --chunks may help".into());
+    }
+    Ok(0)
+}
+
+fn heading(args: &Args, problem: &Problem, target: &Target, suffix: &str, bytes: Sizes) -> Heading {
+    // Names come from files, and end up in a path.
+    let plain = |name: &str| {
+        let plain = |c: char| if c.is_ascii_alphanumeric() { c } else { '_' };
+        name.chars().take(24).map(plain).collect::<String>()
+    };
+    let name =
+        format!("{}_{}_{suffix}", plain(&problem.pattern().to_string()), plain(&target.name));
+    let FileArgs { protocol, dialect, .. } = args.file;
+    let layout = target.layout.clone().map(Arc::new);
+    Heading { protocol, dialect, bytes, layout, ..Heading::new(name) }
+}
+
+fn describe_use(share: Share, cut: &str, heading: &Heading) -> [String; 2] {
+    let hosts = heading.layout.as_ref().map_or(String::new(), |layout| format!(", for {layout}"));
+    let sizes = sizes::describe(&heading.bytes);
+    [format!("  {share} of the optimum, set by {cut}"), format!("  serves {sizes}{hosts}")]
 }
 
 fn describe_bounds(bounds: &Bounds) -> String {
@@ -225,7 +301,7 @@ fn describe_bounds(bounds: &Bounds) -> String {
         "needs at least {} and {} per chunk ({}); with {}, {}",
         count(steps, "step"),
         count(bounds.rounds_per_chunk, "round"),
-        bounds.bottleneck(),
+        bounds.bottleneck,
         count(chunks, "chunk"),
         count(rounds, "round")
     )
@@ -261,21 +337,6 @@ impl GoalArgs {
     }
 }
 
-impl ClusterArgs {
-    fn around(&self, host: &Topology) -> Result<Option<Cluster>, Box<dyn Error>> {
-        let network = match (self.network.unwrap_or(NetworkKind::Relay), &self.gateways[..]) {
-            (NetworkKind::Relay, []) => Network::Relay(vec![Gateway { sender: 0, receiver: 1 }]),
-            (NetworkKind::Relay, gateways) => Network::Relay(gateways.to_vec()),
-            (NetworkKind::FullyConnected, []) => Network::FullyConnected,
-            (NetworkKind::HubAndSpoke, []) => Network::HubAndSpoke,
-            _ => return Err("only a relay network has gateways".into()),
-        };
-        let bandwidth = self.network_bandwidth.unwrap_or(1);
-        let hosts = self.hosts.filter(|&hosts| hosts != 1);
-        Ok(hosts.map(|hosts| Cluster::new(host.clone(), hosts, &network, bandwidth)).transpose()?)
-    }
-}
-
 enum Output<'a> {
     Nowhere,
     File(Destination),
@@ -293,33 +354,14 @@ impl<'a> Output<'a> {
         Destination::new(&path.join(".probe"), &[]).map(|_| Self::Directory(path))
     }
 
-    /// Compiles and checks the plan even if it goes nowhere.
-    fn write(
-        &self,
-        args: &Args,
-        problem: &Problem,
-        plan: &Schedule,
-    ) -> Result<Option<PathBuf>, Box<dyn Error>> {
-        let Cost { chunks, steps, rounds } = plan.cost();
-        // Names come from files, and end up in a path.
-        let plain = |name: &str| {
-            name.chars()
-                .take(24)
-                .map(|c| if c.is_ascii_alphanumeric() { c } else { '_' })
-                .collect::<String>()
-        };
-        let (pattern, topology) =
-            (plain(&problem.pattern().to_string()), plain(problem.topology().name()));
-        let name = format!("{pattern}_{topology}_c{chunks}_s{steps}_r{rounds}");
-        let FileArgs { instances, protocol, dialect } = args.file;
-        let text =
-            problem.xml(plan, instances, &Heading { protocol, dialect, ..Heading::new(&name) })?;
+    /// Gives the start of the plan's line in the report.
+    fn write(&self, name: &str, text: &str) -> Result<String, Box<dyn Error>> {
         let destination = match self {
-            Self::Nowhere => return Ok(None),
+            Self::Nowhere => return Ok(String::new()),
             Self::File(destination) => destination,
-            Self::Directory(directory) => &Destination::new(&directory.join(name + ".xml"), &[])?,
+            Self::Directory(folder) => &Destination::new(&folder.join(format!("{name}.xml")), &[])?,
         };
-        destination.write(&text)?;
-        Ok(Some(destination.path().to_owned()))
+        destination.write(text)?;
+        Ok(format!("{}: ", destination.path().display()))
     }
 }

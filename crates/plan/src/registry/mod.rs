@@ -34,10 +34,16 @@ pub enum Offer {
 }
 
 impl Offer {
-    /// A plan for any size and machine, whatever its file says.
+    /// A plan for any size, machine and hosts, whatever its file says.
     pub fn file(plan: &Entry, protocol: Option<Protocol>) -> Self {
         let protocol = protocol.unwrap_or(plan.protocol);
-        Self::File(Entry { bytes: 0..=u64::MAX, machine: None, protocol, ..plan.clone() })
+        Self::File(Entry {
+            bytes: 0..=u64::MAX,
+            machine: None,
+            layout: None,
+            protocol,
+            ..plan.clone()
+        })
     }
 
     pub fn collective(&self) -> Collective {

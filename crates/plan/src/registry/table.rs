@@ -166,7 +166,9 @@ impl Row {
                 let plan = load(&path)?;
                 let (machine, bytes) = (plan.machine.clone(), plan.bytes.clone());
                 let scope = Scope { machine, bytes, ..Scope::default() };
-                Rule { scope, ..Rule::always(Offer::file(&plan, None)) }
+                let layout = plan.layout.clone().filter(|_| self.hosts.is_none());
+                let plan = Entry { bytes: 0..=u64::MAX, machine: None, layout, ..plan };
+                Rule { scope, ..Rule::always(Offer::File(plan)) }
             }
         };
         match (&mut offer, self.protocol) {

@@ -22,7 +22,7 @@ use crate::catalog::{Entry, Verified};
 use crate::cost::{Fabric, Load};
 use crate::geometry::MIN_SLICE_BYTES;
 use crate::registry::{HostCounts, Offer, Rule};
-use crate::topology::Cluster;
+use crate::topology::{Cluster, HostLayout};
 use crate::{
     Capacity, Collective, Footprint, Form, Geometry, Protocol, ReduceOp, Shape, Shortage, Signature,
 };
@@ -155,6 +155,8 @@ pub enum PassedOver {
     Hosts(HostCounts),
     #[error("it is for {0} ranks on every host")]
     RanksPerHost(u32),
+    #[error("it was made for {0}")]
+    Layout(Arc<HostLayout>),
     #[error("it is for the other kind of communicator")]
     Device,
     #[error("{0} cannot serve this many ranks")]
@@ -358,6 +360,9 @@ impl Selector {
                 wanted: wanted.clone(),
                 actual: self.machine.clone(),
             });
+        }
+        if let Some(layout) = entry.layout.as_ref().filter(|layout| !layout.fits(&self.cluster)) {
+            return Err(PassedOver::Layout(layout.clone()));
         }
         if !entry.bytes.contains(&bytes) {
             return Err(PassedOver::Size { range: entry.bytes.clone(), bytes });

@@ -7,6 +7,7 @@
 mod cluster;
 mod fabric_file;
 mod file;
+mod layout;
 mod machine;
 mod pci;
 mod ports;
@@ -17,6 +18,7 @@ mod wiring;
 pub use cluster::{Cluster, Host};
 pub use fabric_file::{FabricError, FabricFile, FabricHost, FabricLink, FabricPort};
 pub use file::Description;
+pub use layout::HostLayout;
 pub use machine::{Gpu, Machine, Nic, Remote};
 pub use pci::{BusId, Distance, Place};
 pub use ports::{Port, PortGraph, PortPair, Reach};

@@ -1,8 +1,10 @@
 //! The `<algo>` tag: what a plan computes and for which calls.
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use super::markup::{Attribute, Element};
+use crate::topology::HostLayout;
 use crate::verify::Fault;
 use crate::verify::limits::{MAX_RANKS, at_most};
 use crate::{Collective, Placement, Protocol, Shape};
@@ -16,6 +18,7 @@ pub struct Header {
     pub protocol: Protocol,
     pub bytes: RangeInclusive<u64>,
     pub machine: Option<String>,
+    pub layout: Option<Arc<HostLayout>>,
     collective: Collective,
     chunks_per_loop: u32,
 }
@@ -59,6 +62,7 @@ impl Header {
             protocol: proto.parsed()?.unwrap_or(Protocol::Simple),
             bytes: byte_range(&min, &max, includes_max)?,
             machine: machine.text().map(str::to_lowercase),
+            layout: layout(algo)?.map(Arc::new),
         })
     }
 
@@ -91,6 +95,17 @@ impl Header {
         let chunks = self.chunks_per_loop;
         !chunks.is_multiple_of(self.ranks) || whole > chunks || part > chunks / self.ranks
     }
+}
+
+fn layout(algo: &Element) -> Result<Option<HostLayout>, Fault> {
+    let [hosts, islands] = algo.attributes(["oxccl_hosts", "oxccl_islands"])?;
+    let whole_hosts = hosts.text().is_some();
+    let sizes = if whole_hosts { hosts } else { islands };
+    let Some(text) = sizes.text() else { return Ok(None) };
+    let layout = HostLayout::parse(text, rank_count(algo)?, whole_hosts);
+    layout
+        .map(Some)
+        .ok_or_else(|| sizes.fault("is not sizes such as 8,3 or 4x8 that add up to ngpus"))
 }
 
 fn positive(attribute: &Attribute) -> Result<u32, Fault> {

@@ -94,7 +94,7 @@ impl Document {
                 None => fault,
             }
         })?;
-        let Header { protocol, bytes, machine, .. } = header;
-        Ok(Entry { name, verified: Arc::new(verified), protocol, bytes, machine })
+        let Header { protocol, bytes, machine, layout, .. } = header;
+        Ok(Entry { name, verified: Arc::new(verified), protocol, bytes, machine, layout })
     }
 }

@@ -3,10 +3,12 @@
 use std::collections::HashMap;
 use std::fmt::{self, Write};
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use super::dialect::{Dialect, Limits};
 use super::{MAX_FILE_BYTES, outcome};
 use crate::catalog::Verified;
+use crate::topology::HostLayout;
 use crate::{Block, Buffer, Chunk, Collective, Link, Operand, Placement, Program, Protocol, Step};
 
 /// MSCCL keeps a name in 64 bytes.
@@ -21,6 +23,8 @@ pub struct Heading {
     pub bytes: RangeInclusive<u64>,
     /// The only machine type that it serves.
     pub machine: Option<String>,
+    /// The only hosts that it serves.
+    pub layout: Option<Arc<HostLayout>>,
     pub dialect: Dialect,
 }
 
@@ -32,6 +36,7 @@ impl Heading {
             protocol: Protocol::Simple,
             bytes: 0..=u64::MAX,
             machine: None,
+            layout: None,
             dialect: Dialect::default(),
         }
     }
@@ -125,6 +130,10 @@ fn write_algo(
     }
     if let Some(machine) = &heading.machine {
         write!(text, r#" machine="{}""#, plain(machine))?;
+    }
+    if let Some(layout) = &heading.layout {
+        let name = if layout.whole_hosts { "oxccl_hosts" } else { "oxccl_islands" };
+        write!(text, r#" {name}="{}""#, layout.spelling())?;
     }
     Ok(writeln!(text, ">")?)
 }

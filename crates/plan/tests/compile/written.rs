@@ -1,7 +1,10 @@
 //! The XML of each dialect, and the result that a custom plan states.
 
+use std::sync::Arc;
+
 use oxccl_plan::catalog::{Entry, Verified};
 use oxccl_plan::compile::{Hints, Options, Span};
+use oxccl_plan::topology::HostLayout;
 use oxccl_plan::verify::Fault;
 use oxccl_plan::xml::{self, Dialect, Document, Heading};
 use oxccl_plan::{Block, Buffer, Collective, Operand, Placement, Plan, Program, Protocol, Step};
@@ -52,14 +55,15 @@ fn a_heading_reads_back_as_written() {
             protocol: Protocol::LL,
             bytes: 64..=4096,
             machine,
+            layout: HostLayout::parse("2x1", 2, dialect == Dialect::Rccl).map(Arc::new),
             dialect,
             name: "x".into(),
         };
         let entry = read(&xml::write(&verified, &heading).unwrap()).unwrap();
         assert_eq!(entry.verified.plan, verified.plan);
         assert_eq!(
-            (entry.protocol, entry.bytes, entry.machine),
-            (Protocol::LL, heading.bytes, heading.machine)
+            (entry.protocol, entry.bytes, entry.machine, entry.layout),
+            (Protocol::LL, heading.bytes, heading.machine, heading.layout)
         );
     }
 }

@@ -155,14 +155,7 @@ enum Sides {
 impl Sides {
     fn describe(&self) -> String {
         match self {
-            Self::Into(beyond) => {
-                let (receivers, senders): (Vec<_>, Vec<_>) =
-                    (0..beyond.len()).partition(|&rank| beyond[rank]);
-                match senders.len() < receivers.len() {
-                    true => format!("the links out of {}", list(&senders)),
-                    false => format!("the links into {}", list(&receivers)),
-                }
-            }
+            Self::Into(beyond) => describe_cut(beyond),
             Self::Groups(names) => {
                 let mut ranks: Vec<_> = (0..names.len()).collect();
                 ranks.sort_by_key(|&rank| names[rank]);
@@ -179,6 +172,15 @@ impl Sides {
                 }
             }
         }
+    }
+}
+
+/// Names the links into the ranks that are marked.
+pub fn describe_cut(receives: &[bool]) -> String {
+    let (receivers, senders): (Vec<_>, Vec<_>) = (0..receives.len()).partition(|&r| receives[r]);
+    match senders.len() < receivers.len() {
+        true => format!("the links out of {}", list(&senders)),
+        false => format!("the links into {}", list(&receivers)),
     }
 }
 

@@ -1,5 +1,7 @@
 //! Several equal hosts on a network.
 
+use oxccl_plan::topology::HostLayout;
+
 use super::{Switch, Topology, check_ranks};
 use crate::{Invalid, ensure};
 
@@ -98,7 +100,23 @@ impl Cluster {
             }
         };
         let whole = Topology::new(format!("{hosts}x{}", host.name()), ranks, link, switches)?;
-        Ok(Self { host, gateways, whole })
+        let hosts = Some(HostLayout::regular(hosts as u32, size as u32));
+        Ok(Self { host, gateways, whole: Topology { hosts, ..whole } })
+    }
+
+    /// Joins hosts as such machines usually are: through a NIC for each GPU if they have that many,
+    /// and otherwise through one, as an NDv2 is. A `bandwidth` is in the unit of the host's links.
+    pub fn usual(host: Topology, hosts: usize, bandwidth: Option<u32>) -> Result<Self, Invalid> {
+        let Some(ratio) = host.nvlink_to_nic().filter(|_| host.hosts.is_some()) else {
+            let network = Network::Relay(vec![Gateway { sender: 0, receiver: 1 }]);
+            return Self::new(host, hosts, &network, bandwidth.unwrap_or(1));
+        };
+        let scale = if bandwidth.is_some() { 1 } else { ratio };
+        let faster = |it: &Switch| Switch { bandwidth: it.bandwidth * scale, ..it.clone() };
+        let (link, switches) = (|a, b| host.bandwidth(a, b) * scale, host.switches.iter());
+        let host = Topology::new(host.name(), host.ranks, link, switches.map(faster).collect())?;
+        let gateways = (0..host.ranks).map(|rank| Gateway { sender: rank, receiver: rank });
+        Self::new(host, hosts, &Network::Relay(gateways.collect()), bandwidth.unwrap_or(1))
     }
 
     pub fn topology(&self) -> &Topology {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use oxccl_plan::topology::Description;
+use oxccl_plan::topology::{Description, HostLayout};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
@@ -16,6 +16,8 @@ struct File {
     _version: IgnoredAny,
     name: Option<String>,
     ranks: usize,
+    /// The ranks on each host.
+    hosts: Option<Vec<u32>>,
     links: Vec<Link>,
     #[serde(default)]
     switches: Vec<Switch>,
@@ -100,7 +102,16 @@ impl File {
             }
         }
         let bandwidth = |from, to| bandwidths.get(&(from, to)).copied().unwrap_or(0);
-        Topology::new(self.name.as_deref().unwrap_or(name), ranks, bandwidth, self.switches)
+        let is_whole = |sizes: &Vec<u32>| {
+            !sizes.contains(&0) && sizes.iter().copied().map(u64::from).sum::<u64>() == ranks as u64
+        };
+        ensure!(
+            self.hosts.as_ref().is_none_or(is_whole),
+            "\"hosts\" must list the ranks on each host, {ranks} in all"
+        );
+        let hosts = self.hosts.map(|sizes| HostLayout { sizes, whole_hosts: true });
+        let name = self.name.as_deref().unwrap_or(name);
+        Ok(Topology { hosts, ..Topology::new(name, ranks, bandwidth, self.switches)? })
     }
 }
 

@@ -14,8 +14,8 @@ impl Topology {
     pub fn of_gpus(name: &str, gpus: &[Gpu]) -> Result<Self, Invalid> {
         let over_nvlink = build(name, gpus, false)?;
         match over_nvlink.distances_from(0).contains(&FAR) {
-            true => build(name, gpus, true),
-            false => Ok(over_nvlink),
+            true => build(name, gpus, true).map(Self::on_one_host),
+            false => Ok(over_nvlink.on_one_host()),
         }
     }
 

@@ -4,9 +4,12 @@ mod cluster;
 mod file;
 mod machine;
 mod named;
+mod outline;
 
 use std::collections::VecDeque;
 use std::sync::OnceLock;
+
+use oxccl_plan::topology::HostLayout;
 
 pub use cluster::{Cluster, Gateway, Network};
 
@@ -49,6 +52,8 @@ pub struct Topology {
     name: String,
     ranks: usize,
     switches: Vec<Switch>,
+    /// The ranks on each host, if that has been said.
+    hosts: Option<HostLayout>,
     /// The links are in the order of their origins.
     pub(crate) links: Vec<Link>,
     /// There is one limit for each link, with the same index, and then one for each switch.
@@ -103,6 +108,7 @@ impl Topology {
             name: name.into(),
             ranks,
             switches,
+            hosts: None,
             links,
             limits,
             limits_of_link,
@@ -111,6 +117,11 @@ impl Topology {
             link_of_pair,
             distances: OnceLock::new(),
         })
+    }
+
+    /// Says that all ranks are on one host.
+    fn on_one_host(self) -> Self {
+        Self { hosts: Some(HostLayout::regular(1, self.ranks as u32)), ..self }
     }
 
     pub fn name(&self) -> &str {
@@ -128,6 +139,11 @@ impl Topology {
     /// Chunks a round; 0 where there is no link.
     pub fn bandwidth(&self, from: usize, to: usize) -> u32 {
         self.link(from, to).map_or(0, |link| self.links[link].bandwidth)
+    }
+
+    /// The least bandwidth of any link or switch.
+    pub fn slowest(&self) -> u32 {
+        self.limits.iter().map(|limit| limit.bandwidth).min().unwrap_or(1)
     }
 
     pub(crate) fn link(&self, from: usize, to: usize) -> Option<usize> {

@@ -60,7 +60,17 @@ impl Topology {
             _ => Vec::new(),
         };
         let name = if own.is_some() { name.to_owned() } else { format!("{name}{count}") };
-        Self::new(name, count, bandwidth, switches).map(Some)
+        let topology = Self::new(name, count, bandwidth, switches)?;
+        Ok(Some(if own.is_some() { topology.on_one_host() } else { topology }))
+    }
+
+    /// For a machine with a NIC beside each GPU, how many times faster a GPU's NVLinks are than its NIC.
+    pub(super) fn nvlink_to_nic(&self) -> Option<u32> {
+        match &*self.name {
+            "ndv4" => Some(300 / 25),
+            "ndv5" => Some(450 / 50),
+            _ => None,
+        }
     }
 }
 

@@ -68,14 +68,17 @@ fn least_steps_and_least_rounds() {
 fn bounds_name_their_bottleneck() {
     let bounds = |collective, chunks| {
         let bounds = dgx1(collective).bounds(chunks).unwrap();
-        format!("{}; {}; {}", bounds.least, bounds.rounds_per_chunk, bounds.bottleneck())
+        format!("{}; {}; {}", bounds.least, bounds.rounds_per_chunk, bounds.bottleneck)
     };
     assert_eq!(bounds("allgather", 6), "6 chunks, 2 steps, 7 rounds; 7/6; the links into rank 0");
     assert_eq!(
         bounds("reducescatter", 1),
         "1 chunk, 2 steps, 2 rounds; 7/6; the links out of rank 0"
     );
-    assert_eq!(bounds("alltoall", 3), "3 chunks, 2 steps, 8 rounds; 8/3; the links into ranks 0-3");
+    assert_eq!(
+        bounds("alltoall", 3),
+        "3 chunks, 2 steps, 8 rounds; 8/3; the links between ranks 0-3 and the rest"
+    );
     assert_eq!(bounds("allreduce", 48), "48 chunks, 2 steps, 14 rounds; 7/24; all links together");
 }
 

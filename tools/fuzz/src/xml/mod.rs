@@ -84,8 +84,8 @@ fn messages(program: &Program) -> Vec<(Link, bool, u32)> {
 }
 
 fn write_and_read(entry: &Entry, dialect: Dialect) {
-    let Entry { verified, protocol, bytes, machine, .. } = entry.clone();
-    let heading = Heading { name: "fuzzed".into(), protocol, bytes, machine, dialect };
+    let Entry { verified, protocol, bytes, machine, layout, .. } = entry.clone();
+    let heading = Heading { name: "fuzzed".into(), protocol, bytes, machine, layout, dialect };
     let Ok(text) = xml::write(&verified, &heading) else { return };
     let again = Document::read(text.as_bytes()).and_then(|read| read.verify(String::new()));
     let again = again.unwrap_or_else(|fault| panic!("{fault}, as written:\n{text}"));
