@@ -110,7 +110,7 @@ fn a_plans_size_decides_its_kernel_and_not_its_protocol() {
     for protocol in Protocol::ALL {
         let mut selector = with_plan(&builtin("twoshot", AllReduce, 4), protocol);
         // A shot has no tail, even where the chunks outnumber the elements.
-        for count in [1, 8191, 256 << 10] {
+        for count in [1, 8191, 192 << 10] {
             assert_eq!(forms(&selector, count, DataType::F32), ["two-shot"]);
             assert_eq!(choose(&selector, count, DataType::F32)[0].protocol, Protocol::LL);
         }
@@ -140,6 +140,21 @@ fn zero_copy_needs_nvlink_between_all_pairs() {
     for selector in [pcie, Selector { cluster, ..mesh }] {
         assert_eq!(forms(&selector, 1 << 20, DataType::F32), ["steps"]);
     }
+}
+
+#[test]
+fn only_large_calls_between_all_pairs_are_staged_and_only_if_simple_is_allowed() {
+    let stages = |algorithm, protocols, count| {
+        let mut selector = with_plan(&builtin(algorithm, AllReduce, 4), Protocol::LL128);
+        selector.restrictions.protocols = Lists::of_protocols(protocols).unwrap();
+        matches!(
+            choose(&selector, count, DataType::F32)[0].form,
+            Form::ZeroCopy { stages: true, .. }
+        )
+    };
+    assert!(stages("twoshot", "LL,LL128,Simple", 1 << 18) && stages("oneshot", "^LL", 1 << 24));
+    assert!(!stages("ring", "^LL", 1 << 20) && !stages("twoshot", "^Simple", 1 << 20));
+    assert!(!stages("twoshot", "^LL", 1 << 16));
 }
 
 #[test]

@@ -20,6 +20,7 @@ mod plans;
 pub mod registered;
 mod sharing;
 mod shots;
+mod staged;
 mod steps;
 mod streams;
 mod suspension;

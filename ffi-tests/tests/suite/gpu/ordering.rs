@@ -2,8 +2,9 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::registered::dependent_zero_copy_calls;
+use super::registered::{dependent_zero_copy_calls, gathers_of_a_changing_input};
 use super::shots::back_to_back;
+use super::staged::staged_calls;
 use super::*;
 use crate::one_sided::gpus::read_around_a_put;
 use crate::properties::seeded;
@@ -170,6 +171,12 @@ fn networked() -> Job {
     pair().env("NCCL_P2P_DISABLE", "1").env("NCCL_SHM_DISABLE", "1")
 }
 
+/// A zero-copy job fences after its last read. In gpusim that drops the copies which a later job's
+/// missing acquire would find, whereas a GPU may also load early.
+fn with_fences_that_only_release(job: Job) -> Job {
+    job.simulator(&["--rewrite-ptx", "fence.acq_rel.sys=fence.release.sys"])
+}
+
 fn mutated(job: Job, protocol: &str, rewrite: &str, seed: u64) -> Job {
     weak(job, protocol, seed).simulator(&["--rewrite-ptx", rewrite])
 }
@@ -220,6 +227,12 @@ mutations! {
     a_shot_with_a_plain_poll: pair(), "LL", back_to_back, "ld.volatile.global=ld.global" => ENDLESS_POLL;
     a_zero_copy_job_without_its_fences: pair(), "Simple", dependent_zero_copy_calls, "fence.acq_rel.sys;=" => WRONG_RESULT;
     a_zero_copy_job_with_a_narrow_poll: pair(), "Simple", dependent_zero_copy_calls, "ld.acquire.sys=ld.acquire.gpu" => ENDLESS_POLL;
+    a_zero_copy_job_without_its_acquires: with_fences_that_only_release(pair()), "Simple", dependent_zero_copy_calls, "ld.acquire.sys=ld.relaxed.sys" => WRONG_RESULT;
+    a_zero_copy_gather_without_its_acquire: with_fences_that_only_release(pair()), "Simple", gathers_of_a_changing_input, "ld.acquire.sys=ld.relaxed.sys" => WRONG_RESULT;
+    a_staged_job_without_its_release: pair(), "Simple", staged_calls, "st.release.sys=st.relaxed.sys" => WRONG_RESULT;
+    a_staged_job_with_a_narrow_release: pair(), "Simple", staged_calls, "st.release.sys=fence.acq_rel.gpu; st.relaxed.sys" => WRONG_RESULT;
+    a_staged_job_without_its_acquire: pair(), "Simple", staged_calls, "ld.acquire.sys=ld.relaxed.sys" => WRONG_RESULT;
+    a_staged_job_with_a_narrow_poll: pair(), "Simple", staged_calls, "ld.acquire.sys=ld.acquire.gpu" => ENDLESS_POLL;
     progress_without_a_release: with_relay_plan(pair()), "LL", relay, "st.release.gpu=st.relaxed.gpu" => WRONG_RESULT;
     progress_with_a_narrow_release: with_relay_plan(pair()), "LL", relay, "st.release.gpu=st.release.cta" => WRONG_RESULT;
     progress_without_an_acquire: with_relay_plan(pair()), "LL", relay, "ld.acquire.gpu=ld.relaxed.gpu" => WRONG_RESULT;
@@ -239,5 +252,16 @@ fn flags_need_no_fence_where_they_arrive_with_their_data() {
             let job = mutated(job, protocol, "fence.acq_rel.sys;=", 0);
             job.simulator(&["--rewrite-ptx", "st.release.sys=st.relaxed.sys"]).run(collectives);
         }
+    }
+}
+
+/// So the two mutations that start from such fences fail for their acquires alone.
+#[test]
+fn zero_copy_jobs_take_their_order_from_their_acquires() {
+    if is_simulated() {
+        weak(with_fences_that_only_release(pair()), "Simple", seeded(32).u64(..)).run(|rank| {
+            dependent_zero_copy_calls(rank);
+            gathers_of_a_changing_input(rank);
+        });
     }
 }

@@ -93,6 +93,26 @@ pub fn dependent_zero_copy_calls(rank: &Rank) {
     ok!(ncclCommDeregister(rank.comm, handle));
 }
 
+/// One group of all-gathers, each of the part of the last one's output that came from the next rank.
+/// The handshake alone orders their reads.
+pub fn gathers_of_a_changing_input(rank: &Rank) {
+    const COUNT: usize = 1024;
+    let (ranks, next) = (rank.ranks, (rank.index + 1) % rank.ranks);
+    let first = Type::U32.pack(vec![rank.index as u64; ranks * COUNT]);
+    let buffers = [(); 3].map(|()| Buffer::new(&rank.device, &first));
+    let handles = buffers.each_ref().map(|it| register(rank, it.at(0), it.bytes()));
+    group(|| {
+        for turn in 0..4 {
+            let (send, recv) =
+                (buffers[turn % 3].at(4 * next * COUNT), buffers[(turn + 1) % 3].at(0));
+            ok!(ncclAllGather(send, recv, COUNT, Type::U32 as i32, rank.comm, rank.device.stream));
+        }
+    });
+    let expected = (0..ranks * COUNT).map(|at| ((at / COUNT + 3) % ranks) as u64);
+    assert!(buffers[1].read() == Type::U32.pack(expected), "some elements are wrong");
+    handles.into_iter().for_each(|handle| ok!(ncclCommDeregister(rank.comm, handle)));
+}
+
 /// Every third call has a rank that does not register, and all then stage it.
 fn random_calls(rank: &Rank) {
     let cases: Vec<_> = random_cases(50, rank.ranks, 24 << 10).take(16).collect();
@@ -280,7 +300,7 @@ fn registering_does_not_wait_for_a_peer_that_has_left() {
     assert_logged(outcome, &["is staged: rank 1 has left"], &["does not answer"]);
 }
 
-fn await_stop(process: u32) {
+pub fn await_stop(process: u32) {
     let state = || std::fs::read_to_string(format!("/proc/{process}/status")).unwrap();
     while !state().contains("T (stopped)") {
         thread::sleep(Duration::from_millis(1));

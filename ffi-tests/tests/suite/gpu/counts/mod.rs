@@ -214,7 +214,7 @@ fn a_large_all_reduce_sends_the_fewest_bytes_16_at_a_time_and_stages_none_if_reg
             );
             assert!(sent.iter().all(|sent| (least..=least + least / 50).contains(sent)));
             assert!(wide >= 0.99);
-            assert!(if is_registered { staged < 0.001 } else { staged >= 1.5 });
+            assert!(if is_registered { staged < 0.001 } else { (0.99..1.01).contains(&staged) });
         }
     });
 }
@@ -247,17 +247,18 @@ fn compare_offsets(ranks: &[Rank], way: &str, bytes: usize) {
 fn a_buffer_offset_by_one_element_takes_under_twice_the_instructions() {
     with_ranks(2, &[], |ranks| {
         compare_offsets(ranks, "shot", 16 * KIB);
-        compare_offsets(ranks, "LL128", 512 * KIB);
+        compare_offsets(ranks, "staged", 512 * KIB);
         compare_offsets(ranks, "zero-copy", 512 * KIB);
     });
+    with_ranks(2, &[("NCCL_PROTO", "LL128")], |ranks| compare_offsets(ranks, "LL128", 512 * KIB));
     // One block, so that its messages are as full as those of a large call.
     let simple = [("NCCL_PROTO", "Simple"), ("NCCL_MAX_NCHANNELS", "1")];
-    with_ranks(2, &simple, |ranks| compare_offsets(ranks, "Simple", 512 * KIB));
+    with_ranks(2, &simple, |ranks| compare_offsets(ranks, "Simple", 256 * KIB));
 }
 
 /// As the driver sees it, whatever the library logs.
 #[test]
-fn eight_ranks_that_run_built_ins_take_under_64_mib_each() {
+fn eight_ranks_that_run_built_ins_take_under_128_mib_each() {
     if !is_simulated() {
         return;
     }
@@ -272,7 +273,7 @@ fn eight_ranks_that_run_built_ins_take_under_64_mib_each() {
         if rank.index == 0 {
             println!("counted: {:.1} MiB of device memory", taken as f64 / MIB as f64);
         }
-        assert!((1..64 * MIB).contains(&taken), "{taken} bytes");
+        assert!((1..128 * MIB).contains(&taken), "{taken} bytes");
         rank.destroy();
     }));
 }
