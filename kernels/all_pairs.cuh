@@ -71,7 +71,6 @@ class AllPairs {
       const u32 gathers_from = is_staged ? 1 + is_all_reduce : is_all_reduce ? passes : 0;
       tiling_ = tiling, is_staged_ = is_staged, blocks_ = blocks, passes_ = passes;
       gathers_from_ = gathers_from, rounds_ = gathers_from + passes;
-      round_.copy_tiles = tiling.slice_bytes / kCopyTileBytes;
       args_[track.rank] = {{job.buffers[u32(Place::Input)], job.buffers[u32(Place::Output)]},
                            job.scalar};
     }
@@ -155,7 +154,7 @@ class AllPairs {
     }
     const u32 listed = __ballot_sync(kAllLanes, copy.bytes != 0);
     if (copy.bytes != 0) round_.copies[__popc(listed & ((1u << thread()) - 1))] = copy;
-    if (thread() == 0) round_.copy_count = __popc(listed);
+    if (thread() == 0) round_.set_copies(__popc(listed), tiling_.slice_bytes);
   }
 
   // Describes the reduction of a pass but for its scalars, and gives its order.

@@ -75,6 +75,11 @@ __device__ __noinline__ void store_partial(Address address, u32 bytes, Pack pack
   }
 }
 
+// The word that starts up to 4 bytes into a pair of words.
+OXCCL_INLINE u32 word_from(u32 low, u32 high, u32 byte) {
+  return __byte_perm(low, high, 0x3210 + 0x1111 * byte);
+}
+
 // A misaligned pack is the aligned words inside it and a ragged piece at each end. No byte outside
 // it is touched, not even by a load. Its *skew* is its address modulo 4.
 OXCCL_INLINE Pack load_misaligned(Address address, u32 skew) {
@@ -89,16 +94,16 @@ OXCCL_INLINE Pack load_misaligned(Address address, u32 skew) {
     head |= u32(deref<u8>(address)) << shift;
     tail |= u32(deref<u8>(address + 15)) << (shift - 8);
   }
-  return {__funnelshift_r(head, b, shift), __funnelshift_r(b, c, shift),
-          __funnelshift_r(c, d, shift), __funnelshift_r(d, tail, shift)};
+  return {word_from(head, b, skew), word_from(b, c, skew), word_from(c, d, skew),
+          word_from(d, tail, skew)};
 }
 
 OXCCL_INLINE void store_misaligned(Address address, u32 skew, Pack pack) {
   const u32 shift = 8 * skew;
   const Address base = address - skew;
-  deref<u32>(base + 4) = __funnelshift_l(pack.x, pack.y, shift);
-  deref<u32>(base + 8) = __funnelshift_l(pack.y, pack.z, shift);
-  deref<u32>(base + 12) = __funnelshift_l(pack.z, pack.w, shift);
+  deref<u32>(base + 4) = word_from(pack.x, pack.y, 4 - skew);
+  deref<u32>(base + 8) = word_from(pack.y, pack.z, 4 - skew);
+  deref<u32>(base + 12) = word_from(pack.z, pack.w, 4 - skew);
   if (skew == 0) {
     deref<u32>(base) = pack.x;
     return;

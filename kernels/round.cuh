@@ -35,7 +35,14 @@ struct Round {
   Copy copies[2 * kMaxFastRanks];
   Reduction reduction;
   u32 copy_count;
-  u32 copy_tiles;  // No copy has more.
+  u32 copy_stride;  // In a *turn*, a warp takes the tiles of one copy that lie so far apart.
+  u32 copy_turns;
+
+  // Says that the first `count` copies are wanted, and that none has more than `longest` bytes.
+  OXCCL_INLINE void set_copies(u32 count, u32 longest) {
+    const u32 turns_each = min((longest + kCopyTileBytes - 1) / kCopyTileBytes, blockDim.x / kWarp);
+    copy_count = count, copy_stride = turns_each * kCopyTileBytes, copy_turns = count * turns_each;
+  }
 };
 
 // Only the last tile of a slice can be short. Each pack of that is tested, and none of a whole one.
@@ -94,15 +101,13 @@ OXCCL_INLINE void write_tile(Address to, u32 bytes, const Packs& data) {
   }
 }
 
-// In a turn, a warp takes evenly spaced tiles of one copy. Neighbouring warps take different
-// copies, so that all links are busy.
+// Neighbouring warps take different copies, so that all links are busy.
 OXCCL_INLINE void move_copies(const Round& round) {
   static_assert(kCopyTileBytes == 2 * kGeneralTileBytes);
-  const u32 count = round.copy_count, warps = blockDim.x / kWarp;
-  const u32 turns_each = min(round.copy_tiles, warps), stride = turns_each * kCopyTileBytes;
-  const u32 in_row = thread() % kWarp * kPackBytes;
+  const u32 count = round.copy_count, stride = round.copy_stride, turns = round.copy_turns;
+  const u32 own = thread(), in_row = own % kWarp * kPackBytes;
 #pragma unroll 1
-  for (u32 turn = thread() / kWarp; turn < count * turns_each; turn += warps) {
+  for (u32 turn = own / kWarp; turn < turns; turn += blockDim.x / kWarp) {
     const Round::Copy& copy = round.copies[turn % count];
     const Address from = copy.from + in_row, to = copy.to + in_row;
     u32 start = turn / count * kCopyTileBytes;
@@ -210,7 +215,7 @@ OXCCL_INLINE void sum_tiles(const Round::Reduction& reduction, u32 ranks) {
 // Reduces a tile and rounds each result. Where it can, it loads two sources at a time.
 OXCCL_INLINE void reduce_in_pairs(const Job& job, const Round::Reduction& reduction, u32 ranks,
                                   u32 at, u32 bytes) {
-  Packs result = {}, ahead = {};
+  Packs result, ahead;
   bool is_ahead = false;
 #pragma unroll 1
   for (u32 source = 0; source < ranks; ++source) {
@@ -265,14 +270,15 @@ OXCCL_INLINE void reduce_tiles(const Job& job, const Round::Reduction& reduction
 
 // Every other warp reduces first. A staged reduction is local, and the links should not wait for it.
 OXCCL_INLINE void move(const Track& track, const Job& job, const Round& round) {
+  bool reduces = round.reduction.bytes != 0;
+  bool copies = !reduces || thread() / kWarp % 2 == 0;
 #pragma unroll 1
-  for (u32 turn = 0; turn < 2; ++turn) {
-    if ((turn + thread() / kWarp) % 2 == 0) {
-      if (round.copy_count != 0) move_copies(round);
-    } else if (round.reduction.bytes != 0) {
-      reduce_tiles(job, round.reduction, track.ranks);
-    }
-  }
+  do {
+    if (copies) move_copies(round);
+    if (!reduces) return;
+    reduce_tiles(job, round.reduction, track.ranks);
+    reduces = false, copies = !copies;
+  } while (copies);
 }
 
 }  // namespace oxccl
