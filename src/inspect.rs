@@ -34,9 +34,9 @@ pub mod plans {
 }
 
 pub mod topology {
-    pub use crate::topology::{Route, Survey, load};
+    pub use crate::topology::{Loaded, Route, Survey, load};
 }
 
 pub mod transport {
-    pub use crate::transport::{Nic, survey};
+    pub use crate::transport::{Fault, Finding, Nic, Report, check, survey};
 }

@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use oxccl_plan::text;
-use oxccl_plan::topology::{BusId, Description, Distance, Gpu, Machine, Place};
+use oxccl_plan::topology::{BusId, Description, Distance, FabricFile, Gpu, Machine, Place};
 
 use super::sysfs::{self, Sysfs};
 use crate::base::error::{Code, Error, Result};
@@ -68,10 +68,18 @@ impl Hardware {
     }
 }
 
-/// The trays that a topology file describes. There is at least one.
-pub fn load(path: &Path) -> Result<Vec<Machine>> {
+pub enum Loaded {
+    /// Those of a topology file. There is at least one.
+    Trays(Vec<Machine>),
+    Fabric(FabricFile),
+}
+
+pub fn load(path: &Path) -> Result<Loaded> {
     let bytes = contents(path).map_err(|cause| refusal(path, cause))?;
-    Ok(parse(path, &bytes)?.into_iter().map(|tray| tray.machine).collect())
+    if text::decode(&bytes).is_ok_and(|text| text.trim_start().starts_with('{')) {
+        return FabricFile::read(&bytes).map(Loaded::Fabric).map_err(|cause| refusal(path, cause));
+    }
+    Ok(Loaded::Trays(parse(path, &bytes)?.into_iter().map(|tray| tray.machine).collect()))
 }
 
 fn topology_file(settings: &Settings) -> Result<Vec<Description>> {

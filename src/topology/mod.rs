@@ -15,6 +15,6 @@ mod tests;
 
 pub use cores::run_on_node;
 pub use gpu::{DriverInfo, GpuInfo, Route};
-pub use hardware::{Hardware, load};
+pub use hardware::{Hardware, Loaded, load};
 pub use routing::Topology;
 pub use survey::Survey;

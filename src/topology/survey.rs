@@ -87,6 +87,8 @@ impl Survey {
             survey.cluster = survey.cluster.clone().wired(|host| survey.paths(host));
             let is_linked = survey.cluster.hosts().iter().all(|host| survey.avoids_pcie(host));
             survey.fabric = Fabric::new(if is_linked { Medium::NvLink } else { Medium::Pcie });
+        } else {
+            survey.cluster = survey.cluster.without_rails();
         }
         survey
     }

@@ -190,14 +190,21 @@ impl Listener {
         post: &dyn Fn(SetupMessage),
         abandoned: &mut Abandoned,
     ) -> Result<Option<Connected>> {
-        match self.is_proved(config, post) {
-            Ok(true) => post(SetupMessage::Proved),
-            Ok(false) => return Ok(None),
-            Err(cause) => {
-                self.give_up(config, self.path, &cause.to_string(), abandoned)?;
-                return Ok(None);
-            }
+        self.try_path(config, post).or_else(|cause| {
+            self.give_up(config, self.path, &cause.to_string(), abandoned).map(|()| None)
+        })
+    }
+
+    /// As [`Self::advance`], but fails where the path at hand does.
+    pub fn try_path(
+        &mut self,
+        config: &LinkConfig,
+        post: &dyn Fn(SetupMessage),
+    ) -> Result<Option<Connected>> {
+        if !self.is_proved(config, post)? {
+            return Ok(None);
         }
+        post(SetupMessage::Proved);
         let (attempt, ..) = self.attempt.take().expect("an attempt was proved");
         let (link, end) = (self.link, End::Recv(attempt.finish()));
         let path = &config.paths[self.path];
@@ -263,11 +270,16 @@ impl Listener {
             net.name(),
             net.nics()[nics.own].name
         );
-        if let Some((attempt, ..)) = self.attempt.take() {
-            attempt.abandon(&config.paths[path], abandoned);
-        }
+        self.abandon(config, abandoned);
         (self.path, self.nics) = (next, nics);
         Ok(())
+    }
+
+    /// Ends the attempt at hand.
+    pub fn abandon(&mut self, config: &LinkConfig, abandoned: &mut Abandoned) {
+        if let Some((attempt, ..)) = self.attempt.take() {
+            attempt.abandon(&config.paths[self.path], abandoned);
+        }
     }
 
     fn name(&self, config: &LinkConfig) -> String {

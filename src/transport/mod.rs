@@ -1,6 +1,7 @@
 //! Links between ranks that share no memory. `docs/network.md` describes them.
 
 mod attachment;
+mod check;
 mod choice;
 mod demand;
 mod link;
@@ -12,6 +13,7 @@ mod plugin;
 mod ring;
 mod tcp;
 
+pub use check::{Fault, Finding, Report, check};
 pub use choice::{start_vendors, survey};
 pub use net::{Endpoint, Memory, Nic, RecvComm, SendComm, Span};
 pub use network::{Connected, End, EnterContext, Gpu, Network};

@@ -89,6 +89,8 @@ pub trait Net: Send + Sync {
     }
     fn listen(&self, nics: NicPair, link: Link) -> Result<(Handle, Pending<dyn RecvComm>)>;
     fn connect(&self, nics: NicPair, link: Link, handle: &Handle) -> Result<Pending<dyn SendComm>>;
+    /// Says that neither direction of a link will be connected again, so that it closes with its ends.
+    fn forget(&self, _link: Link) {}
 }
 
 /// A connection in the making: call it until it gives its end.

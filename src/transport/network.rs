@@ -32,7 +32,7 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 const PAUSES: std::ops::RangeInclusive<Duration> =
     Duration::from_micros(50)..=Duration::from_millis(10);
 /// A plugin may take a port for each link that it is accepting.
-const MAX_LISTENERS: usize = 4;
+pub const MAX_LISTENERS: usize = 4;
 
 /// Makes a rank's CUDA context current on the calling thread, until the result is dropped.
 pub type EnterContext = Box<dyn FnOnce() -> Result<Box<dyn Any>> + Send>;

@@ -1,6 +1,7 @@
 //! The `oxccl` command. Each subcommand is a module with its `Args` and a `run`.
 
 mod bench;
+mod check;
 mod columns;
 mod completions;
 mod destination;
@@ -31,6 +32,7 @@ enum Command {
     Verify(verify::Args),
     Bench(bench::Args),
     Tune(bench::tune::Args),
+    Check(check::Args),
     Run(run::Args),
     Info(info::Args),
     Status(status::Args),
@@ -53,6 +55,7 @@ fn main() -> ExitCode {
         Command::Verify(args) => verify::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Tune(args) => bench::tune::run(&args),
+        Command::Check(args) => check::run(&args),
         Command::Run(args) => run::run(&args),
         Command::Info(args) => info::run(&args),
         Command::Status(args) => status::run(&args),

@@ -111,3 +111,30 @@ fn a_file_that_is_missing_unreadable_or_blank_counts_as_none() {
         assert_eq!((code, errors.contains("ignoring NCCL_TOPO_FILE")), (0, warns), "{errors}");
     }
 }
+
+#[test]
+fn a_fabric_file_shows_its_ports_and_faults() {
+    let folder = tempfile::tempdir().unwrap();
+    let host = |name| {
+        format!(
+            r#"{{"name": "{name}", "ports": [{{"name": "eth1", "network": 3, "megabits": 940}}]}}"#
+        )
+    };
+    let link = r#"{"from": ["a", "eth1"], "to": ["b", "eth1"], "megabits": 90}"#;
+    let file = format!(
+        r#"{{"version": 1, "net": "Socket", "hosts": [{}, {}], "links": [{link}]}}"#,
+        host("a"),
+        host("b")
+    );
+    fs::write(folder.path().join("fabric.json"), &file).unwrap();
+    let (code, text, _) = topo(folder.path(), &["fabric.json"], &[]);
+    for line in [
+        "2 hosts over Socket",
+        "a     eth1  940     3        b",
+        "slow: a eth1 -> b eth1: 90 Mbit/s",
+    ] {
+        assert!(code == 0 && text.lines().any(|found| found == line), "no {line:?} in {text}");
+    }
+    fs::write(folder.path().join("fabric.json"), file.replace(": 1,", ": 9,")).unwrap();
+    assert!(topo(folder.path(), &["fabric.json"], &[]).2.contains("it has version 9"));
+}

@@ -68,11 +68,18 @@ fn choose(
         Some(picked).filter(|picked| !picked.is_empty())
     };
     let named = |list: &str| pick(&|candidate| is_listed(&candidate.interface.name, list));
+    // The first must reach all hosts, so the user says which that is.
+    let in_order = |list: &str| {
+        let ends = list.match_indices(',').map(|(end, _)| end).chain([list.len()]);
+        let mut picked = named(list)?;
+        picked.sort_by_key(|it| ends.clone().position(|end| is_listed(&it.name, &list[..end])));
+        Some(picked)
+    };
     let picked = match &settings.interface_names {
         // What follows a colon may name an alias. If not, it is a port, which NCCL passes over.
-        Some(list) => named(list).or_else(|| {
+        Some(list) => in_order(list).or_else(|| {
             let names = list.split(',').filter_map(|entry| entry.split(':').next());
-            named(&names.collect::<Vec<_>>().join(","))
+            in_order(&names.collect::<Vec<_>>().join(","))
         }),
         None => named("ib")
             .or_else(|| pick(&|candidate| root.is_some_and(|root| candidate.is_on_subnet_of(root))))
@@ -175,7 +182,7 @@ mod tests {
         };
         assert_eq!(named("eth1", None), "10.0.1.5 10.0.2.5 ");
         assert_eq!(named("=eth1:1", None), "10.0.1.5 ");
-        assert_eq!(named("=eth1,lo", None), "127.0.0.1 10.0.1.5 ");
+        assert_eq!(named("=eth1,lo", None), "10.0.1.5 127.0.0.1 ");
         assert_eq!(named("^eth1,lo,docker", None), "10.9.0.5 ");
         assert_eq!(named("^=eth1,lo,docker0,ib0", None), "10.0.2.5 ");
         assert_eq!(named("eth", Some(Family::V6)), "fd00::5 ");

@@ -1,5 +1,6 @@
-//! The library over the plugin, through the C ABI, between two hosts that have one device each.
+//! The library over the plugin, through the C ABI, between two hosts.
 
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
@@ -32,6 +33,7 @@ macro_rules! in_the_guest {
 in_the_guest!(
     calls_are_exact_and_go_by_rdma,
     calls_are_exact_with_loss,
+    a_rank_uses_two_nics,
     a_link_taken_down_fails_both_hosts
 );
 
@@ -110,6 +112,55 @@ fn calls_are_exact_and_go_by_rdma(executor: Executor) -> Option<Outcome> {
         assert!(by_rdma >= to_this_host && packets >= to_this_host / 4096 && by_tcp < bytes / 20);
         rank.destroy();
     })
+}
+
+/// Each host has one end of two cables. No device has the same name on both, so only their subnets
+/// pair them.
+fn a_rank_uses_two_nics(executor: Executor) -> Option<Outcome> {
+    job(executor, 2).launch(|worker| {
+        let _cable = (worker.index == 0).then(Change::second_cable);
+        worker.barrier();
+        let (devices, ports) = [("=rxe0,rxe3", [0, 3]), ("=rxe1,rxe2", [1, 2])][worker.index];
+        set("NCCL_IB_HCA", devices);
+        set("NCCL_IB_MERGE_NICS", "0");
+        let (rank, bytes) = (Rank::join(worker), 1 << 20);
+        let received = || {
+            worker.barrier();
+            let counts = ports.map(|port| bytes_received(&format!("roce{port}")) as usize);
+            worker.barrier();
+            counts
+        };
+        let before = received();
+        Case { count: bytes / 4, ..Case::new(Collective::AllReduce) }.run(&rank);
+        let after = received();
+        let shares = [0, 1].map(|port| after[port] - before[port]);
+        println!("rank {} received {shares:?} of {bytes} bytes on {devices}", worker.index);
+        assert!(shares.iter().all(|&share| share >= bytes * 4 / 10));
+        rank.destroy();
+        worker.barrier();
+    })
+}
+
+/// Stated speeds mean nothing to an emulated machine, so only the proofs count.
+#[test]
+#[ignore = "needs the guest"]
+fn the_check_proves_and_times_rdma_links() {
+    show(job(Executor::Host, 2).launch(|worker| {
+        let mut command = Command::new(built("oxccl"));
+        command.arg("check").env("NCCL_IB_HCA", format!("=rxe{}", worker.index));
+        command.envs([("NCCL_COMM_ID", "127.0.0.1:29600"), ("OXCCL_SECRET", "of the test")]);
+        command.envs([
+            ("MASTER_ADDR", "127.0.0.1"),
+            ("MASTER_PORT", "29500"),
+            ("OXCCL_TIMEOUT", "60"),
+        ]);
+        command.envs([("WORLD_SIZE", "2"), ("LOCAL_RANK", "0"), ("LOCAL_WORLD_SIZE", "1")]);
+        let ended = command.env("RANK", worker.index.to_string()).output().unwrap();
+        let output = String::from_utf8([ended.stdout, ended.stderr].concat()).unwrap();
+        println!("{output}");
+        let words = ["2 hosts over IB", "rxe1", "Checked 2 links: 0 broken"];
+        assert!(worker.index > 0 || words.iter().all(|words| output.contains(words)));
+    }));
 }
 
 fn calls_are_exact_with_loss(executor: Executor) -> Option<Outcome> {

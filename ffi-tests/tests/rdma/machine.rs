@@ -56,6 +56,18 @@ impl Change {
         )
     }
 
+    /// Adds `rxe2` and `rxe3`, joined as the first two are but on a subnet of their own.
+    pub fn second_cable() -> Self {
+        let apply = "ip link add roce2 mtu 4200 type veth peer name roce3 mtu 4200
+            for n in 2 3; do
+                ip address add 198.51.100.$n/24 dev roce$n
+                ip link set roce$n up
+            done
+            for n in 2 3; do rdma link add rxe$n type rxe netdev roce$n; done
+            while rdma link | grep -q DOWN; do sleep 0.1; done";
+        Self::new(apply, "rdma link delete rxe2; rdma link delete rxe3; ip link delete roce2")
+    }
+
     pub fn link_down(device: usize) -> Self {
         let undo = format!(
             "ip link set roce{device} up

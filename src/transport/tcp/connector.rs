@@ -150,6 +150,11 @@ impl Connector {
         Ok(self.ready.get(&connection).cloned())
     }
 
+    pub fn forget(&mut self, link: Link) {
+        self.ready.retain(|connection, _| connection.0 != link);
+        self.outgoing.retain(|connection, _| connection.0 != link);
+    }
+
     fn dial(&mut self, connection: Connection, address: SocketAddr) -> io::Result<()> {
         let Self { rank, key, streams, .. } = *self;
         let ((link, nics), own) = (connection, &self.addresses[rank as usize]);

@@ -127,6 +127,10 @@ impl Net for Tcp {
         ))
     }
 
+    fn forget(&self, link: Link) {
+        self.connector.lock().forget(link);
+    }
+
     fn connect(&self, nics: NicPair, link: Link, _: &Handle) -> Result<Pending<dyn SendComm>> {
         Ok(self.pending::<dyn SendComm>(link, nics, |streams| Box::new(Writer::new(streams))))
     }

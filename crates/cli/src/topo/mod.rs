@@ -1,5 +1,6 @@
 //! `oxccl topo`: a machine's GPUs, NICs and links.
 
+pub mod fabric;
 mod picture;
 mod text;
 
@@ -8,8 +9,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use oxccl::inspect::Settings;
-use oxccl::inspect::topology;
-use oxccl_plan::topology::Machine;
+use oxccl::inspect::topology::{self, Loaded};
+use oxccl_plan::topology::{FabricFile, Machine};
 
 use crate::Outcome;
 use crate::destination::Destination;
@@ -20,7 +21,7 @@ use crate::destination::Destination;
 /// the driver, sysfs and NCCL_TOPO_FILE.
 #[derive(clap::Args)]
 pub struct Args {
-    /// A topology file, or one of ndv2, ndv4 and ndv5 [default: this machine]
+    /// A topology file, a fabric file of `oxccl check`, or one of ndv2, ndv4 and ndv5 [default: this machine]
     machine: Option<PathBuf>,
     /// Of a file with several trays, take this one, counting from 0 [default: all, or 0 for
     /// --order, --xml and the picture]
@@ -41,7 +42,13 @@ pub struct Args {
 pub fn run(args: &Args) -> Outcome {
     let trays = match &args.machine {
         None => vec![oxccl::inspect::cuda::hardware(&Settings::from_env()?)?.machine],
-        Some(name) => reference(name).map_or_else(|| topology::load(name), |one| Ok(vec![one]))?,
+        Some(name) => match reference(name) {
+            Some(one) => vec![one],
+            None => match topology::load(name)? {
+                Loaded::Trays(trays) => trays,
+                Loaded::Fabric(file) => return show_fabric(&file, args),
+            },
+        },
     };
     let (tray, last) = (args.tray.unwrap_or(0), trays.len() - 1);
     let machine = trays.get(tray).ok_or(format!("there is no tray {tray}; the last is {last}"))?;
@@ -66,6 +73,16 @@ pub fn run(args: &Args) -> Outcome {
         _ => text::describe(machine),
     };
     io::stdout().write_all(text.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn show_fabric(file: &FabricFile, args: &Args) -> Outcome {
+    if args.order || args.xml || args.tray.is_some() || args.output.is_some() {
+        return Err(
+            "a fabric file has no GPUs, so --order, --xml, --tray and -o do not apply".into()
+        );
+    }
+    io::stdout().write_all(fabric::describe(file).as_bytes())?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -22,7 +22,6 @@ pub fn describe(machine: &Machine) -> String {
 }
 
 pub fn summary(machine: &Machine) -> String {
-    let counted = |count, what| format!("{count} {what}{}", if count == 1 { "" } else { "s" });
     let (gpus, nics) = (counted(machine.gpus.len(), "GPU"), counted(machine.nics.len(), "NIC"));
     format!("{} machine: {gpus}, {nics}", machine.kind())
 }
@@ -85,4 +84,8 @@ fn rings(machine: &Machine) -> String {
         format!("Ring {number}:{gpus}\n")
     };
     wiring.rings().iter().enumerate().map(line).collect()
+}
+
+pub fn counted(count: usize, what: &str) -> String {
+    format!("{count} {what}{}", if count == 1 { "" } else { "s" })
 }

@@ -324,7 +324,7 @@ impl<'a> RankView<'a> {
 
     /// The position at which this instance uses the network, if it does so at only one.
     fn rail(self) -> u32 {
-        if self.cluster.host_count() > 1 { self.instance } else { 0 }
+        if self.cluster.has_rails() { self.instance } else { 0 }
     }
 }
 

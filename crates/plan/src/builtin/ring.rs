@@ -56,9 +56,7 @@ impl Ring {
     /// Makes a ring of all ranks that enters and leaves each host once. Instances do so at different
     /// ranks, and so through different NICs.
     fn of_all(view: RankView) -> Self {
-        let hosts = view.cluster.hosts().iter();
-        let mut members: Vec<_> =
-            hosts.flat_map(|host| host.ring(view.instance, view.rail())).collect();
+        let mut members = view.cluster.ring(view.instance, 0, view.rail());
         let own = members.iter().position(|&rank| rank == view.rank);
         members.rotate_left(own.expect("a ring has every rank"));
         Self::new(members, 0)

@@ -237,16 +237,11 @@ pub fn star(view: RankView) -> Vec<Block> {
 /// Broadcasts or reduces along one path that goes through all ranks of a host before it leaves.
 pub fn chain(view: RankView) -> Vec<Block> {
     let (cluster, position) = (view.cluster, leading_position(view));
-    let hosts = (0..cluster.host_count()).map(|at| cluster.host(cluster.host_of(view.root) + at));
-    let ring = |host: &Host| {
-        let mut ring = host.ring(view.instance, position);
-        // Sums move towards the root, and so still go the way of the ring.
-        if view.collective == Reduce {
-            ring[1..].reverse();
-        }
-        ring
-    };
-    let path: Vec<_> = hosts.flat_map(ring).collect();
+    let mut path = cluster.ring(view.instance, cluster.host_of(view.root), position);
+    // Sums move towards the root, and so still go the way of the ring.
+    if view.collective == Reduce && cluster.host_count() == 1 {
+        path[1..].reverse();
+    }
     let edges = path.windows(2).map(|pair| (pair[0], pair[1]));
     one_block(Node::new(0, view.rank, edges, |_| 1).steps(view.collective))
 }

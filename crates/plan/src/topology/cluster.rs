@@ -75,6 +75,8 @@ struct Placement {
     hosts: Vec<Host>,
     /// Each rank's host, and its position there.
     places: Vec<(u32, u32)>,
+    /// Whether each position has a NIC of its own, as GPUs do, or all ranks of a host use all.
+    has_rails: bool,
 }
 
 impl Cluster {
@@ -91,7 +93,7 @@ impl Cluster {
             hosts[number].ranks.push(rank);
         }
         assert!(!places.is_empty(), "a cluster has a rank");
-        Self(Arc::new(Placement { hosts, places }))
+        Self(Arc::new(Placement { hosts, places, has_rails: true }))
     }
 
     pub fn one_host(ranks: u32) -> Self {
@@ -112,6 +114,42 @@ impl Cluster {
             host.wiring = known.entry(paths(host)).or_insert_with_key(wiring).clone();
         }
         self
+    }
+
+    /// The same ranks on host memory, where all that share a host share its NICs.
+    pub fn without_rails(mut self) -> Self {
+        Arc::make_mut(&mut self.0).has_rails = false;
+        self
+    }
+
+    /// Whether it matters at which position data enters and leaves a host.
+    pub fn has_rails(&self) -> bool {
+        self.0.has_rails && self.host_count() > 1
+    }
+
+    /// All ranks, host by host from `first_host`, along each one's ring of this `number`. It starts at
+    /// position `first`. Each host is entered where the one before was left, so that no hop between
+    /// hosts that are alike changes rail, nor the one that closes the ring if that can be helped.
+    pub fn ring(&self, number: u32, first_host: u32, first: u32) -> Vec<u32> {
+        let hosts = self.host_count();
+        // With an odd count, the last hop but one takes a third rail.
+        let takes_third =
+            hosts % 2 == 1 && self.hosts().iter().all(|it| it.size() > 2 && it.wiring.is_none());
+        let through = |at: u32| {
+            let mut ring = self.host(first_host + at).ring(number, first);
+            match (hosts - at, ring.len()) {
+                _ if !self.has_rails() => {}
+                (1, _) if takes_third => ring.rotate_left(1),
+                (2, size) if takes_third => {
+                    ring.reverse();
+                    ring.swap(size - 2, size - 1);
+                }
+                _ if at % 2 == 1 => ring.reverse(),
+                _ => {}
+            }
+            ring
+        };
+        (0..hosts).flat_map(through).collect()
     }
 
     pub fn ranks(&self) -> u32 {

@@ -9,6 +9,7 @@ use super::{Attachment, Cluster, Distance, Port, PortGraph, PortPair, StatedNic,
 use crate::text;
 
 const VERSION: u32 = 1;
+const MAX_RANKS: u32 = 1024;
 /// An error lists at most so many names.
 const MAX_LISTED: usize = 8;
 
@@ -103,8 +104,8 @@ impl FabricFile {
                 refuse!("it has two hosts named {host:?}");
             } else if ports.is_empty() {
                 refuse!("host {host:?} has no port");
-            } else if !(1..=256).contains(ranks) {
-                refuse!("host {host:?} has {ranks} ranks, where 1 to 256 are possible");
+            } else if !(1..=MAX_RANKS).contains(ranks) {
+                refuse!("host {host:?} has {ranks} ranks, where 1 to {MAX_RANKS} are possible");
             }
             for FabricPort { name, network, .. } in ports {
                 if networks.insert((host, name), network).is_some() {

@@ -21,6 +21,6 @@ pub use file::Description;
 pub use layout::HostLayout;
 pub use machine::{Gpu, Machine, Nic, Remote};
 pub use pci::{BusId, Distance, Place};
-pub use ports::{Port, PortGraph, PortPair, Reach};
+pub use ports::{Port, PortGraph, PortPair, Reach, SPARE_RATIO};
 pub use stated::{Attachment, Routing, StatedNic, StatedPorts, Statement};
 pub use wiring::{Path, Wiring};

@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde::{Deserialize, Serialize};
+
 use super::Cluster;
 use crate::MAX_CHANNELS;
 
 /// A port or link that is this many times slower than another is spared, as a management network.
-pub(super) const SPARE_RATIO: u64 = 8;
+pub const SPARE_RATIO: u64 = 8;
 /// Turns repeat after this many, which every count of pairs up to 8 divides.
 const TURNS: u32 = 840;
 
@@ -22,10 +24,16 @@ pub struct Port {
 }
 
 /// The ports of a link's sender and receiver, as indexes into [`PortGraph::ports`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct PortPair {
     pub from: u32,
     pub to: u32,
+}
+
+impl PortPair {
+    pub fn reversed(self) -> Self {
+        Self { from: self.to, to: self.from }
+    }
 }
 
 /// How one rank reaches another, from worst to best.
@@ -59,6 +67,7 @@ pub struct PortGraph {
     /// The pairs that carry less than both of their ports. One with 0 is broken.
     pub(super) limits: BTreeMap<PortPair, u32>,
     pub(super) is_measured: bool,
+    pub(super) joins_gpus: bool,
 }
 
 impl PortGraph {
@@ -166,6 +175,11 @@ impl PortGraph {
         let [hosts, positions] = [Cluster::host_of, Cluster::position_of]
             .map(|of| [from, to].map(|rank| of(&self.cluster, rank)));
         let turn = match channel.checked_sub(MAX_CHANNELS) {
+            // A GPU may serve all instances, or only those that its position has among the host's.
+            None if self.joins_gpus => {
+                let [a, b] = hosts.map(|host| self.cluster.host(host).size());
+                channel / a.min(b) + channel % a.min(b)
+            }
             // All hops of a ring have the same turn, and so keep to one rail.
             None => channel + positions[0].min(positions[1]),
             Some(stripe) => {

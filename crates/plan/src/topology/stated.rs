@@ -246,8 +246,18 @@ impl<'a> StatedPorts<'a> {
             }
         }
         let (cluster, limits) = (self.cluster.clone(), BTreeMap::new());
+        let joins_gpus = self.statements[0].paired.is_some();
         let leads_out = ports.iter().map(leads_out).collect();
-        PortGraph { cluster, ports, leads_out, is_spare, ranks, limits, is_measured: false }
+        PortGraph {
+            cluster,
+            ports,
+            leads_out,
+            is_spare,
+            ranks,
+            limits,
+            is_measured: false,
+            joins_gpus,
+        }
     }
 }
 

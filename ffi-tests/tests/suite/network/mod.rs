@@ -1,5 +1,6 @@
 //! Links between hosts, on host memory. The hosts are told apart by `NCCL_HOSTID`.
 
+mod check;
 mod namespaces;
 mod plugins;
 mod ports;
