@@ -49,7 +49,7 @@ impl<'t> Row<'t> {
 
     /// Whether it is left to the ignored test.
     fn is_dear(&self) -> bool {
-        !self.is_in_the_mean() && self.ranks * self.bytes > 16 * MIB
+        !self.is_in_the_mean() && self.ranks * self.bytes > 32 * MIB
     }
 
     fn case(&self) -> Case {
