@@ -215,7 +215,8 @@ OXCCL_INLINE void sum_tiles(const Round::Reduction& reduction, u32 ranks) {
 // Reduces a tile and rounds each result. Where it can, it loads two sources at a time.
 OXCCL_INLINE void reduce_in_pairs(const Job& job, const Round::Reduction& reduction, u32 ranks,
                                   u32 at, u32 bytes) {
-  Packs result, ahead;
+  // Left undefined, these would hold their registers throughout the kernel.
+  Packs result = {}, ahead = {};
   bool is_ahead = false;
 #pragma unroll 1
   for (u32 source = 0; source < ranks; ++source) {
