@@ -211,9 +211,9 @@ struct alignas(8) WaitCode {
   bool previous_pass;
 };
 
-// How a job runs. It is the same on all ranks. The last two run zero-copy if all ranks agree, and
+// How a job runs. It is the same on all ranks. ZeroCopy and Staged run zero-copy if all ranks agree, and
 // otherwise one runs its steps and the other is staged.
-enum class Form : u8 { Steps, Shot, ZeroCopy, Staged };
+enum class Form : u8 { Steps, Shot, ZeroCopy, Staged, Switch };
 
 // What a shot or a zero-copy job does. In a two-shot all-reduce, each rank reduces one *piece*.
 enum class Pattern : u8 { AllReduce, TwoShotAllReduce, AllGather, ReduceScatter, AllToAll };
@@ -241,6 +241,10 @@ struct Buffers {
 
 // One run of a program, or a shot. For a shot, a chunk is all that it covers of a segment, and in a
 // two-shot all-reduce the stride is that of the pieces.
+//
+// A job of the switch has the areas' multicast address as its program, a share as its segment and the
+// larger buffer as its chunk. If its input is in a window, scratch is its multicast address, and the
+// scalar is a position that is equal on all ranks if they can use that. Otherwise the scalar is zero.
 struct Job {
   u64 program;  // This is its address. A shot has its order here, filled up with its own rank.
   Address buffers[3];  // A Place indexes these.
@@ -401,6 +405,13 @@ struct Landing {
   Address signals;
   Address board;
   Address inbox;
+};
+
+// The argument of oxccl_prove_switch. Each address is a multicast address of so many rows of packs.
+constexpr Size kProofRows = 3;
+struct SwitchProof {
+  Address inputs;
+  Address results;
 };
 
 // The argument of oxccl_write.

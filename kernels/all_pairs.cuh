@@ -150,11 +150,8 @@ class AllPairs {
         copy.to = args_[own].buffers.output + in_segments;
         if (rank == own && copy.from == copy.to) copy.bytes = 0;
       }
-      copy.plain_bytes = (copy.from | copy.to) % kPackBytes == 0 ? copy.bytes & -kCopyTileBytes : 0;
     }
-    const u32 listed = __ballot_sync(kAllLanes, copy.bytes != 0);
-    if (copy.bytes != 0) round_.copies[__popc(listed & ((1u << thread()) - 1))] = copy;
-    if (thread() == 0) round_.set_copies(__popc(listed), tiling_.slice_bytes);
+    round_.list(copy, tiling_.slice_bytes);
   }
 
   // Describes the reduction of a pass but for its scalars, and gives its order.

@@ -3,6 +3,7 @@
 
 #include "all_pairs.cuh"
 #include "history.cuh"
+#include "nvls.cuh"
 #include "shot.cuh"
 #include "step.cuh"
 #include "work.cuh"
@@ -14,8 +15,12 @@ OXCCL_INLINE bool run_job(const Work& work, const Track& track, const Job& job, 
                           const u32& block) {
   if (job.form == Form::Shot) return block >= job.blocks || Shot(track, job, peers, block).run();
   if (job.form != Form::Steps) {
-    __shared__ AllPairs all_pairs;
-    const Agreement agreement = all_pairs.run(work, track, job, peers, block);
+    __shared__ union {
+      AllPairs all_pairs;
+      Nvls nvls;
+    } state;
+    if (job.form == Form::Switch) return block >= job.blocks || state.nvls.run(track, job, peers, block);
+    const Agreement agreement = state.all_pairs.run(work, track, job, peers, block);
     if (agreement != Agreement::Declined) return agreement == Agreement::Agreed;
   }
   return block >= job.blocks || run_block(track, job, block);

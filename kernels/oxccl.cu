@@ -123,6 +123,9 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads) oxccl_copy(const Work 
   run_copies(work);
 }
 
+// One warp tries the NVLink switch, before any job relies on it.
+extern "C" __global__ void oxccl_prove_switch(const SwitchProof proof) { prove_switch(proof); }
+
 // Stores its argument. Unlike a copy from host memory, this never makes the host wait and leaves
 // nothing that the host must keep alive.
 extern "C" __global__ void oxccl_write(const WriteArgs args) {

@@ -32,17 +32,22 @@ struct Round {
     u32 plain_bytes;  // So many are in whole aligned tiles of a sum that has its own loop.
   };
 
+  // A whole warp calls this, each lane with one copy or with no bytes. None has more than `longest`.
+  OXCCL_INLINE void list(Copy copy, u32 longest) {
+    copy.plain_bytes = (copy.from | copy.to) % kPackBytes == 0 ? copy.bytes & -kCopyTileBytes : 0;
+    const u32 listed = __ballot_sync(kAllLanes, copy.bytes != 0);
+    if (copy.bytes != 0) copies[__popc(listed & ((1u << thread()) - 1))] = copy;
+    if (thread() != 0) return;
+    const u32 turns_each = min((longest + kCopyTileBytes - 1) / kCopyTileBytes, blockDim.x / kWarp);
+    copy_count = __popc(listed), copy_stride = turns_each * kCopyTileBytes;
+    copy_turns = __popc(listed) * turns_each;
+  }
+
   Copy copies[2 * kMaxFastRanks];
   Reduction reduction;
   u32 copy_count;
   u32 copy_stride;  // In a *turn*, a warp takes the tiles of one copy that lie so far apart.
   u32 copy_turns;
-
-  // Says that the first `count` copies are wanted, and that none has more than `longest` bytes.
-  OXCCL_INLINE void set_copies(u32 count, u32 longest) {
-    const u32 turns_each = min((longest + kCopyTileBytes - 1) / kCopyTileBytes, blockDim.x / kWarp);
-    copy_count = count, copy_stride = turns_each * kCopyTileBytes, copy_turns = count * turns_each;
-  }
 };
 
 // Only the last tile of a slice can be short. Each pack of that is tested, and none of a whole one.

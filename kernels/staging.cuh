@@ -34,7 +34,9 @@ class Staging {
     __syncwarp();
     if (!serves_peer(track)) return;
     const Address arrival = arrival_in(peers.of[thread()].theirs, block);
-    if (job.scale >= Scale::Multiply) store_relaxed_sys(arrival + offsetof(Arrival, scalar), job.scalar);
+    if (job.scale >= Scale::Multiply || job.form == Form::Switch) {
+      store_relaxed_sys(arrival + offsetof(Arrival, scalar), job.scalar);
+    }
     // Releases the scalar, and all that the block has done with the areas.
     store_release_sys(arrival, join(job.fingerprint, barriers_));
   }
@@ -60,11 +62,19 @@ class Staging {
     return load_relaxed_sys(arrival_in(peers.of[thread()].ours, block) + offsetof(Arrival, scalar));
   }
 
+  // Whether the thread's peer has reached the latest barrier, or the one that is 1 `ahead` of that.
+  OXCCL_INLINE bool has_come(const Peers& peers, u32 block, u32 ahead) const {
+    // Relaxed: the stamp is the whole message.
+    const u64 stamp = load_relaxed_sys(arrival_in(peers.of[thread()].ours, block, ahead));
+    return u32(stamp >> 32) == barriers_ + ahead;
+  }
+
  private:
   using Arrival = RecvMem::Arrival;
 
-  OXCCL_INLINE Address arrival_in(Address memory, u32 block) const {
-    return memory + (offsetof(RecvMem, arrivals) + (2 * block + barriers_ % 2) * u32(sizeof(Arrival)));
+  OXCCL_INLINE Address arrival_in(Address memory, u32 block, u32 ahead = 0) const {
+    const u32 turn = (barriers_ + ahead) % 2;
+    return memory + (offsetof(RecvMem, arrivals) + (2 * block + turn) * u32(sizeof(Arrival)));
   }
 
   Address parts_[kMaxFastRanks];

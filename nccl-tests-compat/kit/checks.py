@@ -57,6 +57,8 @@ def processes(section: Section, machine: Machine) -> None:
         ("sendrecv", {}),
         ("allreduce", {"NCCL_CUMEM_ENABLE": "0"}),
         ("allreduce", {"NCCL_P2P_DISABLE": "1"}),
+        # With 1, a switch that has multicast and fails its proof fails the run.
+        ("allreduce", {"NCCL_ALGO": "NVLS", "NCCL_NVLS_ENABLE": "1" if machine.gpus > 1 else "2"}),
     ]:
         arguments = f"bench {collective} {flags}"
         check(section, arguments, 1 / 3, [OXCCL, *arguments.split()], Setup(variables=variables))

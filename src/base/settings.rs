@@ -47,6 +47,15 @@ pub struct PlanSources {
     pub tables: Option<OsString>,
 }
 
+/// `NCCL_NVLS_ENABLE`, and the config's `nvlsHostMode`.
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
+pub struct NvlsSettings {
+    pub is_disabled: bool,
+    /// Init fails, rather than fall back, if a switch that has multicast cannot be used.
+    pub is_required: bool,
+    pub skips_windows: bool,
+}
+
 /// Read afresh for each communicator. A variable that is empty counts as unset.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -108,6 +117,7 @@ pub struct Settings {
     pub virtual_memory_disabled: bool,
     /// `NCCL_WIN_ENABLE=0`
     pub windows_disabled: bool,
+    pub nvls: NvlsSettings,
     /// `NCCL_GRAPH_MIXING_SUPPORT`: whether graphs get event nodes that order their replays.
     pub graph_mixing: Option<bool>,
     /// `CUDA_DEVICE_MAX_CONNECTIONS`, which is the driver's to act on or to reject.
@@ -143,6 +153,8 @@ pub struct Preferences {
     pub net: Option<String>,
     /// `numRmaCtx` and `numRmaSig`
     pub rma: RmaLimits,
+    /// `nvlsHostMode`
+    pub nvls: NvlsSettings,
     /// Whether `graphUsageMode` is 2.
     pub graph_mixing: Option<bool>,
     /// `commName`
@@ -193,6 +205,7 @@ impl Settings {
             dma_buf_disabled: switch("NCCL_DMABUF_ENABLE") == Some(false),
             virtual_memory_disabled: switch("NCCL_CUMEM_ENABLE") == Some(false),
             windows_disabled: switch("NCCL_WIN_ENABLE") == Some(false),
+            nvls: nvls(),
             graph_mixing: flag("NCCL_GRAPH_MIXING_SUPPORT"),
             hardware_queues: text("CUDA_DEVICE_MAX_CONNECTIONS").and_then(|n| n.parse().ok()),
             rma: RmaLimits {
@@ -212,7 +225,11 @@ impl Settings {
     }
 
     pub fn fill_in(&mut self, preferences: &Preferences) {
-        let Preferences { ctas, net, graph_mixing, name, traffic_class, rma } = preferences;
+        let Preferences { ctas, net, graph_mixing, name, traffic_class, rma, nvls } = preferences;
+        if !self.nvls.is_required {
+            self.nvls.is_disabled |= nvls.is_disabled;
+        }
+        self.nvls.skips_windows = nvls.skips_windows;
         self.rma = RmaLimits { contexts: self.rma.contexts.or(rma.contexts), ..*rma };
         (self.name, self.traffic_class) = (name.clone(), *traffic_class);
         self.graph_mixing = self.graph_mixing.or(*graph_mixing);
@@ -315,6 +332,15 @@ fn warn_of_values() {
 /// A switch of which NCCL takes only 0 and 1.
 fn flag(name: &str) -> Option<bool> {
     number(name, 0..=1u8).map(|number| number == 1)
+}
+
+fn nvls() -> NvlsSettings {
+    let level = number("NCCL_NVLS_ENABLE", 0..=2u8);
+    NvlsSettings {
+        is_disabled: level == Some(0),
+        is_required: level == Some(1),
+        skips_windows: false,
+    }
 }
 
 /// NCCL gives each of its threads some sockets.

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::error::{Result, fail};
 
 /// This is `NCCL_WIN_COLL_SYMMETRIC`.
-const SYMMETRIC: u32 = 1;
+pub const SYMMETRIC: u32 = 1;
 
 pub struct Window {
     /// It is the same on all ranks, and no other window of the communicator ever has it.

@@ -18,6 +18,7 @@ use super::driver::stream::{Branch, Event, PrivateStream};
 use super::history::KernelHistory;
 use super::monitor::Monitor;
 use super::neighbours::Seat;
+use super::nvls::{self, Nvls};
 use super::proxy::Remote;
 use super::retire::Holdings;
 use super::rma::GpuBoard;
@@ -58,7 +59,16 @@ pub fn preview(device: Device, survey: &Survey, settings: &Settings) -> Result<T
     {
         sizes.shot_blocks = 0;
     }
+    let ranks = survey.cluster.ranks();
+    sizes.has_nvls = sizes.shot_blocks > 0
+        && (0..ranks).all(|rank| is_alone_on_nvlink(&survey.routes(rank)))
+        && nvls::is_wanted(device.gpu, ranks, settings);
     Ok(sizes.target())
+}
+
+/// Takes the routes from one rank to all, itself among them.
+fn is_alone_on_nvlink(routes: &[Route]) -> bool {
+    routes.iter().filter(|&&route| route != Route::NvLink).count() == 1
 }
 
 fn sizes(cluster: &Cluster, resident_blocks: u32, settings: &Settings) -> Result<Sizes> {
@@ -132,6 +142,7 @@ pub struct Executor {
     /// There is one if the communicator takes one-sided calls.
     pub(super) board: Option<Arc<GpuBoard>>,
     pub symmetric: Arc<Symmetric>,
+    pub(super) nvls: Option<Nvls>,
     /// It maps the buffers that peers register, until it is dropped.
     _importer: Importer,
     _monitor: Arc<Monitor>,
@@ -208,6 +219,7 @@ impl Executor {
             exporter: None,
             board: None,
             symmetric,
+            nvls: None,
             _importer: Importer::new(device, peers.mailbox()),
             _monitor: monitor,
             admitted: Vec::new(),
@@ -223,6 +235,8 @@ impl Executor {
         if sizes.staged_blocks > 0 && !executor.share_areas(peers)? {
             executor.sizes.staged_blocks = 0;
         }
+        executor.nvls = Nvls::connect(&mut executor, peers, settings)?;
+        executor.sizes.has_nvls = executor.nvls.is_some();
         let Self { topology, ports, signals, exporter, .. } = &mut executor;
         *exporter =
             Exporter::new(device, topology, &ports.arenas[0], signals, settings, peers.mailbox());
@@ -378,10 +392,14 @@ impl Executor {
         if is_suspended {
             self.finish(|| false)?;
             peers.all_gather(&())?;
+            self.nvls.as_ref().map_or(Ok(()), Nvls::suspend)?;
         }
         self.ports.arenas.iter_mut().try_for_each(|arena| {
             if is_suspended { arena.suspend(device) } else { arena.resume(device, peers) }
         })?;
+        if let Some(nvls) = self.nvls.as_ref().filter(|_| !is_suspended) {
+            nvls.resume(&self.kernels, peers)?;
+        }
         // Memory is only free once every peer has unmapped it, and no rank may start a kernel
         // that waits while another still maps memory.
         peers.all_gather(&()).map(drop)

@@ -9,6 +9,7 @@ mod history;
 mod launch;
 mod monitor;
 mod neighbours;
+mod nvls;
 mod proxy;
 mod retire;
 mod rma;

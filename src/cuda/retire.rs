@@ -15,6 +15,7 @@ use super::driver::device::Device;
 use super::driver::host_memory::HostMemory;
 use super::driver::kernels::Kernels;
 use super::driver::memory::DeviceMemory;
+use super::driver::multicast::Binding;
 use super::driver::stream::{Capture, Event};
 use crate::base::error::Result;
 use crate::base::process::signals::Blocked;
@@ -124,6 +125,7 @@ impl Graphs {
 
 #[derive(Default)]
 pub struct Contents {
+    pub bound: Vec<Arc<Binding>>,
     pub owned: Vec<Arc<DeviceMemory>>,
     pub mapped: Vec<Arc<DeviceMemory>>,
     pub pinned: Vec<HostMemory>,
@@ -135,7 +137,10 @@ pub struct Contents {
 
 impl Contents {
     fn has_more_than_owned(&self) -> bool {
-        self.kernels.is_some() || !self.mapped.is_empty() || !self.pinned.is_empty()
+        self.kernels.is_some()
+            || !self.bound.is_empty()
+            || !self.mapped.is_empty()
+            || !self.pinned.is_empty()
     }
 
     /// Whether a pass would free any of it.
@@ -225,6 +230,7 @@ fn free_if_idle(due: &mut Vec<Contents>, held: Duration) -> bool {
         }
         thread::sleep(Duration::from_millis(1));
     }
+    due.iter_mut().for_each(|contents| contents.bound.clear());
     // Mappings go first, as they may hold the last leases on memory that is owned here.
     due.iter_mut().for_each(|contents| contents.mapped.clear());
     for contents in due.iter_mut() {

@@ -6,12 +6,14 @@ use std::sync::Arc;
 
 use oxccl_plan::select::BlockLimits;
 
-use super::abi::{NCCL_API_MAGIC, NCCL_CONFIG_UNDEF_INT, ncclComm_t, ncclConfig_t, ncclDataType_t};
+use super::abi::{
+    self, NCCL_API_MAGIC, NCCL_CONFIG_UNDEF_INT, ncclComm_t, ncclConfig_t, ncclDataType_t,
+};
 use crate::base::arithmetic::DataType;
 pub use crate::base::call::{rank, rank_count};
 use crate::base::error::{Error, Result, fail};
 use crate::base::rma::RmaLimits;
-use crate::base::settings::Preferences;
+use crate::base::settings::{NvlsSettings, Preferences};
 use crate::comm::table::{self, Found};
 use crate::comm::{Communicator, Intent, group};
 
@@ -152,13 +154,15 @@ pub unsafe fn preferences(config: *const ncclConfig_t) -> Result<Option<Preferen
         Some(count) => fail!(InvalidArgument, "the config's {name} is {count}, which is negative"),
     };
     // SAFETY: a field is read only if the size covers it, and the version has it.
-    let (contexts, indexes) = unsafe {
+    let (contexts, indexes, nvls) = unsafe {
         let has = |offset, version| size > offset && (*config).version >= version;
         (
             has(offset_of!(ncclConfig_t, numRmaCtx), 22900).then(|| (*config).numRmaCtx),
             has(offset_of!(ncclConfig_t, numRmaSig), 23100).then(|| (*config).numRmaSig),
+            has(offset_of!(ncclConfig_t, nvlsHostMode), 23200).then(|| (*config).nvlsHostMode),
         )
     };
+    let nvls = count("nvlsHostMode", nvls)?.unwrap_or(0).cast_signed();
     Ok(Some(Preferences {
         rma: RmaLimits {
             contexts: count("numRmaCtx", contexts)?,
@@ -166,6 +170,11 @@ pub unsafe fn preferences(config: *const ncclConfig_t) -> Result<Option<Preferen
         },
         ctas: BlockLimits { least, most },
         net,
+        nvls: NvlsSettings {
+            is_disabled: nvls & abi::ncclNvlsHostModeDisableTransport != 0,
+            is_required: false,
+            skips_windows: nvls & abi::ncclNvlsHostModeDisableSymmetricMultimem != 0,
+        },
         graph_mixing,
         name,
         traffic_class,

@@ -7,7 +7,9 @@ use crate::lower::Weighted;
 use crate::outcome::Outcome;
 use crate::topology::HostLayout;
 use crate::verify::{Fault, ImpliedWait, Remark, Summation, verify_outcome};
-use crate::{Dataflow, Footprint, Operand, Placement, Plan, Protocol, Shape, Step, StepId, Wait};
+use crate::{
+    Dataflow, Footprint, Operand, Owners, Placement, Plan, Protocol, Shape, Step, StepId, Wait,
+};
 
 /// The verifier's record that it passed a plan for one placement.
 #[derive(Clone, Debug)]
@@ -52,9 +54,19 @@ impl Verified {
 
     /// Does as [`Self::new`], and holds a custom plan to `outcome`.
     pub fn with_outcome(
+        plan: Plan,
+        placements: &[Placement],
+        outcome: Option<Outcome>,
+    ) -> Result<Self, Fault> {
+        Self::prove(plan, placements, outcome, false)
+    }
+
+    /// Only a built-in may have steps that no executor interprets, as selection knows where it runs.
+    pub(crate) fn prove(
         mut plan: Plan,
         placements: &[Placement],
         outcome: Option<Outcome>,
+        is_builtin: bool,
     ) -> Result<Self, Fault> {
         assert!(!placements.is_empty(), "a plan is written for some placement");
         let (mut reports, mut faults) = (Vec::new(), Vec::new());
@@ -74,9 +86,9 @@ impl Verified {
             return Err(fault);
         }
         // Selection, lowering and the XML writer take only this type, so this one check guards them.
-        if reports[0].uses_windows {
+        if reports[0].uses_windows && !(is_builtin && reports[0].dataflow.is_some()) {
             return Err(Fault::invalid(
-                "the plan is sound, but no executor runs steps that use a peer's window or multicast",
+                "the plan is sound, but no executor interprets steps that use a peer's window or multicast",
             ));
         }
         let mut remarks: Vec<_> = reports.iter().flat_map(|r| &r.remarks).copied().collect();
@@ -159,7 +171,10 @@ fn encode(step: &Step, words: &mut Vec<u32>) {
     words.extend(sources.iter().chain(destinations).flat_map(|operand| match *operand {
         Operand::Local(chunk) => [0, chunk.buffer as u32, chunk.index],
         Operand::Link(link) => [1, link.peer, link.channel],
-        Operand::Window(..) => unreachable!("a verified plan uses no window"),
+        Operand::Window(Owners::All, chunk) => [2, chunk.buffer as u32, chunk.index],
+        Operand::Window(Owners::Peer(_), _) => {
+            unreachable!("a verified plan uses no peer's window")
+        }
     }));
     words.extend(waits.iter().flat_map(|w| [w.on.block, w.on.step, w.previous_pass.into()]));
 }

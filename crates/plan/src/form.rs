@@ -49,6 +49,9 @@ pub enum Route {
     TwoHops,
     /// A rank gets each chunk from only one peer, and passes it to only one.
     Ring,
+    /// Each rank sums its share of all inputs through a multicast operand, or stores it in all outputs
+    /// through one, or both. The shares are equal, and messages are only signals.
+    Switch,
 }
 
 /// What the verifier finds in the steps of an all-reduce, all-gather, reduce-scatter or all-to-all
@@ -85,9 +88,16 @@ pub enum Form {
         /// The same kernel stands in for the steps too, and moves the data through the library's memory.
         stages: bool,
     },
+    /// A GPU kernel has the NVLink switch reduce and broadcast. Like a shot, it takes each segment whole.
+    Switch,
 }
 
 impl Form {
+    /// Whether an executor may have to interpret the steps. Otherwise they are never lowered.
+    pub fn needs_steps(&self) -> bool {
+        !matches!(self, Self::Shot { .. } | Self::Switch)
+    }
+
     pub fn is_shot(&self) -> bool {
         matches!(self, Self::Shot { .. })
     }
@@ -97,6 +107,7 @@ impl fmt::Display for Form {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Steps => "steps",
+            Self::Switch => "NVLS kernel",
             Self::Shot { two_hops: false, .. } => "one-shot kernel",
             Self::Shot { two_hops: true, .. } => "two-shot kernel",
             Self::ZeroCopy { stages: false, .. } => "zero-copy kernel if registered, else steps",
@@ -125,8 +136,10 @@ impl Builtin {
         if known.len() == MAX_CACHED_BUILTINS && !known.contains_key(self) {
             known.clear();
         }
-        let prove =
-            || Verified::new(self.plan(), &[Placement::OutOfPlace]).expect("a built-in is sound");
+        let prove = || {
+            Verified::prove(self.plan(), &[Placement::OutOfPlace], None, true)
+                .expect("a built-in is sound")
+        };
         Some(known.entry(self.clone()).or_insert_with(|| prove().into()).clone())
     }
 }

@@ -17,7 +17,7 @@ use crate::{Buffer, Form, Program, Protocol, ReduceOp, Signature};
 #[derive(Clone, Debug)]
 pub struct Schedule {
     pub part: Part,
-    /// A shot's is empty.
+    /// It is empty for a form that needs no steps.
     pub program: Arc<Program>,
     /// Numbers the program and its protocol from zero, so that an executor compiles each once.
     pub id: usize,
@@ -55,11 +55,11 @@ impl Schedule {
 
     /// Whether it reads or writes that buffer.
     pub fn touches(&self, buffer: Buffer) -> bool {
-        self.part.form.is_shot() && buffer != Buffer::Scratch || self.program.touches(buffer)
+        !self.part.form.needs_steps() && buffer != Buffer::Scratch || self.program.touches(buffer)
     }
 
     pub fn uses_links(&self) -> bool {
-        self.part.form.is_shot() || self.program.links().next().is_some()
+        !self.part.form.needs_steps() || self.program.links().next().is_some()
     }
 }
 
@@ -77,7 +77,7 @@ enum Source {
     Builtin(Builtin, Variant),
     /// This divides the results of the program with that number.
     Division(usize),
-    Shot,
+    Nothing,
 }
 
 /// Makes one rank's schedules, and lowers each program only once.
@@ -98,8 +98,8 @@ impl Scheduler {
         let (mut schedules, divides) =
             (Vec::new(), call.op == ReduceOp::Avg && call.data_type.is_integer());
         for part in parts {
-            if part.form.is_shot() {
-                let (id, program) = self.find_or_lower(Source::Shot, Program::default);
+            if !part.form.needs_steps() {
+                let (id, program) = self.find_or_lower(Source::Nothing, Program::default);
                 schedules.push(Schedule { part, program, id, divides, adds_in_pairs: false });
                 continue;
             }

@@ -79,8 +79,8 @@ pub enum Operand {
     /// The step's `count` chunks from this one on, in other ranks' buffers.
     ///
     /// Only messages order such accesses, so a message must release all that precedes it, as under
-    /// Simple. The verifier proves these operands, but no executor runs them: a
-    /// [`Verified`](crate::catalog::Verified) plan has none.
+    /// Simple. The verifier proves these operands, but no executor interprets them: a kernel runs the
+    /// steps that take [`Route::Switch`](crate::Route::Switch), and no others run at all.
     Window(Owners, Chunk),
 }
 

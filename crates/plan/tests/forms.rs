@@ -39,6 +39,7 @@ fn with_plan(builtin: &Builtin, protocol: Protocol) -> Selector {
             ring_message_bytes: [capacity.message_bytes; 3],
             code_words: 1 << 20,
             fast_kernels: true,
+            multicast: false,
         },
         machine: "generic".into(),
         entries: vec![Entry { name, verified, protocol, bytes, machine: None, layout: None }],

@@ -24,6 +24,7 @@ fn selector(machine: &str, hosts: u32, mut rules: Vec<Rule>) -> Selector {
             ring_message_bytes: [capacity.message_bytes; 3],
             code_words: 1 << 18,
             fast_kernels: false,
+            multicast: false,
         },
         machine: machine.into(),
         entries: Vec::new(),

@@ -25,6 +25,7 @@ const fn gpu(capacity: Capacity, channels: u32, simple_channels: u32) -> Target 
         ring_message_bytes: [capacity.message_bytes; 3],
         code_words: 1 << 20,
         fast_kernels: false,
+        multicast: false,
     }
 }
 

@@ -264,6 +264,7 @@ pub enum Form {
     Shot = 1,
     ZeroCopy = 2,
     Staged = 3,
+    Switch = 4,
 }
 #[repr(u8)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, bytemuck :: NoUninit, bytemuck :: Zeroable)]
@@ -418,6 +419,7 @@ pub struct Work {
 pub const RMA_SLOTS: u32 = 8;
 pub const RMA_MESSAGE_BYTES: usize = 131072;
 pub const RMA_PIECE_BYTES: usize = 32768;
+pub const PROOF_ROWS: usize = 3;
 #[repr(C)]
 #[repr(align(128))]
 #[derive(Debug, Copy, Clone, PartialEq, Eq)]
@@ -477,6 +479,12 @@ pub struct Landing {
     pub signals: Address,
     pub board: Address,
     pub inbox: Address,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq, Eq, bytemuck :: NoUninit, bytemuck :: Zeroable)]
+pub struct SwitchProof {
+    pub inputs: Address,
+    pub results: Address,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, PartialEq, Eq)]

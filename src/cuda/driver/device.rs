@@ -14,7 +14,7 @@ use crate::base::settings::DeviceKind;
 
 /// A GPU that this process can see.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Gpu(CUdevice);
+pub(crate) struct Gpu(pub(super) CUdevice);
 
 impl Gpu {
     /// Starts the driver and lists its GPUs by ordinal. There are none without a driver.

@@ -37,6 +37,7 @@ pub struct Kernels {
     write: usize,
     rma: usize,
     land: usize,
+    prove_switch: usize,
     multiprocessors: u32,
     /// How many blocks of the largest size the context holds at once.
     pub resident_blocks: u32,
@@ -76,6 +77,7 @@ impl Kernels {
             write: 0,
             rma: 0,
             land: 0,
+            prove_switch: 0,
             multiprocessors: 0,
             resident_blocks: 0,
             resident_grids: Vec::new(),
@@ -88,6 +90,7 @@ impl Kernels {
         kernels.write = kernels.function(c"oxccl_write")?;
         kernels.rma = kernels.function(c"oxccl_rma")?;
         kernels.land = kernels.function(c"oxccl_land")?;
+        kernels.prove_switch = kernels.function(c"oxccl_prove_switch")?;
 
         kernels.multiprocessors = device.multiprocessors()?;
         kernels.resident_grids = kernels.resident_grids_of(kernels.run)?;
@@ -213,6 +216,13 @@ impl Kernels {
     ) -> Result<()> {
         // SAFETY: the caller vouches for it.
         unsafe { self.launch_work(self.rma, stream, grid, words, spill) }
+    }
+
+    /// # Safety
+    /// All GPUs of the team have bound memory at both addresses, and the results may be overwritten.
+    pub unsafe fn prove_switch(&self, stream: Stream, proof: abi::SwitchProof) -> Result<()> {
+        // SAFETY: this is the kernel's argument, and the caller vouches for what it holds.
+        unsafe { launch(self.prove_switch, Grid { blocks: 1, threads: WARP }, stream, &proof) }
     }
 
     /// # Safety

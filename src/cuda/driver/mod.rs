@@ -7,6 +7,7 @@ pub mod device;
 pub mod host_memory;
 pub mod kernels;
 pub mod memory;
+pub mod multicast;
 pub mod nvml;
 pub mod stopwatch;
 pub mod stream;
@@ -198,6 +199,18 @@ functions! {
     }
 }
 
+functions! {
+    /// Multicast objects, from CUDA 12.1 on.
+    MulticastApi -> Status {
+        cuDeviceGetAttribute(*mut c_int, c_uint, CUdevice);
+        cuMulticastGetGranularity(*mut usize, *const multicast::Properties, c_uint);
+        cuMulticastCreate(*mut CUmemGenericAllocationHandle, *const multicast::Properties);
+        cuMulticastAddDevice(CUmemGenericAllocationHandle, CUdevice);
+        cuMulticastBindAddr(CUmemGenericAllocationHandle, usize, CUdeviceptr, usize, u64);
+        cuMulticastUnbind(CUmemGenericAllocationHandle, CUdevice, usize, usize);
+    }
+}
+
 /// A `CUdevResource` of multiprocessors, which cudarc lacks for CUDA 12.0.
 #[repr(C, align(8))]
 pub struct SmResource {
@@ -230,6 +243,7 @@ functions! {
 struct Driver {
     api: Api,
     virtual_memory: Option<VirtualMemoryApi>,
+    multicast: Option<MulticastApi>,
     green_contexts: Option<GreenContextApi>,
     release: Release,
     started: Status,
@@ -307,6 +321,7 @@ fn load() -> Result<Option<Driver>> {
     Ok(Some(Driver {
         api: Api::resolve(library).map_err(lacks)?,
         virtual_memory: VirtualMemoryApi::resolve(library).ok(),
+        multicast: MulticastApi::resolve(library).ok(),
         green_contexts: GreenContextApi::resolve(library).ok(),
         release,
         started,

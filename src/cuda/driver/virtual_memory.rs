@@ -20,7 +20,7 @@ use crate::base::settings::Settings;
 use crate::cuda::abi::Address;
 use crate::cuda::driver::{self, VirtualMemoryApi};
 
-const FILE_HANDLE: CUmemAllocationHandleType =
+pub(super) const FILE_HANDLE: CUmemAllocationHandleType =
     CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 /// Whether memory of `gpu` can be made and shared by cuMem, and the settings allow that.
@@ -32,7 +32,7 @@ pub fn is_usable(gpu: Gpu, settings: &Settings) -> bool {
         && has(FILE_HANDLES)
 }
 
-/// A reference to physical memory. A mapping holds one of its own.
+/// A reference to physical memory, or to a multicast object. A mapping holds one of its own.
 pub struct Physical {
     api: &'static VirtualMemoryApi,
     handle: u64,
@@ -56,6 +56,16 @@ impl Physical {
         unsafe { (api.cuMemRetainAllocationHandle)(&mut handle, address as *mut c_void) }
             .or_cannot("find cuMem memory at the address")?;
         Ok(Self { api, handle })
+    }
+
+    /// # Safety
+    /// The handle is a reference that nothing else will release.
+    pub(super) unsafe fn adopt(handle: u64) -> Result<Self> {
+        Ok(Self { api: api()?, handle })
+    }
+
+    pub(super) fn handle(&self) -> u64 {
+        self.handle
     }
 
     pub fn import(file: &OwnedFd) -> Result<Self> {

@@ -3,6 +3,7 @@
 mod all_pairs;
 mod code;
 pub mod enqueue;
+mod nvls;
 mod prepare;
 mod queues;
 mod rma;

@@ -3,7 +3,7 @@
 use bytemuck::Zeroable;
 use oxccl_plan::{Collective, Form, Link, Protocol, Schedule, Step};
 
-use super::{all_pairs, code, shot};
+use super::{all_pairs, code, nvls, shot};
 use crate::base::arithmetic::Scale;
 use crate::base::batch::Prepared;
 use crate::base::call::Call;
@@ -41,6 +41,7 @@ pub fn prepare(executor: &mut Executor, prepared: &Prepared, stream: Stream) -> 
             Form::ZeroCopy { .. } => {
                 steps(executor, schedule, Job { form: abi::Form::ZeroCopy, ..job }, stream)?
             }
+            Form::Switch => nvls::job(executor, &schedule.part, job)?,
             Form::Shot { orders, least_blocks, .. } => {
                 let order = orders[executor.topology.rank as usize][0];
                 shot::job(executor, &schedule.part, order, *least_blocks, job)

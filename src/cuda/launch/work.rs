@@ -4,9 +4,8 @@
 
 use bytemuck::Zeroable;
 
-use super::all_pairs;
 use super::prepare::bind;
-use super::queues;
+use super::{all_pairs, nvls, queues};
 use crate::base::batch::{Batch, Prepared};
 use crate::base::error::Result;
 use crate::base::fingerprint::is_of_collective;
@@ -114,6 +113,9 @@ impl Writer<'_> {
                 let mut job = bind(job, call);
                 job.fingerprint = job.fingerprint.wrapping_add(track.numbered);
                 track.uses_network |= job.uses_network;
+                if job.form == Form::Switch {
+                    nvls::attach(executor, &mut job);
+                }
                 let own = Grid { blocks: job.blocks.into(), threads: job.threads.into() };
                 let grid = all_pairs::attach(executor, &schedule.part, &mut job, self.words)
                     .unwrap_or(own);

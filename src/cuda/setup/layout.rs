@@ -90,6 +90,7 @@ pub struct Sizes {
     pub shot_blocks: u32,
     /// The area for staged jobs has a part for so many blocks. With none, such jobs run their steps.
     pub staged_blocks: u32,
+    pub has_nvls: bool,
     pub striping: Striping,
     /// A collective may have this many. More can be resident, so that transfers always have blocks too.
     pub blocks: u32,
@@ -154,6 +155,7 @@ impl Sizes {
             wide_blocks,
             shot_blocks,
             staged_blocks: 0,
+            has_nvls: false,
             striping,
             blocks,
             scratch_bytes: (64 * buffer_bytes).min(MAX_SCRATCH),
@@ -187,6 +189,7 @@ impl Sizes {
             ring_message_bytes: self.ring_message_bytes,
             code_words: MAX_CODE_BYTES / WORD_BYTES,
             fast_kernels: self.shot_blocks > 0,
+            multicast: self.has_nvls,
         }
     }
 

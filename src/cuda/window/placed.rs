@@ -13,6 +13,7 @@ use crate::cuda::abi::Address;
 use crate::cuda::driver::device::Device;
 use crate::cuda::driver::memory::DeviceMemory;
 use crate::cuda::driver::stream::Capture;
+use crate::cuda::nvls::windows::{Bound, Location};
 use crate::cuda::retire::{Holdings, Reference};
 
 /// Those of all ranks in the process.
@@ -25,6 +26,7 @@ struct Window {
     allocation: Option<Allocation>,
     /// The bytes of the memory, if that is the library's.
     own_bytes: usize,
+    bound: Option<Bound>,
     holdings: Holdings,
 }
 
@@ -53,6 +55,7 @@ impl Placed {
         is_own: bool,
         descriptor: DeviceMemory,
         team_memory: DeviceMemory,
+        bound: Option<Bound>,
     ) -> Result<()> {
         // Kernels must not find a window whose freed memory had these addresses.
         self.release_freed(entry.address..entry.address + entry.bytes);
@@ -61,9 +64,10 @@ impl Placed {
         let (descriptor, mut holdings) = (Arc::new(descriptor), Holdings::default());
         // Freeing the descriptor waits for the program's kernels, as unmapping may not, so it goes first.
         holdings.0.mapped.extend([descriptor.clone(), Arc::new(team_memory)]);
+        holdings.0.bound.extend(bound.iter().map(|it| it.binding.clone()));
         self.windows
             .lock()
-            .insert(entry.handle, Window { descriptor, allocation, own_bytes, holdings });
+            .insert(entry.handle, Window { descriptor, allocation, own_bytes, bound, holdings });
         let listed = self.table.lock().insert(entry);
         listed.inspect_err(|_| self.remove(entry.handle))
     }
@@ -79,6 +83,22 @@ impl Placed {
     pub fn keep(&self, handle: Address, capture: Capture) -> Result<()> {
         let windows = self.windows.lock();
         windows.get(&handle).map_or(Ok(()), |window| window.holdings.0.graphs.add(capture))
+    }
+
+    /// Finds a buffer in a window that is bound for multicast, and keeps that for any `capture`.
+    pub fn locate(
+        &self,
+        buffer: std::ops::Range<Address>,
+        capture: Option<Capture>,
+    ) -> Option<Location> {
+        let holds = |(&handle, window): (&Address, &Window)| {
+            Some((handle, window.bound.as_ref()?.locate(&buffer)?, window.allocation.clone()?))
+        };
+        let (handle, location, allocation) = self.windows.lock().iter().find_map(holds)?;
+        // The switch would still read the old memory, if the program has put new at these addresses.
+        let is_freed = allocation.is_freed_at(buffer.start, (buffer.end - buffer.start) as usize);
+        let is_kept = || capture.is_none_or(|capture| self.keep(handle, capture).is_ok());
+        (matches!(is_freed, Ok(false)) && is_kept()).then_some(location)
     }
 
     /// Keeps a window mapped, if it has memory of the program's which is not known to be freed.
@@ -121,7 +141,7 @@ impl Placed {
             let mut windows = self.windows.lock();
             let is_same = |window: &&mut Window| window.allocation.as_ref() == Some(&allocation);
             let Some(window) = windows.get_mut(&handle).filter(is_same) else { continue };
-            window.allocation = None;
+            (window.allocation, window.bound) = (None, None);
             let released = std::mem::take(&mut window.holdings);
             window.holdings.0.mapped.push(window.descriptor.clone());
             drop(windows);

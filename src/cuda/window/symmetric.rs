@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
@@ -12,13 +12,15 @@ use super::placed::Placed;
 use super::team::{self, Addresses, Mapped};
 use super::worker::Worker;
 use crate::base::error::{Result, fail};
+use crate::base::log;
 use crate::base::settings::Settings;
-use crate::base::window::{Placement, Region, TeamMapping, Window};
+use crate::base::window::{Placement, Region, SYMMETRIC, TeamMapping, Window};
 use crate::control::Peers;
 use crate::cuda::abi::Address;
 use crate::cuda::driver::device::Device;
 use crate::cuda::driver::memory::DeviceMemory;
 use crate::cuda::driver::stream::{Capture, PrivateStream};
+use crate::cuda::nvls::windows::{Bound, Location, WindowObject};
 use crate::cuda::retire::Reference;
 use crate::topology::Topology;
 
@@ -33,6 +35,8 @@ pub struct Symmetric {
     watcher: Mutex<Option<Worker<Infallible>>>,
     addresses: Mutex<Addresses>,
     placed: Arc<Placed>,
+    /// There is one if the switch may sum windows where they are.
+    multicast: OnceLock<WindowObject>,
 }
 
 impl Symmetric {
@@ -55,7 +59,13 @@ impl Symmetric {
             watcher: Mutex::default(),
             addresses: Mutex::default(),
             placed: Placed::new(device),
+            multicast: OnceLock::new(),
         }))
+    }
+
+    /// All ranks call this at init, or none does.
+    pub(in crate::cuda) fn bind_windows(&self) {
+        self.multicast.get_or_init(WindowObject::default);
     }
 
     /// Collective. The outer error is that of an exchange. The inner one says why this rank has no
@@ -65,7 +75,42 @@ impl Symmetric {
         let (_entered, mut made) = (self.device.enter()?, None);
         let own = self.find_memory(region, &mut made);
         let mapped = team::map(self.device, &self.team, &mut self.addresses.lock(), &own, peers)?;
-        Ok(mapped.and_then(|mapped| self.describe(region, own?.1, mapped, peers)))
+        let own = mapped.and_then(|mapped| Ok((own?.1, mapped)));
+        let bound = self.bind(region, own.as_ref().ok().map(|it| &it.0), peers)?;
+        Ok(own.and_then(|(allocation, mapped)| {
+            self.describe(region, allocation, mapped, bound, peers)
+        }))
+    }
+
+    /// Collective. Gives nothing if NVLS has to copy the window's contents, as it does a plain buffer's.
+    fn bind(
+        &self,
+        region: Region,
+        allocation: Option<&Allocation>,
+        peers: &mut Peers,
+    ) -> Result<Option<Bound>> {
+        let Some((object, address)) = self.multicast.get().zip(region.address) else {
+            return Ok(None);
+        };
+        let allocation = allocation.filter(|_| region.flags & SYMMETRIC != 0);
+        let are_fit = !peers.all_gather(&allocation.is_some())?.contains(&false);
+        let Some(allocation) = allocation.filter(|_| are_fit) else { return Ok(None) };
+        let (start, rank) = (address as Address, peers.rank());
+        let pieces = allocation.pieces.iter().map(|it| it.start..it.start + it.bytes as u64);
+        let bound = object.bind(self.device, start..start + region.bytes as u64, pieces, peers)?;
+        let tell = |cause: &_| {
+            tracing::info!("rank {rank}: NVLS stages the window at {start:#x}, since {cause}")
+        };
+        Ok(bound.inspect_err(|cause| log::scoped(|| tell(cause))).ok())
+    }
+
+    /// Gives where the switch finds a buffer, if that is in a bound window. The rank's context is current.
+    pub(in crate::cuda) fn locate(
+        &self,
+        buffer: Range<Address>,
+        capture: Option<Capture>,
+    ) -> Option<Location> {
+        self.placed.locate(buffer, capture)
     }
 
     /// Gives the region's address and allocation. If it has none, zeroed memory is `made`.
@@ -93,6 +138,7 @@ impl Symmetric {
         Region { address, bytes, flags }: Region,
         allocation: Allocation,
         Mapped { memory, base, stride }: Mapped,
+        bound: Option<Bound>,
         peers: &Peers,
     ) -> Result<Placement> {
         let (team, rank, ranks) = (self.team.clone(), peers.rank(), peers.ranks());
@@ -109,7 +155,7 @@ impl Symmetric {
         let is_own = address.is_none();
         let address = address.unwrap_or(base as usize + (rank - team.start) as usize * stride);
         let entry = Entry { address: address as Address, bytes: bytes as u64, handle };
-        self.placed.insert(entry, allocation, is_own, descriptor, memory)?;
+        self.placed.insert(entry, allocation, is_own, descriptor, memory, bound)?;
         let mapping = Some(TeamMapping { ranks: team, base: base as usize, stride });
         Ok(Placement { handle: handle as usize, address, mapping })
     }

@@ -41,6 +41,7 @@ pub struct Descriptor {
 pub enum Family {
     Ring,
     Tree,
+    Switch,
     /// It stands in for NCCL's algorithms that oxccl lacks.
     Other,
 }
@@ -56,6 +57,8 @@ pub enum Chosen {
     ForItsOrder,
     /// It trades speed for few connections, which the model does not count. Rules and settings name it.
     Never,
+    /// Its steps have multicast operands, so only a kernel runs them. `select/switch.rs` chooses it.
+    OnSwitch,
 }
 
 /// The ranks that one rank sends to.

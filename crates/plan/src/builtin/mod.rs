@@ -9,6 +9,7 @@ mod descriptor;
 mod fixed_tree;
 mod hierarchical;
 mod load;
+mod nvls;
 mod ordered;
 mod relay;
 mod ring;
@@ -80,12 +81,15 @@ algorithms! {
     Chain => chain::CHAIN,
     FixedTree => fixed_tree::FIXED_TREE,
     SerialTree => fixed_tree::SERIAL_TREE,
+    Nvls => nvls::NVLS,
 }
 
 impl Algorithm {
-    /// The algorithms that the cost model and tuning choose from.
+    /// The algorithms whose steps any executor runs. The cost model and tuning choose from them.
     pub fn candidates() -> impl Iterator<Item = Self> {
-        Self::PLAIN.iter().copied().chain([MAX_ARITY, 4, 2, 1].map(|arity| Self::Tree { arity }))
+        let interpreted =
+            Self::PLAIN.iter().filter(|it| it.descriptor().chosen != Chosen::OnSwitch);
+        interpreted.copied().chain([MAX_ARITY, 4, 2, 1].map(|arity| Self::Tree { arity }))
     }
 
     pub fn serves(self, collective: Collective, ranks: u32) -> bool {

@@ -67,14 +67,17 @@ impl Selector {
             }
             false => self.cheapest(call, replicate),
         };
-        (self.algorithm.and_then(|forced| replicate(forced, self.protocol(call))))
+        (self.switched(call))
+            .or_else(|| replicate(self.algorithm?, self.protocol(call)))
             .or_else(|| self.within_restrictions(call, usual(), replicate))
             .unwrap_or_else(|| self.undivided_builtin(call))
     }
 
     /// A built-in with one chunk per segment, which serves any count whole.
     pub(super) fn undivided_builtin(&self, call: &Signature) -> Part {
-        let whole = |algorithm, protocol| {
+        let whole = |algorithm: Algorithm, protocol| {
+            // The switch's kernel serves only whole segments, and this may be a tail.
+            (algorithm.descriptor().chosen != Chosen::OnSwitch).then_some(())?;
             let part = self.part(call, self.instantiate(call, algorithm)?, protocol).ok()?;
             (part.geometry.chunk_bytes == call.segment_bytes()).then_some(part)
         };
@@ -140,6 +143,7 @@ impl Selector {
     pub(super) fn algorithms(&self, call: &Signature) -> impl Iterator<Item = Algorithm> + use<> {
         let needs_order = self.needs_order(call);
         Algorithm::candidates()
+            .chain([Algorithm::Nvls])
             .filter(move |it| needs_order || it.descriptor().chosen != Chosen::ForItsOrder)
     }
 
@@ -154,7 +158,7 @@ impl Selector {
                 !self.cluster.is_sparse()
                     || matches!(collective, Collective::Gather | Collective::Scatter)
             }
-            Chosen::Never => false,
+            Chosen::Never | Chosen::OnSwitch => false,
         }
     }
 
@@ -162,6 +166,9 @@ impl Selector {
     pub(super) fn instantiate(&self, call: &Signature, algorithm: Algorithm) -> Option<Builtin> {
         let Signature { collective, root, .. } = *call;
         self.check_order(algorithm, call).ok()?;
+        if algorithm.descriptor().chosen == Chosen::OnSwitch && !self.can_switch(call) {
+            return None;
+        }
         let cluster = algorithm.serves(collective, self.ranks()).then(|| self.cluster.clone())?;
         let algorithm = self.with_width(algorithm, call);
         Some(Builtin { algorithm, collective, cluster, root, instances: 1 })
@@ -212,6 +219,9 @@ impl Selector {
         builtin: Builtin,
         protocol: Protocol,
     ) -> Result<Part, PassedOver> {
+        if builtin.algorithm.descriptor().chosen == Chosen::OnSwitch {
+            return Ok(Part::on_switch(call, builtin));
+        }
         let (chunks, footprint) = (builtin.shape().chunks_per_segment, builtin.footprint());
         self.check_limit(&footprint)?;
         let mut geometry = self.fit(call, chunks, &footprint, protocol)?;

@@ -30,6 +30,7 @@ impl Selector {
             Origin::Builtin(builtin) => (part.protocol, builtin.footprint().blocks),
         };
         match dataflow.route {
+            Route::Switch => Form::Switch,
             Route::OneHop | Route::TwoHops if protocol == Protocol::LL => {
                 let orders = dataflow.shot_orders.unwrap_or_else(|| self.rank_order());
                 Form::Shot { two_hops: dataflow.route == Route::TwoHops, orders, least_blocks }
@@ -65,7 +66,7 @@ impl Selector {
             _ if part.form != Form::Steps || !self.is_nvlink_mesh() => return None,
             Route::OneHop => Algorithm::OneShot,
             Route::TwoHops => Algorithm::TwoShot,
-            Route::Ring => return None,
+            Route::Ring | Route::Switch => return None,
         };
         let part = self.choose_builtin(call, Some(algorithm)).remove(0);
         let Origin::Builtin(builtin) = part.origin else { return None };

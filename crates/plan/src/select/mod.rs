@@ -7,6 +7,7 @@ mod form;
 mod order;
 mod restrictions;
 mod rules;
+mod switch;
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -55,6 +56,8 @@ pub enum Target {
         code_words: usize,
         /// Whether all ranks can write to each other's memory, as every form but steps needs.
         fast_kernels: bool,
+        /// Whether the NVLink switch has been proved to reduce and broadcast for these ranks.
+        multicast: bool,
     },
 }
 
@@ -135,7 +138,7 @@ impl Part {
     /// Gives the bytes of each segment that the part covers.
     pub fn bytes(&self) -> usize {
         match self.form {
-            Form::Shot { .. } => self.geometry.segment_stride - self.offset,
+            Form::Shot { .. } | Form::Switch => self.geometry.segment_stride - self.offset,
             _ => self.geometry.chunk_bytes * self.shape().chunks_per_segment as usize,
         }
     }

@@ -21,7 +21,8 @@ const ALGORITHMS: &[&str] = &[
 const RING: u16 = 1;
 const TREE: u16 = 1 << 1;
 const PLANS: u16 = 1 << 2;
-/// oxccl has none of these. Its own other built-ins stand in for them.
+const SWITCH: u16 = 1 << 5;
+/// oxccl's own other built-ins stand in for these, and for NVLS where that cannot run.
 const OTHERS: u16 = !(RING | TREE | PLANS);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -173,10 +174,17 @@ impl Restrictions {
         let names = match algorithm.descriptor().family {
             Family::Ring => RING,
             Family::Tree => TREE,
+            Family::Switch => SWITCH,
             Family::Other if as_plan => OTHERS | PLANS,
             Family::Other => OTHERS,
         };
         !has_choices(collective) || self.algorithms.has(collective, names)
+    }
+
+    /// Whether the list has NVLS, and nothing else that NCCL would run on one host.
+    pub(super) fn demands_switch(&self, collective: Collective) -> bool {
+        let has = |names| self.algorithms.has(collective, names);
+        has(SWITCH) && !has(RING | TREE)
     }
 
     pub(super) fn allows_files(&self, collective: Collective) -> bool {

@@ -5,7 +5,7 @@ use crate::Signature;
 use crate::builtin::Builtin;
 use crate::catalog::Entry;
 use crate::registry::{Offer, Recipe, Rule, Scope};
-use crate::{Collective, Protocol};
+use crate::{Collective, Form, Protocol};
 
 impl Selector {
     /// How `rule` would serve the call, whatever its priority.
@@ -78,8 +78,13 @@ impl Selector {
             let Ok(choice) = self.consider_rule(&Rule::always(offer.clone()), call) else {
                 return false;
             };
-            // A plan is the same shot whatever protocol it is offered under.
-            !matches!(offer, Offer::File(entry) if entry.protocol != choice[0].protocol)
+            // A plan is the same shot whatever protocol it is offered under, and the switch has only one.
+            match offer {
+                Offer::File(entry) => entry.protocol == choice[0].protocol,
+                Offer::Builtin(it) => {
+                    choice[0].form != Form::Switch || it.protocol == Protocol::Simple
+                }
+            }
         });
         offers
     }

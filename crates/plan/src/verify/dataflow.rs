@@ -5,11 +5,17 @@ use rustc_hash::FxHashMap;
 use super::memory::Memory;
 use super::results::Output;
 use super::values::{Sent, Values};
-use crate::{Buffer, Collective, Dataflow, Order, Route};
+use crate::{
+    Buffer, Chunk, Collective, Dataflow, Operand, Order, Owners, Plan, Program, Route, Step,
+};
 
 /// The results of the plan have been checked.
 pub fn find(memory: &Memory, values: &Values, ranks_differ: bool) -> Option<Dataflow> {
     let shape = memory.plan.shape;
+    if memory.uses_windows {
+        let route = (!ranks_differ && is_switched(memory.plan)).then_some(Route::Switch)?;
+        return Some(Dataflow { route, orders: None, shot_orders: None });
+    }
     let sent =
         values.sent().filter(|sent| sent.iter().all(|it| it.chunk.buffer == Buffer::Input))?;
     let later: Vec<_> = sent.iter().filter(|it| (it.terms, it.origin) != (1, it.from)).collect();
@@ -57,6 +63,33 @@ fn owners(later: &[&Sent], ranks: u32, chunks: u32) -> Option<Vec<u32>> {
     let owners: Vec<_> = owners.into_iter().collect::<Option<_>>()?;
     let share = |rank| owners.iter().filter(|&&owner| owner == rank).count();
     (1..ranks).all(|rank| share(rank) == share(0)).then_some(owners)
+}
+
+fn is_switched(plan: &Plan) -> bool {
+    use Operand::{Link, Local, Window};
+    let is_signal = |step: &&Step| match (&step.sources[..], &step.destinations[..]) {
+        ([Local(Chunk { buffer: Buffer::Scratch, .. })], to) => {
+            to.iter().all(|it| matches!(it, Link(_)))
+        }
+        (from, to) => to.is_empty() && matches!(from, [] | [Link(_)]),
+    };
+    let passes_switch =
+        |step: &Step| match (plan.shape.collective, &step.sources[..], &step.destinations[..]) {
+            (Collective::AllReduce, [Window(Owners::All, from)], [Window(Owners::All, to)])
+            | (Collective::AllGather, [Local(from)], [Window(Owners::All, to)])
+            | (Collective::ReduceScatter, [Window(Owners::All, from)], [Local(to)]) => {
+                (from.buffer, to.buffer) == (Buffer::Input, Buffer::Output)
+            }
+            _ => false,
+        };
+    let share = |program: &Program| -> Option<u32> {
+        let moves = program.steps().map(|(_, step)| step).filter(|step| !is_signal(step));
+        moves.map(|step| passes_switch(step).then_some(step.count)).sum()
+    };
+    let first = share(&plan.programs[0]);
+    plan.shape.has_fast_kernels()
+        && first.is_some()
+        && plan.programs.iter().all(|it| share(it) == first)
 }
 
 fn is_ring(sent: &[Sent], collective: Collective) -> bool {

@@ -4,7 +4,7 @@ use oxccl_plan::Collective::{self, *};
 use oxccl_plan::Placement::{InPlace, OutOfPlace};
 use oxccl_plan::catalog::Verified;
 use oxccl_plan::verify::{Remark, Summation, verify, verify_lowered};
-use oxccl_plan::{Plan, Shape};
+use oxccl_plan::{Plan, Route, Shape};
 
 use crate::plan;
 
@@ -49,6 +49,23 @@ fn loads_and_stores_between_two_barriers_are_sound() {
         }
         let mixed = &[InPlace, OutOfPlace, InPlace][..plan.programs.len()];
         assert_eq!(verify_lowered(&plan, mixed, 3, false), Ok(vec![]));
+    }
+}
+
+#[test]
+fn only_equal_shares_that_pass_nothing_but_the_switch_take_its_route() {
+    let route = |plan: Plan| verify(&plan, OutOfPlace).unwrap().dataflow.map(|it| it.route);
+    assert_eq!(route(switch_all_reduce()), Some(Route::Switch));
+    for (collective, bodies, is_switched) in [
+        (AllGather, ["# i0 -> all:o0 #", "# i0 -> all:o1 #"], true),
+        (ReduceScatter, ["# all:i0 -> o0 #", "# all:i1 -> o0 #"], true),
+        (AllGather, ["# i0 -> all:o0 #", "# i0 -> o1 0:o1 #"], false),
+        (ReduceScatter, ["# all:i0 -> o0 #", "# 0:i1 i1 -> o0 #"], false),
+        (AllReduce, ["# all:i0 -> o0 #"; 2], false),
+        (AllReduce, ["# all:i0 -> all:o0 #", "# #"], false),
+    ] {
+        let expected = is_switched.then_some(Route::Switch);
+        assert_eq!(route(with_barriers(collective, &bodies)), expected, "{bodies:?}");
     }
 }
 
@@ -157,9 +174,9 @@ fn a_window_operand_names_memory_that_exists() {
 
 /// Selection, lowering and the XML writer all take a `Verified`.
 #[test]
-fn a_sound_plan_is_refused_since_no_executor_runs_it() {
+fn a_sound_plan_is_refused_since_no_executor_interprets_it() {
     assert_eq!(
         Verified::new(switch_all_reduce(), &[OutOfPlace]).unwrap_err().to_string(),
-        "invalid: the plan is sound, but no executor runs steps that use a peer's window or multicast"
+        "invalid: the plan is sound, but no executor interprets steps that use a peer's window or multicast"
     );
 }

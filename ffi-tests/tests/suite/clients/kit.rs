@@ -53,7 +53,7 @@ fn the_librarys_own_parts_pass_on_one_gpu_with_a_cuda_12_driver() {
             "| 4 | staged | 524288 |",
             "| host | ok: 5 of 5 runs |",
             "| graphs | ok: 3 of 3 runs |",
-            "| processes | ok: 5 of 5 runs |",
+            "| processes | ok: 6 of 6 runs |",
             "| training | skipped |",
             "| jax | skipped |",
             "| experiments | ok: 10 of 10 runs |",

@@ -15,6 +15,7 @@ mod launches;
 mod links;
 mod network;
 mod numbering;
+mod nvls;
 mod ordering;
 mod plans;
 pub mod registered;

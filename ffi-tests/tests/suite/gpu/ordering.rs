@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use super::nvls::dependent_switched_calls;
 use super::registered::{dependent_zero_copy_calls, gathers_of_a_changing_input};
 use super::shots::back_to_back;
 use super::staged::staged_calls;
@@ -177,6 +178,10 @@ fn with_fences_that_only_release(job: Job) -> Job {
     job.simulator(&["--rewrite-ptx", "fence.acq_rel.sys=fence.release.sys"])
 }
 
+fn switched() -> Job {
+    super::nvls::forced(pair(), "--multicast").env("NCCL_MAX_CTAS", "1")
+}
+
 fn mutated(job: Job, protocol: &str, rewrite: &str, seed: u64) -> Job {
     weak(job, protocol, seed).simulator(&["--rewrite-ptx", rewrite])
 }
@@ -233,6 +238,8 @@ mutations! {
     a_staged_job_with_a_narrow_release: pair(), "Simple", staged_calls, "st.release.sys=fence.acq_rel.gpu; st.relaxed.sys" => WRONG_RESULT;
     a_staged_job_without_its_acquire: pair(), "Simple", staged_calls, "ld.acquire.sys=ld.relaxed.sys" => WRONG_RESULT;
     a_staged_job_with_a_narrow_poll: pair(), "Simple", staged_calls, "ld.acquire.sys=ld.acquire.gpu" => ENDLESS_POLL;
+    nvls_without_its_release: switched(), "Simple", dependent_switched_calls, "st.release.sys=st.relaxed.sys" => WRONG_RESULT;
+    nvls_without_its_acquire: switched(), "Simple", dependent_switched_calls, "ld.acquire.sys=ld.relaxed.sys" => WRONG_RESULT;
     progress_without_a_release: with_relay_plan(pair()), "LL", relay, "st.release.gpu=st.relaxed.gpu" => WRONG_RESULT;
     progress_with_a_narrow_release: with_relay_plan(pair()), "LL", relay, "st.release.gpu=st.release.cta" => WRONG_RESULT;
     progress_without_an_acquire: with_relay_plan(pair()), "LL", relay, "ld.acquire.gpu=ld.relaxed.gpu" => WRONG_RESULT;

@@ -228,6 +228,24 @@ fn no_call_on_windows_or_through_the_switch_is_behind() {
 }
 
 #[test]
+fn a_large_all_reduce_through_the_switch_sends_within_five_percent_of_nccls_bytes() {
+    let measured = measure(|row| {
+        (row.call, row.data_type) == ("all_reduce", "f32") && row.buffers.starts_with("multicast")
+    });
+    // This prints the other counts, which the ignored test holds.
+    misses(&measured);
+    for (row, ours) in measured {
+        let theirs = row.counts.link_bytes;
+        assert!(
+            ours.link_bytes.abs_diff(theirs) <= theirs / 20,
+            "{}: {}",
+            row.buffers,
+            ours.link_bytes
+        );
+    }
+}
+
+#[test]
 #[ignore = "takes minutes"]
 fn none_of_the_largest_calls_is_behind() {
     assert_none(misses(&measure(|row| row.is_dear())));
