@@ -419,7 +419,6 @@ pub struct Work {
 pub const RMA_SLOTS: u32 = 8;
 pub const RMA_MESSAGE_BYTES: usize = 131072;
 pub const RMA_PIECE_BYTES: usize = 32768;
-pub const PROOF_ROWS: usize = 3;
 #[repr(C)]
 #[repr(align(128))]
 #[derive(Debug, Copy, Clone, PartialEq, Eq)]
@@ -480,6 +479,7 @@ pub struct Landing {
     pub board: Address,
     pub inbox: Address,
 }
+pub const PROOF_ROWS: usize = 3;
 #[repr(C)]
 #[derive(Debug, Copy, Clone, PartialEq, Eq, bytemuck :: NoUninit, bytemuck :: Zeroable)]
 pub struct SwitchProof {
