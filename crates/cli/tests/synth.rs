@@ -119,7 +119,7 @@ fn every_plan_gets_its_share_of_the_optimum() {
     assert!(report.contains("--bandwidth would reach 100.0%"), "{report}");
     // The built-in ring is faster for large calls.
     let text = folder.explain(("MSCCL_XML_FILES", "plan.xml"), "allgather -n 8 --bytes 1G");
-    assert!(text.contains("passed over: plan.xml: it serves 1 to "), "{text}");
+    assert!(text.contains("passed over: plan.xml: it serves 0 to "), "{text}");
 
     for goal in ["--bandwidth", "-c 6 -s 3 -r 7"] {
         let report = folder.run(&format!("synth dgx1 allgather -q {goal}"), 0);

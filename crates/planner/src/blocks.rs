@@ -95,47 +95,58 @@ fn connect(routes: &Routes, traffic: &Traffic, limits: &Limits) -> (Vec<Connecti
     for &(_, index) in traffic.order.iter().filter(|(end, _)| *end == Direction::Send) {
         queues[traffic.messages[index].route].push(index);
     }
-    let widths = widths(routes, &queues, limits);
     let unset = Connection { sender: 0, receiver: 0, channel: 0 };
     let (mut connections, mut paths) = (vec![unset; traffic.messages.len()], Paths::new());
     let mut next_channels = BTreeMap::new();
-    for (route, (queue, &width)) in queues.iter().zip(&widths).enumerate() {
+    for (route, messages) in split(routes, traffic, &queues, limits) {
         let (sender, receiver) = routes.ends[route];
-        for part in 0..width {
-            let channel = next_channels.entry((sender, receiver)).or_insert(0);
-            let connection =
-                Connection { sender: sender as u32, receiver: receiver as u32, channel: *channel };
-            *channel += 1;
-            let messages = &queue[part * queue.len() / width..(part + 1) * queue.len() / width];
-            messages.iter().for_each(|&index| connections[index] = connection);
-            paths.insert(connection, routes.path(route));
-        }
+        let channel = next_channels.entry((sender, receiver)).or_insert(0);
+        let connection =
+            Connection { sender: sender as u32, receiver: receiver as u32, channel: *channel };
+        *channel += 1;
+        messages.iter().for_each(|&index| connections[index] = connection);
+        paths.insert(connection, routes.path(route));
     }
     (connections, paths)
 }
 
-/// The channels of each route. The next always goes where they have the most messages each.
-fn widths(routes: &Routes, queues: &[Vec<usize>], limits: &Limits) -> Vec<usize> {
-    let mut widths: Vec<_> = queues.iter().map(|queue| queue.len().min(1)).collect();
-    let mut ends = vec![0; routes.ranks];
-    let mut wanted = BinaryHeap::new();
-    for route in (0..widths.len()).filter(|&route| widths[route] > 0) {
+/// Cuts the messages of each route into runs, each for one connection. While blocks are left, the
+/// run that lasts the longest is halved, since a pass can follow no sooner than that.
+fn split<'a>(
+    routes: &Routes,
+    traffic: &Traffic,
+    queues: &'a [Vec<usize>],
+    limits: &Limits,
+) -> Vec<(usize, &'a [usize])> {
+    let span = |run: &[usize]| traffic.times[run[run.len() - 1]].1 - traffic.times[run[0]].0;
+    let (mut ends, mut channels) = (vec![0; routes.ranks], BTreeMap::new());
+    let mut open = |route: usize, is_needed: bool| {
         let (sender, receiver) = routes.ends[route];
-        ends[sender] += 1;
-        ends[receiver] += 1;
-        wanted.push((queues[route].len(), Reverse(route)));
-    }
-    while let Some((2.., Reverse(route))) = wanted.pop() {
-        let (sender, receiver) = routes.ends[route];
-        let channels: usize = widths[routes.between(sender, receiver)].iter().sum();
-        if ends[sender].max(ends[receiver]) < limits.blocks && channels < limits.channels as usize {
+        let channels = channels.entry((sender, receiver)).or_insert(0);
+        let fits = ends[sender].max(ends[receiver]) < limits.blocks && *channels < limits.channels;
+        if is_needed || fits {
             ends[sender] += 1;
             ends[receiver] += 1;
-            widths[route] += 1;
-            wanted.push((queues[route].len().div_ceil(widths[route]), Reverse(route)));
+            *channels += 1;
+        }
+        fits
+    };
+    let (mut longest, mut runs) = (BinaryHeap::new(), Vec::new());
+    for (route, queue) in queues.iter().enumerate().filter(|(_, queue)| !queue.is_empty()) {
+        open(route, true);
+        longest.push((span(queue), Reverse(route), &queue[..]));
+    }
+    while let Some((_, Reverse(route), run)) = longest.pop() {
+        let halves = (1..run.len()).map(|at| run.split_at(at));
+        match halves.min_by_key(|&(early, late)| span(early).max(span(late))) {
+            Some((early, late)) if open(route, false) => {
+                longest.extend([early, late].map(|run| (span(run), Reverse(route), run)));
+            }
+            _ => runs.push((route, run)),
         }
     }
-    widths
+    runs.sort_unstable_by_key(|&(route, run)| (route, traffic.times[run[0]]));
+    runs
 }
 
 /// The block of each of a rank's ends. If there are too many, those with the fewest messages share.

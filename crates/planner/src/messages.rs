@@ -34,6 +34,8 @@ pub struct Traffic {
     pub messages: Vec<Message>,
     /// Both ends of every message.
     pub order: Vec<(Direction, usize)>,
+    /// When each message left and arrived.
+    pub times: Vec<(u64, u64)>,
     pub scratch_chunks: Vec<u32>,
     pub depth: u32,
 }
@@ -45,6 +47,7 @@ impl Traffic {
             values: Vec::new(),
             messages: Vec::new(),
             order: Vec::new(),
+            times: Vec::new(),
             scratch_chunks: vec![0; routes.ranks],
             depth: 0,
         };
@@ -102,7 +105,7 @@ impl Traffic {
         Value { own: (trip.kind == Kind::Reduce || rank == origin).then_some(input), place }
     }
 
-    /// Messages take their limits as they become ready, those with the most hops ahead first.
+    /// Messages take their limits in turn, first those with few hops behind them and many ahead.
     fn simulate(&mut self, routes: &Routes, capacities: &[u64]) {
         let mut sent = vec![Vec::new(); self.values.len()];
         let mut awaited = vec![0; self.values.len()];
@@ -110,16 +113,19 @@ impl Traffic {
             sent[message.from].push(index);
             awaited[message.to] += 1;
         }
-        let ahead = self.hops_ahead(&sent, awaited.clone());
+        let (behind, ahead) = self.chains(&sent, awaited.clone());
         self.depth = ahead.iter().copied().max().unwrap_or(0);
-        let entry =
-            |time, index: usize| (Reverse(time), ahead[self.messages[index].to], Reverse(index));
+        let entry = |index: usize| {
+            let Message { from, to, .. } = self.messages[index];
+            (i64::from(ahead[to]) - i64::from(behind[from]), ahead[to], Reverse(index))
+        };
         let first = (0..self.messages.len()).filter(|&m| awaited[self.messages[m].from] == 0);
-        let mut ready: BinaryHeap<_> = first.map(|index| entry(0, index)).collect();
+        let mut ready: BinaryHeap<_> = first.map(entry).collect();
         let (mut free, mut complete) = (vec![0; capacities.len()], vec![0; self.values.len()]);
-        let mut events = Vec::new();
-        while let Some((Reverse(time), _, Reverse(index))) = ready.pop() {
-            let Message { route, to, .. } = self.messages[index];
+        let (mut events, mut times) = (Vec::new(), vec![(0, 0); self.messages.len()]);
+        while let Some((_, _, Reverse(index))) = ready.pop() {
+            let Message { route, from, to } = self.messages[index];
+            let time = complete[from];
             let start = routes.limits(route).iter().map(|&limit| free[limit]).fold(time, u64::max);
             let mut end = start;
             for &limit in routes.limits(route) {
@@ -128,30 +134,33 @@ impl Traffic {
             }
             events.push((start, Reverse(Direction::Send), index));
             events.push((end, Reverse(Direction::Receive), index));
+            times[index] = (start, end);
             complete[to] = end.max(complete[to]);
             awaited[to] -= 1;
             if awaited[to] == 0 {
-                ready.extend(sent[to].iter().map(|&next| entry(complete[to], next)));
+                ready.extend(sent[to].iter().copied().map(entry));
             }
         }
         events.sort_unstable();
+        self.times = times;
         self.order = events.into_iter().map(|(_, Reverse(end), index)| (end, index)).collect();
     }
 
-    /// For each value, the longest chain of messages that starts from it.
-    fn hops_ahead(&self, sent: &[Vec<usize>], mut awaited: Vec<u32>) -> Vec<u32> {
+    /// For each value, the longest chain of messages that ends in it, and that starts from it.
+    fn chains(&self, sent: &[Vec<usize>], mut awaited: Vec<u32>) -> (Vec<u32>, Vec<u32>) {
         let receivers = |value: usize| sent[value].iter().map(|&index| self.messages[index].to);
         let mut order: Vec<_> = (0..sent.len()).filter(|&value| awaited[value] == 0).collect();
+        let (mut behind, mut ahead) = (vec![0; sent.len()], vec![0; sent.len()]);
         for at in 0..sent.len() {
             for to in receivers(order[at]) {
+                behind[to] = u32::max(behind[to], behind[order[at]] + 1);
                 awaited[to] -= 1;
                 order.extend((awaited[to] == 0).then_some(to));
             }
         }
-        let mut ahead = vec![0; sent.len()];
         for &value in order.iter().rev() {
             ahead[value] = receivers(value).map(|to| ahead[to] + 1).max().unwrap_or(0);
         }
-        ahead
+        (behind, ahead)
     }
 }

@@ -4,12 +4,14 @@ use oxccl_plan::{Collective, MAX_CHANNELS, Placement, Plan, Shape};
 
 use crate::bound::{Cut, Cutter};
 use crate::messages::Traffic;
-use crate::pack::{Packing, Trip};
+use crate::pack::{Kind, Packing, Trip, trips};
 use crate::routes::{MAX_ROUTES_PER_PAIR, Routes};
 use crate::{Bound, Graph, Paths, Rate, blocks};
 
 /// A packing is given up after so many sweeps that did not lower its excess.
 const PATIENCE: u32 = 40;
+/// Turning a message into steps takes about as long as looking at so many routes.
+const MESSAGE_WORK: u64 = 256;
 
 /// What a plan may take. A limit of 0 counts as 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,7 +75,7 @@ pub fn plan(graph: &Graph, bound: &Bound, limits: &Limits) -> Planned {
         routes: &routes,
         cutter: Cutter::new(graph),
         cuts: vec![bound.proof.clone()],
-        most_chunks: limits.chunks,
+        most_chunks: affordable_chunks(&routes, bound.shape, &limits),
         work: 0,
         best: None,
     };
@@ -81,13 +83,13 @@ pub fn plan(graph: &Graph, bound: &Bound, limits: &Limits) -> Planned {
     let mut share = 1000 - u64::from(limits.tolerance_per_mille.min(999));
     let mut missed = share;
     loop {
-        let deadline = search.work + limits.work.saturating_sub(search.work) * 2 / 3;
+        let deadline = search.work + limits.work.saturating_sub(search.work) / 3 * 2;
         if !search.reach(share, deadline) {
             missed = share;
         }
         let reached = search.best.as_ref().map(|best| best.rate.per_mille_of(bound.rate));
         share = match reached {
-            Some(reached) if reached + 4 > missed || search.work >= limits.work * 9 / 10 => break,
+            Some(reached) if reached + 4 > missed || search.work >= limits.work / 10 * 9 => break,
             Some(reached) => (reached + missed).div_ceil(2),
             None => missed.saturating_sub(1000 - missed).clamp(missed / 2, missed.max(1) - 1),
         };
@@ -96,6 +98,17 @@ pub fn plan(graph: &Graph, bound: &Bound, limits: &Limits) -> Planned {
     let traffic = Traffic::new(&routes, &graph.capacities, shape, &trips);
     let (plan, paths) = blocks::assign(&routes, &traffic, &limits);
     Planned { plan, paths, rate, depth: traffic.depth }
+}
+
+/// A first packing and the plan's steps cannot be cut short, so their work limits the chunks.
+fn affordable_chunks(routes: &Routes, shape: Shape, limits: &Limits) -> u32 {
+    let (ranks, routes) = (routes.ranks as u64, routes.ends.len() as u64);
+    let work = |trip: Trip| match trip.kind {
+        Kind::Path(_) => 2 * routes / ranks + 4 * MESSAGE_WORK,
+        Kind::Broadcast | Kind::Reduce => routes + ranks * (ranks + MESSAGE_WORK),
+    };
+    let for_each_chunk: u64 = trips(shape).into_iter().map(work).sum();
+    (limits.work / 2 / for_each_chunk).clamp(1, limits.chunks.into()) as u32
 }
 
 struct Found {

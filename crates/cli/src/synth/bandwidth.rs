@@ -2,6 +2,7 @@
 
 use std::error::Error;
 
+use oxccl_plan::Collective;
 use oxccl_plan::catalog::Verified;
 use oxccl_plan::xml::{self, Document, Heading};
 use oxccl_planner::{Bound, Limits, Planned};
@@ -14,6 +15,8 @@ const MAX_CHUNKS: u32 = 128;
 const MAX_SIZE: u32 = 1 << 19;
 /// About a second of search.
 const WORK: u64 = 250_000_000;
+/// An all-reduce's last few percent take so many trees that its passes no longer overlap.
+const ALL_REDUCE_TOLERANCE: u32 = 49;
 /// With shorter chunks, a call's time is all latency.
 const LEAST_CHUNK_BYTES: u64 = 4096;
 
@@ -23,7 +26,8 @@ pub struct Args {
     /// Plan for large calls: as near the optimal bandwidth as the tolerance asks, in any number of steps
     #[arg(long, conflicts_with_all = ["steps", "rounds", "least_rounds", "pareto", "bounds", "instances"])]
     pub bandwidth: bool,
-    /// With --bandwidth, how far below the optimum a plan may stay, to save chunks [default: 1]
+    /// With --bandwidth, how far below the optimum a plan may stay, to save chunks
+    /// [default: 1; for allreduce, 4.9]
     #[arg(long, requires = "bandwidth", value_name = "PERCENT", value_parser = parse_percent)]
     tolerance: Option<u32>,
     /// With --bandwidth, the thread blocks on a rank, unless it has more peers than that [default: 32]
@@ -46,7 +50,10 @@ impl Args {
         optimum: &Bound,
         chunks: Option<u32>,
     ) -> (Planned, Share, bool) {
-        let usual = Limits::default();
+        let mut usual = Limits::default();
+        if optimum.collective() == Collective::AllReduce {
+            usual.tolerance_per_mille = ALL_REDUCE_TOLERANCE;
+        }
         let limits = Limits {
             chunks: chunks.unwrap_or(MAX_CHUNKS).min(MAX_SIZE / target.graph.ranks().pow(2)),
             blocks: self.blocks.unwrap_or(usual.blocks),

@@ -30,6 +30,8 @@ const BAD_USAGE: u8 = 2;
 const UNFINISHED: u8 = 3;
 /// Another plan counts as better from so many thousandths of the optimum more.
 const BETTER: u64 = 10;
+/// With more ranks, planning only to compare would take seconds.
+const MAX_COMPARED_RANKS: u32 = 128;
 
 /// Find the best plan for a topology, or prove that there is none
 ///
@@ -238,10 +240,17 @@ fn write_found(
         say(format!("{name}{}", describe_plan(cost, bounds, args.goal.pareto)));
         describe_use(share(plan), &bounds.bottleneck, &heading).into_iter().for_each(&mut *say);
     }
-    if let Some((_, share, _)) = optimum.map(|optimum| args.large.plan(&target, optimum, None))
-        && share.0 >= best.0 + BETTER
-    {
-        say(format!("for large calls, --bandwidth would reach {share}"));
+    match optimum {
+        Some(_) if ranks > MAX_COMPARED_RANKS => {
+            say("for large calls, --bandwidth may do better".into());
+        }
+        Some(optimum) => {
+            let (_, share, _) = args.large.plan(&target, optimum, None);
+            if share.0 >= best.0 + BETTER {
+                say(format!("for large calls, --bandwidth would reach {share}"));
+            }
+        }
+        None => {}
     }
     Ok(())
 }

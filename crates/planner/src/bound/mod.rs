@@ -22,6 +22,12 @@ pub struct Bound {
     pub(crate) proof: Cut,
 }
 
+impl Bound {
+    pub fn collective(&self) -> Collective {
+        self.shape.collective
+    }
+}
+
 /// Bounds a collective. `root` counts only if it is rooted.
 pub fn bound(graph: &Graph, collective: Collective, root: u32) -> Result<Bound, Error> {
     let (ranks, root) = (graph.ranks(), if collective.is_rooted() { root } else { 0 });

@@ -36,7 +36,7 @@ pub enum Kind {
 }
 
 /// What has to travel. An all-reduce's broadcast follows the reduce of the same chunk.
-fn trips(shape: Shape) -> Vec<Trip> {
+pub fn trips(shape: Shape) -> Vec<Trip> {
     let (ranks, root) = (shape.ranks as usize, shape.root as usize);
     let mut trips = Vec::new();
     for chunk in 0..shape.chunks_per_segment {
