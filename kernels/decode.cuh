@@ -14,8 +14,13 @@ constexpr u32 kLeastPartPacks = (16 << 10) / kPackBytes;
 constexpr u32 kMostPartPacks = (128 << 10) / kPackBytes;
 static_assert(kLeastPartPacks % kCopyPacks == 0 && kMostPartPacks % kCopyPacks == 0);
 
-// The block's last warp decodes and signals. It also moves data only if it is alone.
-OXCCL_INLINE u32 mover_threads() { return max(blockDim.x - kWarp, kWarp); }
+// The block's last warp decodes and signals. It also moves data only if it is alone. As with thread(), the
+// size is read where it is used.
+OXCCL_INLINE u32 mover_threads() {
+  u32 threads;
+  asm volatile("mov.u32 %0, %%ntid.x;" : "=r"(threads));
+  return max(threads - kWarp, kWarp);
+}
 
 struct Operand {
   Place place;
@@ -29,7 +34,7 @@ struct Operand {
 };
 
 // The loop that moves a step's whole tiles; see move.cuh.
-enum class Loop : u32 { None, Copy, Sum, Reduce, Flagged };
+enum class Loop : u32 { None, Copy, Sum, Reduce, Accumulate, Flagged };
 
 struct alignas(16) Step {
   u32 packs;
@@ -46,6 +51,7 @@ struct alignas(16) Step {
   Address weights;
   Address next;  // The next step's code is here, unless that is the first of a pass.
   u32 weight_rows;
+  bool is_aligned;  // All its operands are.
   bool is_awaited;
   bool is_last;
   Operand operands[2 * kMaxOperands];
@@ -79,19 +85,29 @@ OXCCL_INLINE bool is_common_sum(const Job& job) {
          (job.type == DataType::F32 || job.type == DataType::Bf16 || job.type == DataType::F16);
 }
 
-// Picks the loop for a step whose operands are aligned. `links` has a bit for each that is a link.
-OXCCL_INLINE Loop loop_for(const Job& job, StepCode code, u32 slice_bytes, u32 links) {
-  if (code.sources == 0 || code.sources >= job.accumulates_from) return Loop::None;
+// Picks the loop for a step whose slices are regular. `links` has a bit for each operand that is a link.
+OXCCL_INLINE Loop loop_for(const Job& job, StepCode code, u32 slice_bytes, u32 links, bool is_aligned) {
+  if (code.sources == 0) return Loop::None;
+  const bool has_whole_tiles = code.count == 1 || slice_bytes % kSimpleTileBytes == 0;
+  if (code.sources >= job.accumulates_from) {
+    const bool suits = job.protocol == Protocol::Simple && has_whole_tiles && is_common_sum(job) &&
+                       job.scale == Scale::None && job.partials == Partials::WideInStep &&
+                       job.type != DataType::F32 && is_aligned;
+    return suits ? Loop::Accumulate : Loop::None;
+  }
   const bool is_plain = code.count == 1 && job.scale == Scale::None &&
                         (code.sources == 1 || (code.sources == 2 && is_common_sum(job)));
   if (job.protocol != Protocol::Simple) {
     const bool has_one_of_each = links % 4 == 1 || links % 4 == 2;
-    return is_plain && (code.sources == 1 || has_one_of_each) ? Loop::Flagged : Loop::None;
+    const u32 all = (1 << code.destinations) - 1, buffers = ~links >> code.sources & all;
+    const bool has_links_in_a_row = all != 0 && (buffers <= 1 || buffers == (all + 1) / 2);
+    const bool suits = is_plain && (code.sources == 1 || has_one_of_each) && has_links_in_a_row;
+    return suits ? Loop::Flagged : Loop::None;
   }
-  if (is_plain && (code.destinations == 1 || code.destinations == 2)) {
+  if (is_plain && is_aligned && (code.destinations == 1 || code.destinations == 2)) {
     return code.sources == 1 ? Loop::Copy : Loop::Sum;
   }
-  return code.count == 1 || slice_bytes % kSimpleTileBytes == 0 ? Loop::Reduce : Loop::None;
+  return has_whole_tiles ? Loop::Reduce : Loop::None;
 }
 
 // A whole warp calls this, and takes an operand in each lane. It also gives each link's message its
@@ -100,7 +116,7 @@ OXCCL_INLINE void decode(const Job& job, u32 steps, u64 pass, u32 index, Address
   const StepCode code = deref<StepCode>(at);
   const u32 lane = thread() % kWarp, end = code.sources + code.destinations;
   const Address words = at + sizeof(StepCode);
-  bool is_link = false, is_aligned = true;
+  bool is_link = false, is_aligned = true, is_regular = true;
   if (lane < end) {
     const u64 word = deref<u64>(words + lane * sizeof(u64));
     Operand& operand = step.operands[lane];
@@ -113,11 +129,11 @@ OXCCL_INLINE void decode(const Job& job, u32 steps, u64 pass, u32 index, Address
       operand.receives_again = word & kReceivesAgain;
     } else {
       const Slices slices = operand.slices = locate(job, place, u32(word >> 32), code.count, pass);
-      is_aligned = slices.first % kPackBytes == 0 && slices.is_regular();
+      is_aligned = slices.first % kPackBytes == 0, is_regular = slices.is_regular();
     }
   }
   const u32 links = __ballot_sync(kAllLanes, is_link);
-  is_aligned = __all_sync(kAllLanes, is_aligned);
+  is_aligned = __all_sync(kAllLanes, is_aligned), is_regular = __all_sync(kAllLanes, is_regular);
   if (lane != 0) return;
 
   const u64 left = job.chunk_bytes - pass * job.slice_bytes;
@@ -127,13 +143,14 @@ OXCCL_INLINE void decode(const Job& job, u32 steps, u64 pass, u32 index, Address
   const bool has_parts = job.protocol == Protocol::Simple && links != 0;
   step.part_packs = has_parts ? min(max(half, kLeastPartPacks), kMostPartPacks) : packs;
 
-  const Loop loop = is_aligned ? loop_for(job, code, extent.slice_bytes, links) : Loop::None;
+  const Loop loop = is_regular ? loop_for(job, code, extent.slice_bytes, links, is_aligned) : Loop::None;
   const u32 whole = extent.count * (extent.slice_bytes / kPackBytes);
   const u32 ragged = job.protocol == Protocol::LL128 ? whole % LL128::kTilePacks
                      : loop == Loop::Copy            ? whole % kCopyPacks
                                                      : whole % Simple::kTilePacks;
   step.loop = loop, step.loop_packs = loop == Loop::None ? 0 : whole - ragged;
 
+  step.is_aligned = is_aligned;
   step.sources = code.sources, step.end = end, step.pass = pass, step.index = index;
   step.waits = code.waits, step.weight_rows = code.weight_rows, step.is_awaited = code.awaited;
   step.is_last = index + 1 == steps && left <= job.slice_bytes;

@@ -1,6 +1,6 @@
 // Moves the data of a decoded step.
 //
-// Where all operands are aligned, whole tiles take a loop that issues the loads of two sources before it
+// Whole tiles take a loop that, where all operands are aligned, issues the loads of two sources before it
 // uses any. One loop that tests every pack takes what is left.
 #pragma once
 
@@ -37,6 +37,31 @@ OXCCL_INLINE void sum_tiles(DataType type, PackSpan span, Address first, Address
   });
 }
 
+// These move a lane's packs in a buffer of any alignment. `address` gives where each lies.
+template <typename AddressOf>
+OXCCL_INLINE void read_packs(Address buffer, AddressOf address, Packs& data) {
+  const auto each = [&](auto read) OXCCL_INLINE_LAMBDA {
+#pragma unroll
+    for (u32 i = 0; i < kUnroll; ++i) data[i] = read(address(i));
+  };
+  if (buffer % kPackBytes == 0) return each([](Address at) { return load(at); });
+  with_skew(buffer, [&](u32 skew) OXCCL_INLINE_LAMBDA {
+    each([&](Address at) { return load_misaligned(at, skew); });
+  });
+}
+
+template <typename AddressOf>
+OXCCL_INLINE void write_packs(Address buffer, AddressOf address, bool has_odd_rows, const Packs& data) {
+  const auto each = [&](auto write) OXCCL_INLINE_LAMBDA {
+    write(address(0), data[0]), write(address(2), data[2]);
+    if (has_odd_rows) write(address(1), data[1]), write(address(3), data[3]);
+  };
+  if (buffer % kPackBytes == 0) return each([](Address at, Pack pack) { store(at, pack); });
+  with_skew(buffer, [&](u32 skew) OXCCL_INLINE_LAMBDA {
+    each([&](Address at, Pack pack) { store_misaligned(at, skew, pack); });
+  });
+}
+
 // Takes in the packs of the step's source with this number.
 OXCCL_INLINE void include(const Job& job, const Step& step, u32 source, Packs& data, Packs& result) {
   if (job.scale != Scale::None && step.operands[source].place == Place::Input) scale(job, data);
@@ -45,75 +70,161 @@ OXCCL_INLINE void include(const Job& job, const Step& step, u32 source, Packs& d
   for (u32 i = 0; i < kUnroll; ++i) result[i] = data[i];
 }
 
-// Runs any step under Simple in which no tile spans two slices.
-OXCCL_INLINE void reduce_tiles(const Job& job, const Step& step, PackSpan span) {
+// Visits the warp's tiles under Simple, none of which may span two slices. `visit` gets a function that
+// gives the address of the lane's first pack in the operand with some number.
+template <typename Visit>
+OXCCL_INLINE void for_each_whole_tile(const Step& step, PackSpan span, Visit visit) {
   for_each_offset<Simple::kTilePacks>(span, [&](u64 offset) OXCCL_INLINE_LAMBDA {
     const u32 slice = step.extent.count == 1 ? 0 : u32(offset) / step.extent.slice_bytes;
-    const auto address = [&](u32 index) {
+    visit([&](u32 index) {
       const Operand& operand = step.operands[index];
       const u64 between = operand.slices.stride - step.extent.slice_bytes;
       return operand.address + offset + (operand.place == Place::Link ? 0 : slice) * between;
+    });
+  });
+}
+
+// Loads a source and the next. An odd one out is loaded twice, which costs less than a branch between.
+template <typename AddressOf>
+OXCCL_INLINE void load_pair(const Step& step, u32 source, AddressOf address, Packs& a, Packs& b) {
+  const Address second = address(min(source + 1, step.sources - 1));
+  load_rows(address(source), a), load_rows(second, b);
+}
+
+// Adds any number of sources of halves in f32, and rounds once, as an Accumulator does.
+template <typename Element>
+OXCCL_INLINE void accumulate_tiles(const Step& step, PackSpan span) {
+  for_each_whole_tile(step, span, [&](auto address) OXCCL_INLINE_LAMBDA {
+    typename Element::Lanes sums[kUnroll][4];
+    const auto for_each_word = [&](Packs& data, auto visit) OXCCL_INLINE_LAMBDA {
+#pragma unroll
+      for (u32 i = 0; i < kUnroll; ++i) {
+        visit(sums[i][0], data[i].x), visit(sums[i][1], data[i].y);
+        visit(sums[i][2], data[i].z), visit(sums[i][3], data[i].w);
+      }
     };
+    const auto add = [](auto& sum, u32 word) {
+      const auto terms = Element::widen(word);
+      sum = {plus(sum[0], terms[0]), plus(sum[1], terms[1])};
+    };
+    // Minus zero changes no sum.
+    constexpr u32 kMinusZeros = 0x80008000;
+    Packs first, second;
+    for_each_word(first, [](auto& sum, u32&) { sum = {-0.0f, -0.0f}; });
+#pragma unroll 1
+    for (u32 source = 0; source < step.sources; source += 2) {
+      load_pair(step, source, address, first, second);
+      for_each_word(first, add);
+      // The assembler would move the second source's loads behind a branch here.
+      const bool has_second = source + 1 < step.sources;
+      for_each_word(second, [&](auto& sum, u32 word) { add(sum, has_second ? word : kMinusZeros); });
+    }
+    for_each_word(first, [](auto& sum, u32& word) { word = Element::narrow(sum, false); });
+#pragma unroll 1
+    for (u32 i = step.sources; i < step.end; ++i) store_rows(address(i), first);
+  });
+}
+
+// Runs any step that rounds each result.
+OXCCL_INLINE void reduce_tiles(const Job& job, const Step& step, PackSpan span) {
+  for_each_whole_tile(step, span, [&](auto address) OXCCL_INLINE_LAMBDA {
+    const auto rows = [](Address first) { return [=](u32 i) { return first + i * kWarp * kPackBytes; }; };
     Packs result = {}, next = {};
 #pragma unroll 1
     for (u32 source = 0; source < step.sources; ++source) {
       Packs data = {next[0], next[1], next[2], next[3]};
-      if (source % 2 == 0) {
-        // An odd source out is loaded twice, which costs less than a branch between the loads.
-        const Address second = address(min(source + 1, step.sources - 1));
-        load_rows(address(source), data), load_rows(second, next);
+      if (!step.is_aligned) {
+        const Address first = address(source);
+        read_packs(first, rows(first), data);
+      } else if (source % 2 == 0) {
+        load_pair(step, source, address, data, next);
       }
       include(job, step, source, data, result);
     }
 #pragma unroll 1
-    for (u32 i = step.sources; i < step.end; ++i) store_rows(address(i), result);
+    for (u32 i = step.sources; i < step.end; ++i) {
+      const Address first = address(i);
+      write_packs(first, rows(first), true, result);
+    }
   });
 }
 
-// Visits the lane's packs of a whole tile in a buffer. A lane with no pack in a row is given its first
-// again if it `loads`, which spares a branch.
-template <typename Wire, bool loads, typename Visit>
-OXCCL_INLINE void for_each_pack(Address buffer, u32 tile, Visit visit) {
-  const Address first = buffer + tile * (Wire::kTilePacks * kPackBytes);
-#pragma unroll
-  for (u32 i = 0; i < kUnroll; ++i) {
-    const u32 pack = Wire::pack_index(0, i);
-    if (loads || pack != kNoPack) visit(i, first + (pack == kNoPack ? 0 : pack) * kPackBytes);
+// Keeps a copy of an LL128 message and passes it on, as most steps of a ring or a chain do.
+OXCCL_INLINE bool relay_lines(const Track& track, PackSpan span, Slot from, Slot onward, Address to) {
+  constexpr u32 kLineBytes = kUnroll * LL128::kRowBytes, kBandBytes = LL128::kBandPacks * kPackBytes;
+  const u32 own = thread(), warp = own / kWarp, lane = own % kWarp, warps = span.threads / kWarp;
+  const Address end = to + span.end * kPackBytes;
+  const u64 to_second = (LL128::pack_index(0, 1, lane) - lane) * kPackBytes;
+  from.address += warp * kLineBytes, onward.address += warp * kLineBytes;
+#pragma unroll 1
+  for (to += LL128::pack_index(warp, 0, lane) * kPackBytes; to < end; to += warps * 2 * kBandBytes) {
+    Packs data;
+    if (!LL128::receive_lines(track, from, 0, AllPacks(), data, lane)) return false;
+    LL128::send_lines(onward, 0, AllPacks(), data, lane);
+    LL128::to_packs(data, lane);
+    store(to, data[0]), store(to + kBandBytes, data[2]);
+    if (!LL128::holds_flag(lane)) {
+      store(to + to_second, data[1]), store(to + to_second + kBandBytes, data[3]);
+    }
+    from.address += warps * kLineBytes, onward.address += warps * kLineBytes;
   }
+  return true;
 }
 
 // Copies one source under LL or LL128, or adds a message and a buffer. The buffer's loads are in flight
-// while the message is polled.
+// while the message is polled. At most one destination is a buffer, and that is the first or the last.
 template <typename Wire>
 OXCCL_INLINE bool move_flagged(const Track& track, const Job& job, const Step& step, PackSpan span) {
-  const u32 sources = step.sources, end = step.end;
-  const bool starts_with_link = step.operands[0].place == Place::Link;
-  const Address buffer = step.operands[starts_with_link].address;
+  // LL128 keeps a tile as its lines, so that passing it on only changes the flags.
+  constexpr bool has_lines = Wire::kTilePacks == LL128::kTilePacks;
+  const bool starts_with_link = step.operands[0].place == Place::Link, adds = step.sources == 2;
+  const Address from = step.operands[starts_with_link].address;
   const Slot slot = step.operands[!starts_with_link].slot;
+  const Operand *links = step.operands + step.sources, *end = step.operands + step.end;
+  const Address to = links->place != Place::Link    ? links++->address
+                     : end[-1].place != Place::Link ? (--end)->address
+                                                    : 0;
+  if (has_lines && !adds && starts_with_link && to != 0 && links + 1 == end && step.is_aligned) {
+    return relay_lines(track, span, slot, links->slot, to);
+  }
+  const u32 lane = thread() % kWarp;
+  const auto own_pack = [&](u32 i) { return has_lines ? LL128::pack_index(0, i, lane) : i * kWarp + lane; };
   const auto move_tile = [&](u32 tile) OXCCL_INLINE_LAMBDA {
+    // A lane with no pack in a row is given the tile's first, which spares its loads a branch.
+    const auto has_pack = [&](u32 i) { return own_pack(i) != kNoPack; };
+    const auto in_buffer = [&](Address buffer, u32 i) {
+      const u32 within = has_pack(i) ? own_pack(i) * kPackBytes : 0;
+      return buffer + u64(tile) * (Wire::kTilePacks * kPackBytes) + within;
+    };
     const auto read = [&](Packs& data) OXCCL_INLINE_LAMBDA {
-      for_each_pack<Wire, true>(buffer, tile, [&](u32 i, Address at) { data[i] = load(at); });
+      read_packs(from, [&](u32 i) { return in_buffer(from, i); }, data);
+    };
+    const auto receive = [&](Packs& data) OXCCL_INLINE_LAMBDA {
+      if constexpr (has_lines) return Wire::receive_lines(track, slot, tile, AllPacks(), data, lane);
+      else return Wire::receive(track, slot, tile, AllPacks(), data);
     };
     Packs result;
-    if (sources == 2) {
+    if (adds) {
       Packs own;
       read(own);
-      if (!Wire::receive(track, slot, tile, AllPacks(), result)) return false;
+      if (!receive(result)) return false;
+      if constexpr (has_lines) Wire::to_lines(own, lane);
       // Two terms give the same bits in either order.
       with_sum(job.type, [&](auto add) OXCCL_INLINE_LAMBDA { add(result, own); });
     } else if (!starts_with_link) {
       read(result);
-    } else if (!Wire::receive(track, slot, tile, AllPacks(), result)) {
+      if constexpr (has_lines) Wire::to_lines(result, lane);
+    } else if (!receive(result)) {
       return false;
     }
 #pragma unroll 1
-    for (const Operand* to = step.operands + sources; to != step.operands + end; ++to) {
-      if (to->place == Place::Link) {
-        Wire::send(to->slot, tile, AllPacks(), result);
-      } else {
-        for_each_pack<Wire, false>(to->address, tile, [&](u32 i, Address at) { store(at, result[i]); });
-      }
+    for (const Operand* link = links; link != end; ++link) {
+      if constexpr (has_lines) Wire::send_lines(link->slot, tile, AllPacks(), result, lane);
+      else Wire::send(link->slot, tile, AllPacks(), result);
     }
+    if (to == 0) return true;
+    if constexpr (has_lines) Wire::to_packs(result, lane);
+    write_packs(to, [&](u32 i) { return in_buffer(to, i); }, has_pack(1), result);
     return true;
   };
   // These protocols' steps have only one part.
@@ -128,7 +239,7 @@ OXCCL_INLINE bool move_any(const Track& track, const Job& job, const Step& step,
   const u32 tile_packs = on_wire([](auto wire) { return decltype(wire)::kTilePacks; });
 #pragma unroll 1
   for (u32 index = span.first / tile_packs + thread() / kWarp; index * tile_packs < span.end;
-       index += mover_threads() / kWarp) {
+       index += span.threads / kWarp) {
     const auto pack_index = [&](u32 i) {
       return job.protocol == Protocol::LL128 ? LL128::pack_index(index, i) : LL::pack_index(index, i);
     };
@@ -172,6 +283,10 @@ OXCCL_INLINE bool move_whole_tiles(const Track& track, const Job& job, const Ste
     sum_tiles(job.type, span, address(0), address(1), address(2), optional(3));
   } else if (loop == Loop::Reduce) {
     reduce_tiles(job, step, span);
+  } else if (loop == Loop::Accumulate && job.type == DataType::Bf16) {
+    accumulate_tiles<Halves<__nv_bfloat162>>(step, span);
+  } else if (loop == Loop::Accumulate) {
+    accumulate_tiles<Halves<__half2>>(step, span);
   } else if (job.protocol == Protocol::LL) {
     return move_flagged<LL>(track, job, step, span);
   } else {

@@ -175,84 +175,120 @@ struct LL128Of {
   static constexpr u32 kRowBytes = kWarp * kPackBytes;
   static constexpr u32 kBandPacks = 60;
   static constexpr u32 kBands = kUnroll / 2;
+  static_assert(kBands <= 2);
   static constexpr u32 kTilePacks = kBands * kBandPacks;
 
-  static OXCCL_INLINE bool holds_flag() { return lane<unroll>() % kLineLanes == kLineLanes - 1; }
+  // Callers pass the lane, so that a loop reads it once and nothing that follows from it outlives the loop.
+  static OXCCL_INLINE bool holds_flag(u32 lane) { return lane % kLineLanes == kLineLanes - 1; }
 
-  static OXCCL_INLINE u32 pack_index(u32 tile, u32 i) {
-    const u32 first = tile * kTilePacks + i / 2 * kBandPacks + lane<unroll>();
+  static OXCCL_INLINE u32 pack_index(u32 tile, u32 i, u32 lane = thread() % kWarp) {
+    const u32 first = tile * kTilePacks + i / 2 * kBandPacks + lane;
     if (i % 2 == 0) return first;
-    return holds_flag() ? kNoPack : first + kWarp - lane<unroll>() / kLineLanes;
+    return holds_flag(lane) ? kNoPack : first + kWarp - lane / kLineLanes;
   }
 
   // A line arrives whole or is counted, so its words need not be 64 bits wide, as LL's must.
-  static OXCCL_INLINE Pack load_line(Address address) {
-    Pack pack;
-    asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(pack.x), "=r"(pack.y), "=r"(pack.z), "=r"(pack.w)
-                 : "l"(address)
-                 : "memory");
-    return pack;
+  template <u32 band>
+  static OXCCL_INLINE void load_band(Address tile, Pack& a, Pack& b) {
+    asm volatile(
+        "ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%8+%9];\n\t"
+        "ld.volatile.global.v4.u32 {%4, %5, %6, %7}, [%8+%10];"
+        : "=r"(a.x), "=r"(a.y), "=r"(a.z), "=r"(a.w), "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w)
+        : "l"(tile), "n"(2 * band * kRowBytes), "n"((2 * band + 1) * kRowBytes)
+        : "memory");
   }
 
-  static OXCCL_INLINE void store_line(Address address, Pack pack) {
-    asm volatile("st.volatile.global.v4.u32 [%0], {%1, %2, %3, %4};"
-                 :
-                 : "l"(address), "r"(pack.x), "r"(pack.y), "r"(pack.z), "r"(pack.w)
-                 : "memory");
+  template <u32 band>
+  static OXCCL_INLINE void store_band(Address tile, Pack a, Pack b) {
+    asm volatile(
+        "st.volatile.global.v4.u32 [%8+%9], {%0, %1, %2, %3};\n\t"
+        "st.volatile.global.v4.u32 [%8+%10], {%4, %5, %6, %7};"
+        :
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y), "r"(b.z), "r"(b.w), "l"(tile),
+          "n"(2 * band * kRowBytes), "n"((2 * band + 1) * kRowBytes)
+        : "memory");
   }
 
   // Whether this lane's pair of lines holds any of the message. All eight lanes agree.
   template <typename Length>
-  static OXCCL_INLINE bool travels(u32 tile, u32 band, Length packs) {
-    return pack_index(tile, 2 * band) - lane<unroll>() % kLineLanes < packs;
+  static OXCCL_INLINE bool travels(u32 tile, u32 band, Length packs, u32 lane) {
+    return pack_index(tile, 2 * band, lane) - lane % kLineLanes < packs;
   }
 
-  static OXCCL_INLINE Address band_of(Slot slot, u32 tile, u32 band) {
-    const u32 first = tile * kBands * 2 * kRowBytes + lane<unroll>() * kPackBytes;
-    return slot.address + first + band * 2 * kRowBytes;
+  static OXCCL_INLINE Address first_line(Slot slot, u32 tile, u32 lane) {
+    return slot.address + (tile * kUnroll * kRowBytes + lane * kPackBytes);
+  }
+
+  // Turns packs into lines but for their flags. Sums may be formed in either layout.
+  static OXCCL_INLINE void to_lines(Packs& data, u32 lane) {
+#pragma unroll
+    for (u32 i = 0; i < kUnroll; i += 2) {
+      if (holds_flag(lane)) data[i + 1].x = data[i].z, data[i + 1].y = data[i].w;
+    }
+  }
+
+  static OXCCL_INLINE void to_packs(Packs& data, u32 lane) {
+#pragma unroll
+    for (u32 i = 0; i < kUnroll; i += 2) {
+      if (holds_flag(lane)) data[i].z = data[i + 1].x, data[i].w = data[i + 1].y;
+    }
+  }
+
+  template <typename Length>
+  static OXCCL_INLINE void send_lines(Slot slot, u32 tile, Length packs, const Packs& lines,
+                                      u32 lane) {
+    const auto flagged = [&](u32 i) {
+      Pack line = lines[i];
+      if (holds_flag(lane)) line.z = u32(slot.message), line.w = u32(slot.message >> 32);
+      return line;
+    };
+    const Address first = first_line(slot, tile, lane);
+    __syncwarp();
+    if (travels(tile, 0, packs, lane)) store_band<0>(first, flagged(0), flagged(1));
+    if constexpr (kBands == 2) {
+      if (travels(tile, 1, packs, lane)) store_band<1>(first, flagged(2), flagged(3));
+    }
+  }
+
+  template <typename Length>
+  static OXCCL_INLINE bool receive_lines(const Track& track, Slot slot, u32 tile, Length packs,
+                                         Packs& lines, u32 lane) {
+    const u32 low = u32(slot.message), high = u32(slot.message >> 32);
+    const Address first = first_line(slot, tile, lane);
+    WaitTimer timer(track, Halt::NoMessage, kSomePeer);
+    while (true) {
+#pragma unroll
+      for (Pack& line : lines) line = {0, 0, low, high};
+      __syncwarp();
+      if (travels(tile, 0, packs, lane)) load_band<0>(first, lines[0], lines[1]);
+      if constexpr (kBands == 2) {
+        if (travels(tile, 1, packs, lane)) load_band<1>(first, lines[2], lines[3]);
+      }
+      u32 stale = 0;
+#pragma unroll
+      for (const Pack& line : lines) stale |= (line.z ^ low) | (line.w ^ high);
+      if (!__any_sync(kAllLanes, stale != 0 && holds_flag(lane))) return true;
+      if (__any_sync(kAllLanes, timer.gives_up())) return false;
+    }
   }
 
   template <typename Length>
   static OXCCL_INLINE void send(Slot slot, u32 tile, Length packs, const Packs& data) {
-    const u32 low = u32(slot.message), high = u32(slot.message >> 32);
+    Packs lines;
 #pragma unroll
-    for (u32 band = 0; band < kBands; ++band) {
-      Pack first = data[2 * band], second = data[2 * band + 1];
-      if (holds_flag()) second = {first.z, first.w, low, high}, first.z = low, first.w = high;
-      __syncwarp();
-      if (travels(tile, band, packs)) {
-        store_line(band_of(slot, tile, band), first);
-        store_line(band_of(slot, tile, band) + kRowBytes, second);
-      }
-    }
+    for (u32 i = 0; i < kUnroll; ++i) lines[i] = data[i];
+    const u32 lane = thread() % kWarp;
+    to_lines(lines, lane);
+    send_lines(slot, tile, packs, lines, lane);
   }
 
   template <typename Length>
   static OXCCL_INLINE bool receive(const Track& track, Slot slot, u32 tile, Length packs,
                                    Packs& data) {
-    const u32 low = u32(slot.message), high = u32(slot.message >> 32);
-    WaitTimer timer(track, Halt::NoMessage, kSomePeer);
-    while (true) {
-      __syncwarp();
-#pragma unroll
-      for (u32 i = 0; i < kUnroll; ++i) {
-        data[i] = {0, 0, low, high};
-        if (travels(tile, i / 2, packs)) {
-          data[i] = load_line(band_of(slot, tile, i / 2) + i % 2 * kRowBytes);
-        }
-      }
-      u32 stale = 0;
-#pragma unroll
-      for (const Pack& line : data) stale |= (line.z ^ low) | (line.w ^ high);
-      if (!__any_sync(kAllLanes, stale != 0 && holds_flag())) break;
-      if (__any_sync(kAllLanes, timer.gives_up())) return false;
-    }
-#pragma unroll
-    for (u32 i = 0; i < kUnroll; i += 2) {
-      if (holds_flag()) data[i].z = data[i + 1].x, data[i].w = data[i + 1].y;
-    }
-    return true;
+    const u32 lane = thread() % kWarp;
+    const bool arrived = receive_lines(track, slot, tile, packs, data, lane);
+    to_packs(data, lane);
+    return arrived;
   }
 };
 

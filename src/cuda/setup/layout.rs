@@ -36,6 +36,8 @@ const MAX_LL128_MESSAGE: usize = 15 * 1920;
 /// 64 MiB round a ring of 4 or 8 ranks in one pass.
 const RING_PASS: usize = 2 * MIB;
 const RING_MESSAGE: [usize; 2] = [256 * KIB, 512 * KIB];
+/// This is 128 KiB in whole tiles, so 16 blocks take 16 MiB round a ring of 8 ranks in one pass.
+const RING_LL128_MESSAGE: usize = 69 * 1920;
 const MAX_SCRATCH: usize = 8 * MIB;
 /// This holds work that does not fit in a launch's argument.
 pub const SPILL_BYTES: usize = 2 * MIB;
@@ -150,6 +152,7 @@ impl Sizes {
                 Protocol::LL128 => simple.min(ll128),
             })
         };
+        let ring_ll128 = if lengthens { RING_LL128_MESSAGE } else { MAX_LL128_MESSAGE };
         Self {
             channels,
             wide_blocks,
@@ -160,7 +163,7 @@ impl Sizes {
             blocks,
             scratch_bytes: (64 * buffer_bytes).min(MAX_SCRATCH),
             message_bytes: lengths(simple, MAX_LL128_MESSAGE),
-            ring_message_bytes: lengths(ring, if lengthens { ring / 2 } else { MAX_LL128_MESSAGE }),
+            ring_message_bytes: lengths(ring, ring_ll128),
             ranks,
             spans_hosts,
         }
@@ -380,7 +383,7 @@ mod tests {
     #[test]
     fn links_of_built_ins_take_bounded_memory() {
         for ranks in 2..=64 {
-            for (wanted, limit) in [(None, 46), (Some(4 * MIB), 140), (Some(1024 * MIB), 140)] {
+            for (wanted, limit) in [(None, 58), (Some(4 * MIB), 140), (Some(1024 * MIB), 140)] {
                 // Sends and receives have a budget, or else a MiB and an LL stripe for each peer.
                 let limit = limit + (ranks as usize * 9 / 8).max(26);
                 let sizes = Sizes::choose(ranks, ranks, 132, wanted);

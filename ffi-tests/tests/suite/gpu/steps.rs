@@ -49,7 +49,9 @@ fn a_ring_under_each_protocol() {
 
 #[test]
 fn a_tree_whose_steps_have_many_operands() {
-    passes_in_parts(on_gpus(4).threads(true), "tree:3", "Simple");
+    for (ranks, tree) in [(3, "tree:2"), (4, "tree:3")] {
+        passes_in_parts(on_gpus(ranks).threads(true), tree, "Simple");
+    }
 }
 
 /// A proxy takes whole messages, while the other link of the same step takes parts.
@@ -69,15 +71,14 @@ fn steps_of_several_chunks() {
     }
 }
 
-/// Whether a run of code with no branch has 8 plain loads in flight, adds them with these opcodes, and
-/// stores the sums.
-fn sums_eight_loads(block: &[Instruction], opcodes: &[&str]) -> bool {
-    let Some(first_store) = block.iter().position(|it| it.is("STG.128")) else { return false };
-    let loads: Vec<_> = block.iter().filter(|it| it.is("LDG.128")).collect();
-    let additions = block.iter().filter(|it| opcodes.contains(&&*it.opcode));
-    loads.iter().all(|load| load.guard.is_none() && !load.is("LDG.STRONG"))
+/// Whether a run of code with no branch has 8 plain loads in flight before any store, and then so many
+/// additions with these opcodes.
+fn adds_eight_loads(block: &[Instruction], opcodes: &[&str], additions: usize) -> bool {
+    let first_store = block.iter().position(|it| it.is("STG")).unwrap_or(block.len());
+    let mut loads = block.iter().filter(|it| it.is("LDG.128"));
+    loads.all(|load| load.guard.is_none() && !load.is("LDG.STRONG"))
         && loads_in_flight(&block[..first_store]) >= 8
-        && additions.count() == 16
+        && block.iter().filter(|it| opcodes.contains(&&*it.opcode)).count() == additions
 }
 
 /// For each instruction, whether it may run between the barrier of the warps that move a step's data,
@@ -108,12 +109,13 @@ fn a_large_reduction_has_eight_loads_in_flight_with_no_branch_between() {
             start += block.len();
             moving[start - 1]
         });
-        for (name, opcodes) in [
-            ("f32", &["FADD"][..]),
-            ("f16", &["HADD2", "HFMA2", "HFMA2.MMA"]),
-            ("bf16", &["HADD2.BF16_V2", "HFMA2.BF16_V2", "HFMA2.MMA.BF16_V2"]),
+        for (name, opcodes, additions) in [
+            ("f32", &["FADD"][..], 16),
+            ("f16", &["HADD2", "HFMA2", "HFMA2.MMA"], 16),
+            ("bf16", &["HADD2.BF16_V2", "HFMA2.BF16_V2", "HFMA2.MMA.BF16_V2"], 16),
+            ("halves in f32", &["FADD"], 64),
         ] {
-            let found = blocks.iter().any(|block| sums_eight_loads(block, opcodes));
+            let found = blocks.iter().any(|block| adds_eight_loads(block, opcodes, additions));
             assert!(found, "sm_{architecture} has no such loop for {name}");
         }
     }

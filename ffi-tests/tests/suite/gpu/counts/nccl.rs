@@ -139,6 +139,13 @@ fn cells(report: &Report, ranks: usize) -> String {
 
 /// Gives the chosen rows, each with our counts. Inside a job, or without a simulator, there are none.
 fn measure(is_chosen: impl Fn(&Row) -> bool) -> Vec<(Row<'static>, Counts)> {
+    measure_with(&[], is_chosen)
+}
+
+fn measure_with(
+    settings: &[(&str, &str)],
+    is_chosen: impl Fn(&Row) -> bool,
+) -> Vec<(Row<'static>, Counts)> {
     let table = include_str!("nccl.tsv").lines().skip(1).map(Row::parse);
     let rows: Vec<_> = table.filter(is_chosen).collect();
     assert!(!rows.is_empty());
@@ -148,6 +155,7 @@ fn measure(is_chosen: impl Fn(&Row) -> bool) -> Vec<(Row<'static>, Counts)> {
         let rows = || rows.iter().filter(|row| (row.ranks, row.buffers) == (gpus, buffers));
         let options: &[_] = if buffers.starts_with("multicast") { &["--multicast"] } else { &[] };
         let job = on_gpus(1).gpus(gpus).threads(true).simulator(options);
+        let job = settings.iter().fold(job, |job, (name, value)| job.env(name, value));
         let outcome = job.deadline(Duration::from_secs(1200)).launch(|_| {
             let mut ranks = init_all(gpus);
             for rank in &mut ranks {
@@ -225,6 +233,15 @@ fn no_other_call_on_plain_buffers_is_behind() {
 #[test]
 fn no_call_on_windows_or_through_the_switch_is_behind() {
     assert_none(misses(&measure(|row| row.buffers != "plain" && !row.is_dear())));
+}
+
+/// The ring takes LL128 at 4 MiB and Simple at 16.
+#[test]
+fn a_large_ring_is_not_behind() {
+    let is_chosen = |row: &Row| {
+        row.is_in_the_mean() && [(2, 16), (4, 4)].contains(&(row.ranks, row.bytes / MIB))
+    };
+    assert_none(misses(&measure_with(&[("OXCCL_ALGO", "ring")], is_chosen)));
 }
 
 #[test]
