@@ -320,19 +320,24 @@ fn eight_fast_nics_get_as_many_blocks_as_nvlink() {
         let count = (4 << 30) / floats(collective, 1).bytes(selector.ranks());
         let part = selector.choose(&floats(collective, count as usize)).unwrap().remove(0);
         let Origin::Builtin(builtin) = part.origin else { unreachable!() };
-        (builtin.footprint().blocks, builtin.algorithm)
+        let host = builtin.cluster.host(0).ranks();
+        let leaves = |rank: &&u32| {
+            builtin.program(**rank).links().any(|(_, link)| !host.contains(&link.peer))
+        };
+        (builtin.footprint().blocks, builtin.algorithm, host.iter().filter(leaves).count())
     };
     for collective in [AllReduce, AllGather, ReduceScatter, Broadcast, Reduce] {
         for hosts in [2, 4, 16] {
-            let (taken, algorithm) = blocks(hosts, 8, collective);
-            println!("{collective} on {hosts}: {algorithm} {taken}");
+            let (taken, algorithm, ranks_with_links) = blocks(hosts, 8, collective);
+            assert_eq!(ranks_with_links, 8, "{collective} on {hosts} hosts: {algorithm}");
             assert!(
                 (32..=48).contains(&taken),
                 "{collective} on {hosts} hosts: {algorithm}, {taken}"
             );
         }
-        assert!(blocks(2, 1, collective).0 <= 32, "{collective}");
     }
+    // One NIC is not worth more channels than the other protocols have.
+    assert!(blocks(2, 1, AllReduce).0 <= 24);
 }
 
 #[test]

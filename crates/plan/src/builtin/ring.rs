@@ -6,7 +6,7 @@ use super::descriptor::*;
 use super::load::Model;
 use super::{RankView, holding, input, one_block, output, tree};
 use crate::Collective::*;
-use crate::cost::Load;
+use crate::cost::{Load, Traffic};
 use crate::{Block, Operand, Step};
 
 /// A rooted collective runs along a chain, which is a ring cut open at the root.
@@ -30,15 +30,18 @@ pub static RING: Descriptor = Descriptor {
 };
 
 fn load(model: &Model) -> Load {
-    let &Model { ranks, hosts, phases, .. } = model;
+    let &Model { ranks, hosts, smallest, phases, .. } = model;
+    // A rank has the network link of only some instances.
+    let exits = smallest.min(model.builtin.instances.into()) as f64;
+    let shared = |network: Traffic| Traffic { busiest: network.busiest / exits, ..network };
     if model.builtin.collective.is_rooted() {
         let chain = |hops| model.traffic(hops, 1, hops);
-        return model.load(chain(ranks - hosts), chain(hosts - 1), (1, 1), true);
+        return model.load(chain(ranks - hosts), shared(chain(hosts - 1)), (1, 1), true);
     }
     let (steps, crossings) = (phases * (ranks - 1), if hosts > 1 { hosts } else { 0 });
     let far_hops = (steps * crossings).div_ceil(ranks);
     let local = model.traffic(steps - far_hops, steps, steps * (ranks - crossings));
-    model.load(local, model.traffic(far_hops, steps, steps * crossings), (steps, 1), false)
+    model.load(local, shared(model.traffic(far_hops, steps, steps * crossings)), (steps, 1), false)
 }
 
 /// One rank's view of a ring of at least two.

@@ -235,14 +235,20 @@ pub fn star(view: RankView) -> Vec<Block> {
 }
 
 /// Broadcasts or reduces along one path that goes through all ranks of a host before it leaves.
+/// Instances cross the network at different ranks, and so through different NICs, unless the root's
+/// host is too sparse for its ranks to come in any order.
 pub fn chain(view: RankView) -> Vec<Block> {
-    let (cluster, position) = (view.cluster, leading_position(view));
-    let mut path = cluster.ring(view.instance, cluster.host_of(view.root), position);
+    let (cluster, home) = (view.cluster, view.cluster.host_of(view.root));
+    let rail = if cluster.is_sparse() { 0 } else { view.rail() };
+    let path = cluster.ring(view.instance, home, leading_position(view) + rail);
+    let size = cluster.host(home).size() as usize;
+    let mut within = path[..size].to_vec();
+    within.sort_by_key(|&rank| rank != view.root);
     // Sums move towards the root, and so still go the way of the ring.
     if view.collective == Reduce && cluster.host_count() == 1 {
-        path[1..].reverse();
+        within[1..].reverse();
     }
-    let edges = path.windows(2).map(|pair| (pair[0], pair[1]));
+    let edges = within.windows(2).chain(path[size - 1..].windows(2)).map(|pair| (pair[0], pair[1]));
     one_block(Node::new(0, view.rank, edges, |_| 1).steps(view.collective))
 }
 
