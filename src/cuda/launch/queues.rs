@@ -8,7 +8,7 @@ use super::views::push_transfers;
 use crate::base::error::Result;
 use crate::base::transfer::{Direction, Transfer};
 use crate::cuda::abi::{COPY_TILE_BYTES, MAX_THREADS, Queue, QueueList, Track, TrackKind};
-use crate::cuda::abi::{TAKES_LL, WARP, Words};
+use crate::cuda::abi::{PACK_BYTES, TAKES_LL, WARP, Words};
 use crate::cuda::executor::Executor;
 use crate::cuda::setup::layout::{Lane, tile_bytes};
 use crate::cuda::setup::stripes::{Stripes, Striping};
@@ -21,8 +21,14 @@ const BLOCKS: [u32; 2] = [16, 48];
 const MAX_PCIE_BLOCKS: u32 = 4;
 /// LL sends twice the bytes, which costs more than a fence there past this length.
 const MAX_PCIE_LL_BYTES: usize = 32 << 10;
-/// So many warps have 1.5 MiB of loads in flight, which is more than NVLink needs.
-const MAX_WARPS: u32 = 384;
+/// Every warp pays for each turn of its block, so a track aims to have no more bytes of loads in flight
+/// than this. That is what 370 GB/s moves in 1.7 µs.
+const IN_FLIGHT_BYTES: usize = 640 << 10;
+const MIN_WARPS: u32 = 4;
+/// A send's first blocks each need so much to do, and those past [`FEW_BLOCKS`] four times as much.
+/// A receive's need twice that.
+const WORTHWHILE_BYTES: usize = 64 << 10;
+const FEW_BLOCKS: usize = 16;
 
 /// Gives the stripes that a transfer takes, and whether those are LL's. Both ends choose alike.
 #[inline]
@@ -54,24 +60,36 @@ struct Run<'a> {
     route: Route,
     /// They reach so many Simple stripes, and so many LL ones.
     reached: [u32; 2],
-    /// One message has work for at most so many.
-    warps: u32,
+    longest_message: usize,
+    /// A warp moves this much at a time, of the transfer that it is slowest at.
+    tile_bytes: usize,
     blocks: u32,
 }
 
 impl<'a> Run<'a> {
     fn new(executor: &Executor, transfers: &'a [Transfer]) -> Self {
         let route = executor.ports.routes[transfers[0].peer as usize];
-        let (mut reached, mut warps) = ([0, u32::from(route != Route::Network)], 0);
-        for transfer in transfers {
-            let ((stripes, takes_ll), bytes) =
-                (stripes_for(executor, transfer), transfer.view.bytes);
-            let most = &mut reached[usize::from(takes_ll)];
-            *most = stripes.reached_by(bytes).max(*most);
-            let tile = if takes_ll { tile_bytes(Protocol::LL) } else { COPY_TILE_BYTES };
-            warps = warps.max(stripes.cut(bytes).min(bytes).div_ceil(tile) as u32);
+        let reached = [0, u32::from(route != Route::Network)];
+        let mut run = Self {
+            transfers,
+            route,
+            reached,
+            longest_message: 0,
+            tile_bytes: COPY_TILE_BYTES,
+            blocks: 1,
+        };
+        for transfer @ Transfer { view, .. } in transfers {
+            let (stripes, takes_ll) = stripes_for(executor, transfer);
+            let most = &mut run.reached[usize::from(takes_ll)];
+            *most = stripes.reached_by(view.bytes).max(*most);
+            run.longest_message = stripes.cut(view.bytes).min(view.bytes).max(run.longest_message);
+            if view.strides.is_some() {
+                run.tile_bytes = WARP as usize * PACK_BYTES;
+            } else if takes_ll || !view.start.address().is_multiple_of(PACK_BYTES) {
+                run.tile_bytes = run.tile_bytes.min(tile_bytes(Protocol::LL));
+            }
         }
-        Self { transfers, route, reached, warps, blocks: 1 }
+        run
     }
 
     /// So many are busy at once.
@@ -79,20 +97,38 @@ impl<'a> Run<'a> {
         self.reached[0].max(self.reached[1])
     }
 
-    /// Its claim to blocks beyond its first.
-    fn weight(&self) -> u32 {
-        self.stripes() * if self.transfers[0].direction == Direction::Send { 2 } else { 1 }
+    fn sends(&self) -> bool {
+        self.transfers[0].direction == Direction::Send
     }
 
-    /// Takes up to `blocks`, but none that would leave the busiest with as many stripes.
+    /// Its claim to blocks beyond its first.
+    fn weight(&self) -> u32 {
+        self.stripes() << u32::from(self.sends())
+    }
+
+    /// Takes up to `blocks`, but none that would have little to do or leave the busiest with as many stripes.
     fn take_blocks(&mut self, blocks: u32) {
-        let most =
-            if matches!(self.route, Route::Pcie | Route::Host) { MAX_PCIE_BLOCKS } else { blocks };
+        let bytes: usize = self.transfers.iter().map(|it| it.view.bytes).sum();
+        let shares = bytes.div_ceil(WORTHWHILE_BYTES) * (COPY_TILE_BYTES / self.tile_bytes);
+        let worthwhile =
+            shares.min(FEW_BLOCKS).max(shares / 4).div_ceil(2 - usize::from(self.sends()));
+        let most = match self.route {
+            Route::Pcie | Route::Host => MAX_PCIE_BLOCKS,
+            // Slots in host memory take longer to reach.
+            Route::Network => blocks,
+            Route::NvLink | Route::SameGpu => {
+                self.reached[1].max(worthwhile.min(blocks as usize) as u32)
+            }
+        };
         self.blocks = self.stripes().div_ceil(self.stripes().div_ceil(blocks.min(most)));
     }
 
-    fn threads(&self) -> u32 {
-        (self.warps * self.stripes().div_ceil(self.blocks) * WARP).min(MAX_THREADS)
+    /// The threads that each of its blocks has work for, in a track of so many `blocks`.
+    fn threads(&self, blocks: u32) -> u32 {
+        let tiles = self.longest_message.div_ceil(self.tile_bytes) as u32;
+        let enough = (IN_FLIGHT_BYTES / self.tile_bytes) as u32 / blocks.max(1);
+        let warps = (tiles * self.stripes().div_ceil(self.blocks)).min(enough.max(MIN_WARPS));
+        (warps * WARP).min(MAX_THREADS)
     }
 
     /// Adds its ports and transfers to `words`. The queue is yet to be placed.
@@ -148,7 +184,7 @@ pub fn describe(
     let queues = runs.len() as u32;
     let spare = most_blocks(executor, jobs.blocks).checked_sub(queues);
     let (mut left, mut weights) = (spare.unwrap_or(0), runs.iter().map(Run::weight).sum::<u32>());
-    let (mut list, mut threads) = (QueueList { queues, ..QueueList::zeroed() }, 0);
+    let mut list = QueueList { queues, ..QueueList::zeroed() };
     track.offset = words.reserve::<QueueList>(1);
     let first_queue = words.reserve::<Queue>(runs.len());
     for (index, run) in runs.iter_mut().enumerate() {
@@ -161,11 +197,10 @@ pub fn describe(
         list.watchers = list.watchers.max(queue.links.div_ceil(queue.blocks).into());
         track.items += u32::from(queue.links);
         track.uses_network |= queue.lists_ports;
-        threads = threads.max(run.threads());
     }
     words.set(track.offset, 0, list);
     track.numbered = transfers.len() as u32;
-    Ok(threads.min(MAX_WARPS / u32::from(list.own_blocks).max(1) * WARP))
+    Ok(runs.iter().map(|run| run.threads(list.own_blocks.into())).fold(0, u32::max))
 }
 
 /// Settles the blocks of a track that has the fewest with which it can do, and may take `spare` more, of

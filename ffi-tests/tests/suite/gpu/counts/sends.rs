@@ -43,15 +43,14 @@ fn most(report: &Report, name: &str) -> usize {
     report.of_each_gpu(name).max().unwrap()
 }
 
-/// A block fences once for a message on each of its stripes, so fences count blocks. Among 18 ranks,
-/// 20 of those take two messages.
+/// A block fences once for a message on each of its stripes. So there is a fence for every message only
+/// if each of the 32 stripes has a block.
 #[test]
 fn a_large_send_has_32_blocks_and_a_mib_leaves_before_its_receive_at_any_rank_count() {
-    for ranks in [2, 8, 18] {
+    for (ranks, message_bytes) in [(2, 256 * KIB), (8, 48 * KIB), (18, 20 * KIB)] {
         with_ranks(ranks, &[], |ranks| {
-            let report = count(ranks, &[(1, 0)], MIB);
-            let fences = if ranks.len() > 8 { 52 } else { 32 };
-            assert_eq!([most(&report, "system_fences"), most(&report, "crossings")], [fences, 1]);
+            let report = count(ranks, &[(1, 0)], 8 * MIB);
+            assert_eq!(most(&report, "system_fences"), (8 * MIB).div_ceil(message_bytes));
 
             let source = Buffer::new(&ranks[0].device, &vec![7; MIB]);
             let target = Buffer::new(&ranks[1].device, &vec![0; MIB]);
