@@ -1,9 +1,10 @@
 //! What the `oxccl` command and the fuzzers use of the library. It may change in any release.
 
+pub use crate::base::fabric::LoadedFabric;
 pub use crate::base::settings::{DeviceKind, PlanSources, Settings, names as setting_names};
 
 pub mod comm {
-    pub use crate::comm::{Communicator, selector, table};
+    pub use crate::comm::{Communicator, Unplanned, plan, selector, table};
 }
 
 pub mod control {

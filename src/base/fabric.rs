@@ -20,6 +20,13 @@ pub struct LoadedFabric {
 impl LoadedFabric {
     /// Fails unless the file is sound, and has the host of this name.
     pub fn load(path: &Path, host: &str) -> Result<Self> {
+        let loaded = Self::read(path)?;
+        loaded.file.check_host(host).map_err(|cause| loaded.refusal(cause))?;
+        Ok(loaded)
+    }
+
+    /// Takes a sound file, whichever hosts it is for.
+    pub fn read(path: &Path) -> Result<Self> {
         let mut bytes = Vec::new();
         let read =
             File::open(path).and_then(|it| it.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
@@ -29,7 +36,7 @@ impl LoadedFabric {
             let limit = MAX_FILE_BYTES >> 20;
             return Err(refusal(path, format!("it is larger than the limit of {limit} MiB")));
         }
-        let file = FabricFile::read(&bytes).and_then(|file| file.check_host(host).map(|()| file));
+        let file = FabricFile::read(&bytes);
         Ok(Self { path: path.into(), file: file.map_err(|cause| refusal(path, cause))? })
     }
 

@@ -46,7 +46,7 @@ impl Executor {
             }
         };
         if let Some(network) = executor.network() {
-            survey.add_network(network);
+            survey.add_network(network.graph(), network.name());
         }
         Ok((executor, survey))
     }

@@ -15,7 +15,7 @@ use super::prepare::Planner;
 use super::selection::selector;
 use super::submit::Submitter;
 use super::threads::{INIT_THREAD, START_THREAD, concurrently};
-use super::{Communicator, Intent};
+use super::{Communicator, Intent, planning};
 use crate::base::call::rank_count;
 use crate::base::error::{Code, Error, OrSystem, Result, fail};
 use crate::base::log;
@@ -230,8 +230,9 @@ fn set_up(
     let files = loaded.files();
     let (mut executor, survey) =
         Executor::connect(device, peers, settings, &files, communicator.aborted.clone())?;
+    let mut selector = selector(&survey, executor.target(), settings, &loaded);
+    planning::adopt(&survey, &mut selector, &mut executor, peers)?;
     let rma = communicator.connect_rma(&mut executor, peers, settings)?;
-    let selector = selector(survey, executor.target(), settings, &loaded);
 
     let (machine, plans) = (&selector.machine, files.len());
     let memory = match selector.target {

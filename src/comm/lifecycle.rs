@@ -124,7 +124,9 @@ impl Communicator {
         }
         // The handle stays live while this waits, so that an abort can end the wait.
         let state = self.state.lock().take().filter(|_| self.failure().is_none());
-        let drained = state.map_or(Ok(()), |mut state| state.submitter.drain());
+        let drained = state.map_or(Ok(()), |mut state| {
+            state.submitter.drain().map(|()| self.relay_to_the_end(&state.submitter))
+        });
         let drained = self.unseen_failure().map_or(drained, |it| Err(self.fail(it.clone())));
         self.mark_destroyed();
         // A non-blocking init may still be running, or have just finished.

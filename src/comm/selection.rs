@@ -9,14 +9,15 @@ use crate::base::settings::Settings;
 use crate::plans::Loaded;
 use crate::topology::Survey;
 
-pub fn selector(survey: Survey, target: Target, settings: &Settings, loaded: &Loaded) -> Selector {
+pub fn selector(survey: &Survey, target: Target, settings: &Settings, loaded: &Loaded) -> Selector {
     Selector {
         fabric: survey.fabric,
-        cluster: survey.cluster,
+        cluster: survey.cluster.clone(),
         target,
-        machine: settings.machine.clone().unwrap_or(survey.machine),
+        machine: settings.machine.clone().unwrap_or_else(|| survey.machine.clone()),
         entries: loaded.entries.clone(),
         rules: loaded.rules.clone(),
+        planned: Vec::new(),
         algorithm: settings.algorithm,
         restrictions: settings.restrictions(),
         strict: settings.strict_plans,

@@ -28,6 +28,7 @@ struct Inbox {
     on_failure: Option<Box<dyn FnOnce(Error) + Send>>,
     failure: Option<Error>,
     gone: BTreeSet<u32>,
+    retired: BTreeSet<u32>,
 }
 
 /// A mailbox works for as long as the rank's [`super::Membership`] lasts, and does nothing afterwards.
@@ -101,6 +102,11 @@ impl Mailbox {
         self.inbox.lock().gone.contains(&rank)
     }
 
+    /// Whether `rank` is known to make no more calls.
+    pub fn has_retired(&self, rank: u32) -> bool {
+        self.has_gone(rank) || self.inbox.lock().retired.contains(&rank)
+    }
+
     pub(super) fn ask(&self, request: Request) {
         thread::ask(self.tag, request);
     }
@@ -124,6 +130,10 @@ impl Mailbox {
 
     pub(super) fn note_gone(&self, rank: u32) {
         self.inbox.lock().gone.insert(rank);
+    }
+
+    pub(super) fn note_retired(&self, rank: u32) {
+        self.inbox.lock().retired.insert(rank);
     }
 
     /// Returns once the other ranks have been told, or have had their time to listen.

@@ -262,6 +262,7 @@ fn start_actor(
     let sink = Box::new(move |notice| match notice {
         Notice::Mail(from, mail) => mailbox.deliver(from, mail),
         Notice::Gone(rank) => mailbox.note_gone(rank),
+        Notice::Retired(rank) => mailbox.note_retired(rank),
         Notice::Failed(error) => mailbox.deliver_failure(error),
         reply => drop(replies.send(reply)),
     });

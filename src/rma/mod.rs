@@ -168,7 +168,9 @@ impl Rma {
             let path = rank.board.path(peer);
             has_messages |= path != Path::Direct;
             if path == Path::Network {
-                network.expect("the ranks span hosts").connect(Link { peer, channel: CHANNEL });
+                network
+                    .expect("the ranks span hosts")
+                    .connect(Link { peer, channel: CHANNEL }, queue::SLOT_BYTES);
             }
         }
         if has_messages && rank.gpu.get().is_some() { rank.notify(None) } else { Ok(()) }

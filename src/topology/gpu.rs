@@ -53,6 +53,9 @@ pub struct GpuInfo {
     pub machine: String,
     /// The path to each GPU, which a topology file may have changed, and whether NVML shows an NVLink.
     paths: Vec<(BusId, Path, bool)>,
+    pub nvlinks: u32,
+    /// Those of them that lead to switches, and so serve all its peers.
+    pub switch_links: u32,
     pub is_in_nvml: bool,
     is_placed: bool,
     is_amd_host: bool,
@@ -70,6 +73,8 @@ impl GpuInfo {
         Self {
             machine: machine.kind().into(),
             paths: machine.gpus.iter().map(path).collect(),
+            nvlinks: machine.gpu(own).map_or(0, |gpu| gpu.links.len() as u32),
+            switch_links: machine.gpu(own).map_or(0, Gpu::switch_links),
             is_in_nvml: hardware.nvml.gpu(own).is_some(),
             is_placed: !hardware.unplaced.contains(&own),
             is_amd_host: system::is_amd(),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use oxccl_plan::cost::{Fabric, Medium};
 use oxccl_plan::topology::{Cluster, Distance, Host, Path, PortGraph};
+use oxccl_planner::NvLinks;
 use serde::{Deserialize, Serialize};
 
 use super::cores::{Cores, crowding};
@@ -12,7 +13,7 @@ use super::gpu::{GpuInfo, Route};
 use crate::base::error::Result;
 use crate::base::settings::Settings;
 use crate::control::Peers;
-use crate::transport::Network;
+use crate::transport;
 
 const GENERIC: &str = "generic";
 
@@ -87,6 +88,11 @@ impl Survey {
             survey.cluster = survey.cluster.clone().wired(|host| survey.paths(host));
             let is_linked = survey.cluster.hosts().iter().all(|host| survey.avoids_pcie(host));
             survey.fabric = Fabric::new(if is_linked { Medium::NvLink } else { Medium::Pcie });
+            let nvlinks = (0..survey.cluster.ranks()).map(|rank| survey.gpu(rank).nvlinks);
+            // Ranks that share a GPU need none, and without NVML none is known.
+            if let Some(fewest @ 1..) = nvlinks.min() {
+                survey.fabric.nvlinks = fewest;
+            }
         } else {
             survey.cluster = survey.cluster.without_rails();
         }
@@ -107,14 +113,13 @@ impl Survey {
     }
 
     /// Adds the ports that the ranks use, which are known only once a net is open.
-    pub fn add_network(&mut self, network: &Network) {
-        let graph = network.graph();
+    pub fn add_network(&mut self, graph: &Arc<PortGraph>, net: &str) {
         let used: Vec<_> = graph.used_ports().collect();
         self.fabric.nics = used.iter().map(|ports| ports.len() as u32).min().unwrap_or(1);
         if let Some(megabits) = used.iter().flatten().map(|&port| graph.port(port).megabits).min() {
             self.fabric.nic_rate = f64::from(megabits) / 8.0;
         }
-        self.fabric.network = if network.is_tcp() { Medium::Tcp } else { Medium::Rdma };
+        self.fabric.network = if transport::is_tcp(net) { Medium::Tcp } else { Medium::Rdma };
         self.ports = Some(graph.clone());
     }
 
@@ -138,6 +143,27 @@ impl Survey {
             row
         };
         gpus.clone().map(row).collect()
+    }
+
+    /// The NVLinks of each host. There are none for ranks on host memory.
+    pub fn nvlinks(&self) -> Vec<NvLinks> {
+        let of_host = |host: &Host| {
+            let paths = self.paths(host);
+            let switched = |(&rank, row): (&u32, &Vec<Path>)| {
+                let most = row.iter().map(|path| path.nvlinks).max().unwrap_or(0);
+                self.gpu(rank).switch_links.min(most)
+            };
+            let switched: Vec<_> = host.ranks().iter().zip(&paths).map(switched).collect();
+            let direct = |(from, row): (usize, &Vec<Path>)| {
+                let unswitched = |(to, path): (usize, &Path)| match from == to {
+                    true => 0,
+                    false => path.nvlinks.saturating_sub(switched[from].min(switched[to])),
+                };
+                row.iter().enumerate().map(unswitched).collect()
+            };
+            NvLinks { direct: paths.iter().enumerate().map(direct).collect(), switched }
+        };
+        self.cluster.hosts().iter().filter(|_| self.ranks[0].gpu.is_some()).map(of_host).collect()
     }
 
     /// Whether a ring can pass through all ranks of the host without crossing PCIe.

@@ -13,6 +13,7 @@ use super::net::{Endpoint, Handle, Memory, NicPair, Pending, RecvComm, SendComm,
 use super::network::{Connected, End};
 use super::pages::Pages;
 use super::path::Path;
+use super::relay::Chain;
 use crate::base::error::{Error, OrSystem, Result, fail};
 use crate::control::Key;
 
@@ -43,7 +44,8 @@ impl LinkConfig {
 /// What the two ends say through the mailbox.
 #[derive(Serialize, Deserialize)]
 pub enum SetupMessage {
-    Want,
+    /// The link is a hop, if it comes with a chain.
+    Want(Option<Chain>),
     Offer(Offer),
     Failed {
         path: usize,

@@ -10,6 +10,7 @@ mod network;
 mod pages;
 mod path;
 mod plugin;
+mod relay;
 mod ring;
 mod tcp;
 
@@ -21,3 +22,4 @@ pub use pages::Pages;
 pub use path::CHANNEL_PERIOD;
 pub use plugin::report_unloaded;
 pub use ring::{Ring, Slots};
+pub use tcp::is_tcp;

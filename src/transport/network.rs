@@ -12,7 +12,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use oxccl_plan::Link;
-use oxccl_plan::topology::{PortGraph, PortPair};
+use oxccl_plan::topology::{PortGraph, PortPair, Relays};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +21,7 @@ use super::demand::{self, Demand};
 use super::link::{Abandoned, LinkConfig, Listener, Sender, SetupMessage};
 use super::net::{Nic, NicPair, Pending, RecvComm, SendComm};
 use super::path::LinkId;
+use super::relay::{Chain, Relaying, Traffic};
 use crate::base::error::{OrSystem, Result, catch};
 use crate::base::log;
 use crate::base::settings::Settings;
@@ -78,6 +79,7 @@ type Deliver = Box<dyn Fn(Connected) -> Result<()> + Send>;
 enum Event {
     Mail(Link, SetupMessage),
     Divert(u32, Deliver),
+    Relay(Chain),
     Close,
 }
 
@@ -86,6 +88,9 @@ pub struct Network {
     config: Arc<LinkConfig>,
     mailbox: Mailbox,
     asked_for: Mutex<HashSet<Link>>,
+    relays: Option<Relays>,
+    /// It is there for as long as the rank may have to relay for others.
+    relayed: Mutex<Option<Arc<Traffic>>>,
     events: mpsc::Sender<Event>,
     thread: Option<JoinHandle<()>>,
 }
@@ -108,12 +113,18 @@ impl Network {
             Arc::new(LinkConfig { rank: peers.rank(), key: peers.link_key(), paths, timeout });
         tracing::info!("rank {} reaches other hosts through {}", config.rank, config.paths[0]);
         let (mailbox, (events, inbox)) = (peers.mailbox(), mpsc::channel());
-        let connecting = Connecting::new(config.clone(), mailbox.clone(), Box::new(deliver));
+        let relays = Relays::new(&config.paths[0].graph);
+        let may_relay = relays.as_ref().is_some_and(|relays| relays.may_relay(config.rank));
+        let traffic = Traffic::new(may_relay);
+        let relaying = Relaying::new(config.rank, mailbox.clone(), traffic.clone());
+        let connecting =
+            Connecting::new(config.clone(), mailbox.clone(), relaying, Box::new(deliver));
         let (report, started) = mpsc::sync_channel(1);
         let run = move || connecting.run(context, &report, &inbox);
         let thread = control::spawn("oxccl-connect", run);
         let thread = Some(thread.or_cannot("start a thread to connect network links")?);
-        let network = Self { config, mailbox, asked_for: Mutex::default(), events, thread };
+        let (asked_for, relayed) = (Mutex::default(), may_relay.then_some(traffic).into());
+        let network = Self { config, mailbox, asked_for, relays, relayed, events, thread };
         started.recv().expect("the thread reports before it can end")?;
 
         let (mailbox, events) = (network.mailbox.clone(), network.events.clone());
@@ -132,10 +143,6 @@ impl Network {
     /// The net that links try first. The same on all ranks.
     pub fn name(&self) -> &str {
         self.config.paths[0].net.name()
-    }
-
-    pub fn is_tcp(&self) -> bool {
-        self.name() == super::tcp::NAME
     }
 
     /// The ports of that net.
@@ -160,16 +167,38 @@ impl Network {
     }
 
     /// Starts to connect a link from this rank, unless that has been done. It does not block.
-    pub fn connect(&self, link: Link) {
-        if self.asked_for.lock().insert(link) {
-            post(&self.mailbox, link, SetupMessage::Want);
+    /// None of its messages is longer than `message_bytes`.
+    pub fn connect(&self, link: Link, message_bytes: usize) {
+        if !self.asked_for.lock().insert(link) {
+            return;
         }
+        let (Link { peer, channel }, rank) = (link, self.config.rank);
+        let relays =
+            Vec::from_iter(self.relays.iter().flat_map(|it| it.between(rank, peer, channel)));
+        if relays.is_empty() {
+            return post(&self.mailbox, link, SetupMessage::Want(None));
+        }
+        tracing::debug!("ranks {relays:?} relay channel {channel} from rank {rank} to rank {peer}");
+        let ranks = [rank].into_iter().chain(relays).chain([peer]).collect();
+        // The thread ends only when it is closed.
+        let _ = self.events.send(Event::Relay(Chain { ranks, channel, message_bytes }));
+    }
+
+    /// Whether other ranks may need this one to pass their messages on.
+    pub fn may_relay(&self) -> bool {
+        self.relayed.lock().is_some()
+    }
+
+    /// Says that no rank needs that any more.
+    pub fn stop_relaying(&self) {
+        *self.relayed.lock() = None;
     }
 }
 
 impl Drop for Network {
     /// Nothing is delivered afterwards.
     fn drop(&mut self) {
+        self.relayed.get_mut().take().inspect(|traffic| traffic.await_quiet());
         let _ = self.events.send(Event::Close);
         let _ = self.thread.take().map(JoinHandle::join);
     }
@@ -189,10 +218,16 @@ struct Connecting {
     /// The counts of messages that senders have announced, until their rooms are posted.
     announced: HashMap<Link, u64>,
     abandoned: Abandoned,
+    relaying: Relaying,
 }
 
 impl Connecting {
-    fn new(config: Arc<LinkConfig>, mailbox: Mailbox, deliver: Deliver) -> Self {
+    fn new(
+        config: Arc<LinkConfig>,
+        mailbox: Mailbox,
+        relaying: Relaying,
+        deliver: Deliver,
+    ) -> Self {
         let (diverted, wanted, listeners, senders, demands, announced, abandoned) =
             Default::default();
         Self {
@@ -206,6 +241,7 @@ impl Connecting {
             demands,
             announced,
             abandoned,
+            relaying,
         }
     }
 
@@ -222,7 +258,7 @@ impl Connecting {
         if let Err(error) = log::scoped(|| catch(|| self.serve(inbox))) {
             self.mailbox.fail(error);
             (self.listeners, self.senders) = Default::default();
-            while let Ok(Event::Mail(..) | Event::Divert(..)) = inbox.recv() {}
+            while let Ok(Event::Mail(..) | Event::Divert(..) | Event::Relay(_)) = inbox.recv() {}
         }
         // The links that are half made close while the context is current.
         drop(self);
@@ -250,13 +286,14 @@ impl Connecting {
                 match event {
                     Event::Mail(link, message) => self.read(link, message)?,
                     Event::Divert(channel, deliver) => drop(self.diverted.insert(channel, deliver)),
+                    Event::Relay(chain) => self.relay(chain, None),
                     Event::Close => return Ok(()),
                 }
                 last_activity = Instant::now();
             }
             let wanted = self.wanted.len();
             self.advance()?;
-            if self.wanted.len() < wanted {
+            if self.relaying.advance()? || self.wanted.len() < wanted {
                 last_activity = Instant::now();
             }
         }
@@ -267,11 +304,22 @@ impl Connecting {
             && self.listeners.is_empty()
             && self.senders.is_empty()
             && self.announced.is_empty()
+            && self.relaying.is_idle()
+    }
+
+    /// Asks for this rank's hop of a chain. `hop` brings the messages, unless they start here.
+    fn relay(&mut self, chain: Chain, hop: Option<Link>) {
+        if let Some(next) = self.relaying.join(&chain, hop) {
+            post(&self.mailbox, next, SetupMessage::Want(Some(chain)));
+        }
     }
 
     fn read(&mut self, link: Link, message: SetupMessage) -> Result<()> {
         match message {
-            SetupMessage::Want => self.wanted.push_back(link),
+            SetupMessage::Want(chain) => {
+                self.wanted.push_back(link);
+                chain.into_iter().for_each(|chain| self.relay(chain, Some(link)));
+            }
             SetupMessage::Offer(offer) => {
                 if let Some(earlier) = self.senders.insert(link, Sender::new(link, offer)) {
                     earlier.give_up(&self.config, &mut self.abandoned);
@@ -324,7 +372,8 @@ impl Connecting {
                 End::Recv(Box::new(receiver))
             }
         };
-        self.diverted.get(&link.channel).unwrap_or(&self.deliver)(connected)
+        let Some(connected) = self.relaying.take(connected)? else { return Ok(()) };
+        self.diverted.get(&connected.link.channel).unwrap_or(&self.deliver)(connected)
     }
 }
 

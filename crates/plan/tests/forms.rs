@@ -44,6 +44,7 @@ fn with_plan(builtin: &Builtin, protocol: Protocol) -> Selector {
         machine: "generic".into(),
         entries: vec![Entry { name, verified, protocol, bytes, machine: None, layout: None }],
         rules: Vec::new(),
+        planned: Vec::new(),
         algorithm: None,
         restrictions: Restrictions::default(),
         strict: false,

@@ -29,6 +29,7 @@ fn selector(machine: &str, hosts: u32, mut rules: Vec<Rule>) -> Selector {
         machine: machine.into(),
         entries: Vec::new(),
         rules,
+        planned: Vec::new(),
         algorithm: None,
         restrictions: Restrictions::default(),
         strict: false,

@@ -68,6 +68,7 @@ fn selector(ranks: u32, target: Target, entries: Vec<Entry>) -> Selector {
         machine,
         entries,
         rules,
+        planned: Vec::new(),
         algorithm: None,
         restrictions,
         strict: false,

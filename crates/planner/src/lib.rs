@@ -12,16 +12,20 @@
 mod blocks;
 mod bound;
 mod graph;
+mod machine;
 mod messages;
 mod pack;
 mod rate;
 mod routes;
 mod search;
+mod startup;
 
 pub use bound::{Bound, bound, describe_cut};
 pub use graph::{Graph, LinkId, Node};
+pub use machine::{Machine, NvLinks};
 pub use rate::{Connection, Paths, Rate, rate, spread};
 pub use search::{Limits, Planned, plan};
+pub use startup::{MAX_PLANNED_RANKS, Planning, Verdict};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {

@@ -118,6 +118,8 @@ pub enum Notice {
     Mail(u32, Mail),
     /// A rank is out of the communicator, for whatever cause.
     Gone(u32),
+    /// A rank will make no more calls.
+    Retired(u32),
     Failed(Error),
     Warning(String),
     Status(Status),

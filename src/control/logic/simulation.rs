@@ -341,7 +341,7 @@ impl Simulation {
 
 impl Process {
     fn note(&mut self, notice: Notice) {
-        if let Notice::Mail(rank, _) | Notice::Gone(rank) = notice {
+        if let Notice::Mail(rank, _) | Notice::Gone(rank) | Notice::Retired(rank) = notice {
             assert!(
                 self.joined_as.is_some_and(|(_, ranks)| rank < ranks),
                 "there is no rank {rank}"
@@ -354,7 +354,7 @@ impl Process {
             }
             Notice::Gathered(outcome) => self.gathered.push(outcome),
             Notice::Mail(from, mail) => self.mail.push((from, mail)),
-            Notice::Gone(_) => {}
+            Notice::Gone(_) | Notice::Retired(_) => {}
             Notice::Failed(error) => assert!(self.failure.replace(error).is_none()),
             Notice::Warning(warning) => self.warnings.push(warning),
             Notice::Status(status) => self.statuses.push(status),

@@ -2,19 +2,12 @@
 //!
 //! The program takes them for sent, so it may exit without ending its communicator.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Once, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use parking_lot::Mutex;
-
+use crate::base::process::exit::{self, Outstanding};
 use crate::cuda::signals::Signals;
-
-/// A net may hold a message back until its receiver makes the matching call.
-const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// Each backlog is paired with its process, since a fork's copy has no proxy.
-static ALL: Mutex<Vec<(u32, Weak<Backlog>)>> = Mutex::new(Vec::new());
 
 pub struct Backlog {
     signals: Arc<Signals>,
@@ -26,18 +19,8 @@ pub struct Backlog {
 
 impl Backlog {
     pub fn new(signals: Arc<Signals>) -> Arc<Self> {
-        static HOOK: Once = Once::new();
-        // SAFETY: registers a plain function.
-        HOOK.call_once(|| _ = unsafe { libc::atexit(wait_at_exit) });
-        let (backlog, mut all) =
-            (Arc::new(Self { signals, cleared: 0.into(), awaited: 0.into() }), ALL.lock());
-        // Those that have ended are dropped only when the list is full, to spread that work thinly.
-        if all.len() == all.capacity() {
-            all.retain(|(_, known)| known.strong_count() > 0);
-            let live = all.len();
-            all.reserve(live);
-        }
-        all.push((std::process::id(), Arc::downgrade(&backlog)));
+        let backlog = Arc::new(Self { signals, cleared: 0.into(), awaited: 0.into() });
+        exit::wait_for(Arc::<Self>::downgrade(&backlog));
         backlog
     }
 
@@ -60,16 +43,8 @@ impl Backlog {
     }
 }
 
-extern "C" fn wait_at_exit() {
-    // The exit may come from a signal handler, while this very thread holds the lock.
-    let Some(all) = ALL.try_lock_for(Duration::from_millis(100)) else { return };
-    let (started, process) = (Instant::now(), std::process::id());
-    for backlog in all.iter().filter(|own| own.0 == process).filter_map(|own| own.1.upgrade()) {
-        while !backlog.is_empty()
-            && !backlog.signals.is_halted()
-            && started.elapsed() < EXIT_TIMEOUT
-        {
-            std::thread::sleep(Duration::from_micros(200));
-        }
+impl Outstanding for Backlog {
+    fn is_settled(&self, _: Duration) -> bool {
+        self.is_empty() || self.signals.is_halted()
     }
 }

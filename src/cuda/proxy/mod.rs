@@ -121,10 +121,10 @@ impl Remote {
             counted: !sends || protocol != Protocol::LL,
             ..layout::port(&self.sizes, self.rank, direction, peer, lane)
         }));
-        let link = Link { peer, channel: number_of(lane) };
+        let (link, slot_bytes) = (Link { peer, channel: number_of(lane) }, fifo.buffers.stride);
         self.proxy.serve(direction, link, fifo);
         if sends {
-            self.network.connect(link);
+            self.network.connect(link, slot_bytes);
         }
         Ok(address)
     }

@@ -8,7 +8,7 @@ use crate::base::fingerprint::mismatch;
 use crate::transport::{Endpoint, Memory, Pages, RecvComm, Ring, SendComm, Slots, Span};
 
 const SLOTS: usize = 4;
-const HEAD_BYTES: usize = size_of::<u32>();
+pub const HEAD_BYTES: usize = size_of::<u32>();
 /// A head ends one cache line, so that its body starts the next.
 const LINE_BYTES: usize = 64;
 /// A message that has not left after this long may be waiting for its receiver's call.

@@ -52,6 +52,7 @@ pub struct Remote {
     receivers: Ends<Receiver>,
     /// The senders whose messages have not all left.
     busy: Vec<u32>,
+    message_bytes: usize,
     /// It is declared last, so that its thread outlasts the ends.
     pub network: Network,
 }
@@ -75,11 +76,11 @@ impl Remote {
             Ok(())
         };
         let network = Network::open(peers, settings, None, deliver)?;
-        Ok(Self { network, senders, receivers, busy: Vec::new() })
+        Ok(Self { network, senders, receivers, busy: Vec::new(), message_bytes })
     }
 
     pub fn open_sender(&mut self, link: Link) -> Result<u32> {
-        self.network.connect(link);
+        self.network.connect(link, ends::HEAD_BYTES + self.message_bytes);
         self.senders.open(link)
     }
 

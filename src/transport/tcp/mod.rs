@@ -29,6 +29,10 @@ const USUAL_STREAMS: usize = 4;
 /// Large jobs get fewer streams, so that one with a link to every rank stays near this many sockets.
 const SOCKET_BUDGET: usize = 256;
 
+pub fn is_tcp(net: &str) -> bool {
+    net.eq_ignore_ascii_case(NAME)
+}
+
 pub struct Tcp {
     nics: Vec<Nic>,
     connector: Arc<Mutex<Connector>>,

@@ -2,10 +2,11 @@
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::sync::Arc;
 
-use oxccl::inspect::Settings;
 use oxccl::inspect::plans::{self, Loaded};
 use oxccl::inspect::topology::Survey;
+use oxccl::inspect::{LoadedFabric, Settings};
 use oxccl::inspect::{comm, cuda, host};
 use oxccl_plan::registry::{Offer, Rule};
 use oxccl_plan::select::{Part, PassedOver, Selector, Target};
@@ -19,7 +20,7 @@ use crate::size::parse_bytes;
 /// Tell which plan or built-in a call gets, and why each other plan is passed over
 ///
 /// Reads the environment as the library does: MSCCL_XML_FILES, MSCCL_CONFIG, MSCCL_ALGO_DIR,
-/// OXCCL_PLANS, OXCCL_MACHINE, OXCCL_STRICT_PLANS and so on. Under OXCCL_REPRODUCIBLE, the call is
+/// OXCCL_PLANS, OXCCL_FABRIC, OXCCL_MACHINE, OXCCL_STRICT_PLANS and so on. Under OXCCL_REPRODUCIBLE, the call is
 /// taken to be a sum of floats. Exits with 1 if the call would fail.
 #[derive(clap::Args)]
 pub struct Explain {
@@ -28,7 +29,7 @@ pub struct Explain {
     /// Ranks in the communicator
     #[arg(short = 'n', long, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     ranks: u32,
-    /// Hosts, which have equal shares of the ranks
+    /// Hosts, which have equal shares of the ranks; OXCCL_FABRIC gives its own
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     hosts: u32,
     /// Size of the call's largest buffer, such as 4096, 64K or 1M
@@ -50,21 +51,45 @@ pub fn run(args: &Explain) -> Outcome {
     let settings = Settings::from_env()?;
     let call = args.call()?;
     let loaded = plans::load(&settings.plan_sources, args.ranks);
-    let cluster = Cluster::regular(args.hosts, args.ranks / args.hosts);
-    let (target, survey) = match cuda::Device::find(settings.device, None)? {
+    let fabric = settings.fabric_file.as_deref().map(LoadedFabric::read).transpose()?;
+    let ports = fabric.as_ref().map(|fabric| Arc::new(fabric.file.graph()));
+    let cluster = match ports.as_ref().map(|ports| ports.cluster()) {
+        None => Cluster::regular(args.hosts, args.ranks / args.hosts),
+        Some(cluster) if cluster.ranks() == args.ranks => cluster.clone(),
+        Some(cluster) => {
+            Err(format!("OXCCL_FABRIC describes {} ranks, not {}", cluster.ranks(), args.ranks))?
+        }
+    };
+    let (target, mut survey) = match cuda::Device::find(settings.device, None)? {
         Some(device) => {
             let survey = cuda::preview_survey(cluster, &settings)?;
             (cuda::preview(device, &survey, &settings)?, survey)
         }
         None => {
-            let capacity = host::capacity_for(&settings, args.ranks, args.hosts);
+            let capacity = host::capacity_for(&settings, args.ranks, cluster.host_count());
             (Target::Host { capacity }, Survey::preview(cluster, &settings, Vec::new()))
         }
     };
-    let selector = comm::selector(survey, target, &settings, &loaded);
+    if let Some((ports, fabric)) = ports.zip(fabric) {
+        survey.add_network(&ports, &fabric.file.net);
+    }
+    let mut selector = comm::selector(&survey, target, &settings, &loaded);
+    let planning = comm::plan(&survey, &selector);
+    selector.planned = planning.iter().flat_map(|planning| planning.plans.clone()).collect();
 
     let mut out = io::stdout().lock();
     writeln!(out, "call: {}", describe_call(&call, &selector))?;
+    match planning {
+        Ok(planning) => {
+            let mut verdicts = planning.verdicts.iter();
+            match verdicts.find(|it| (it.collective, it.root) == (call.collective, call.root)) {
+                Some(verdict) => writeln!(out, "planning: {verdict}")?,
+                None => writeln!(out, "planning: this call is not planned for")?,
+            }
+        }
+        Err(comm::Unplanned::Regular) => {}
+        Err(why) => writeln!(out, "planning: {why}")?,
+    }
     let choice = if selector.strict && !loaded.rejected.is_empty() {
         Err("under OXCCL_STRICT_PLANS, a bad file fails init".into())
     } else {
@@ -130,7 +155,12 @@ fn passed_over(call: &Signature, selector: &Selector, loaded: &Loaded) -> Vec<(S
         matches!(offer, Offer::File(_)) || is_for_machine && offer.collective() == call.collective
     });
     let rules = rules.map(|rule| (rule.to_string(), selector.consider_rule(rule, call)));
-    for (name, outcome) in entries.chain(rules) {
+    let planned = selector.planned.iter().filter(|it| {
+        let shape = it.entry.verified.plan.shape;
+        (shape.collective, shape.root) == (call.collective, call.root)
+    });
+    let planned = planned.map(|it| (it.entry.name.clone(), selector.consider_planned(it, call)));
+    for (name, outcome) in entries.chain(rules).chain(planned) {
         match (outcome, &winner) {
             (Ok(_), None) => winner = Some(name),
             (Ok(_), Some(first)) => reasons.push((name, format!("{first} comes first"))),

@@ -18,6 +18,9 @@ const NVLINK_RATE: f64 = 312.0 * GB;
 /// NCCL's own tuning gives a hop 1.9 µs under LL128, and 0.6 under LL.
 const LL128_HOP_SURCHARGE: f64 = 1.3;
 
+/// The rate above is that of so many links.
+const H100_NVLINKS: u32 = 18;
+
 /// What NVLink carries in the time of one crossing.
 pub const CROSSING_BYTES: usize = (CROSSING_TIME * NVLINK_RATE) as usize;
 /// What NVLink carries in the time of one fence.
@@ -45,6 +48,8 @@ pub struct Fabric {
     pub nics: u32,
     /// What one NIC carries each way, in bytes per microsecond.
     pub nic_rate: f64,
+    /// The NVLinks of the GPU that has the fewest.
+    pub nvlinks: u32,
     /// Ranks for each core, where processors move the data; at least 1.
     pub crowding: f64,
 }
@@ -61,7 +66,14 @@ pub(super) struct LinkCost {
 impl Fabric {
     /// Assumes a core for every rank, and one NIC of 10 Gbit/s that carries TCP.
     pub fn new(local: Medium) -> Self {
-        Self { local, network: Medium::Tcp, nics: 1, nic_rate: 1.25 * GB, crowding: 1.0 }
+        Self {
+            local,
+            network: Medium::Tcp,
+            nics: 1,
+            nic_rate: 1.25 * GB,
+            nvlinks: H100_NVLINKS,
+            crowding: 1.0,
+        }
     }
 
     fn joins_gpus(&self) -> bool {
@@ -100,7 +112,11 @@ impl Fabric {
             Medium::Loopback => (1.0, 5.0, 3.0 * GB),
             Medium::Tcp => (20.0, 5.0, 3.0 * GB),
             Medium::Rdma => (3.0, 0.5, 50.0 * GB),
-            Medium::NvLink => (CROSSING_TIME - 0.1, 0.1, NVLINK_RATE),
+            Medium::NvLink => (
+                CROSSING_TIME - 0.1,
+                0.1,
+                NVLINK_RATE * f64::from(self.nvlinks) / f64::from(H100_NVLINKS),
+            ),
             Medium::Pcie => (1.0, 0.1, 12.0 * GB),
         };
         if !self.joins_gpus() {

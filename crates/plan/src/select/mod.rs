@@ -5,6 +5,7 @@
 mod builtins;
 mod form;
 mod order;
+mod planned;
 mod restrictions;
 mod rules;
 mod switch;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 pub use order::Rounding;
+pub use planned::Planned;
 pub use restrictions::{BlockLimits, Lists, Restrictions};
 
 use crate::builtin::{Algorithm, Builtin};
@@ -236,6 +238,8 @@ pub struct Selector {
     pub entries: Vec<Entry>,
     /// If no entry fits, the first of these that fits wins.
     pub rules: Vec<Rule>,
+    /// If no rule fits either, one of these may.
+    pub planned: Vec<Planned>,
     /// The built-in to use for the collectives that have it.
     pub algorithm: Option<Algorithm>,
     pub restrictions: Restrictions,
@@ -275,7 +279,9 @@ impl Selector {
             (Collective::Custom, true) => Err(Unserved::NoCustomPlan),
             (Collective::Custom, false) => Err(Unserved::Custom(misses)),
             (_, false) if self.strict => Err(Unserved::Strict(misses)),
-            _ => Ok(self.complete(self.builtin(call), call)),
+            _ => Ok(self
+                .planned_choice(call)
+                .unwrap_or_else(|| self.complete(self.builtin(call), call))),
         }
     }
 
@@ -314,8 +320,8 @@ impl Selector {
 
     /// Gives the selector for work that a rank does by itself on the same executor.
     pub fn alone(&self) -> Self {
-        let (machine, entries, rules) = Default::default();
-        Self { cluster: Cluster::one_host(1), machine, entries, rules, ..*self }
+        let (machine, entries, rules, planned) = Default::default();
+        Self { cluster: Cluster::one_host(1), machine, entries, rules, planned, ..*self }
     }
 
     /// How `entry` would serve the call, whatever its priority.
@@ -404,6 +410,9 @@ impl Selector {
     pub fn coarsen(&self, choice: Choice, call: &Signature) -> Choice {
         let (call, part) = (&call.as_all_ranks_see_it(), &choice[0]);
         let Origin::Plan(entry) = &part.origin else { return choice };
+        if self.is_planned(entry) {
+            return choice;
+        }
         let simpler = self.reordered(entry, part, call).or_else(|| self.joined(entry, part, call));
         simpler.and_then(|entry| self.serve(entry, call).ok()).unwrap_or(choice)
     }

@@ -187,6 +187,10 @@ impl Restrictions {
         has(SWITCH) && !has(RING | TREE)
     }
 
+    pub(super) fn allows_planned(&self, collective: Collective) -> bool {
+        !has_choices(collective) || self.algorithms.has(collective, OTHERS | PLANS)
+    }
+
     pub(super) fn allows_files(&self, collective: Collective) -> bool {
         !has_choices(collective) || self.algorithms.has(collective, PLANS)
     }

@@ -34,6 +34,11 @@ impl Host {
         self.wiring.as_ref().is_some_and(|wiring| wiring.is_sparse())
     }
 
+    /// Whether every pair of its ranks is joined alike.
+    pub fn is_even(&self) -> bool {
+        self.wiring.is_none()
+    }
+
     /// How many of its rings differ.
     pub fn ring_count(&self) -> u32 {
         self.wiring.as_ref().map_or(1, |wiring| wiring.rings().len() as u32)

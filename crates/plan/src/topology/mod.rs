@@ -12,6 +12,7 @@ mod machine;
 mod pci;
 mod ports;
 mod reference;
+mod relays;
 mod stated;
 mod wiring;
 
@@ -22,5 +23,6 @@ pub use layout::HostLayout;
 pub use machine::{Gpu, Machine, Nic, Remote};
 pub use pci::{BusId, Distance, Place};
 pub use ports::{Port, PortGraph, PortPair, Reach, SPARE_RATIO};
+pub use relays::Relays;
 pub use stated::{Attachment, Routing, StatedNic, StatedPorts, Statement};
 pub use wiring::{Path, Wiring};

@@ -17,6 +17,7 @@ mod network;
 mod numbering;
 mod nvls;
 mod ordering;
+mod planned;
 mod plans;
 pub mod registered;
 mod sharing;

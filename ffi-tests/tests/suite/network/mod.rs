@@ -2,8 +2,10 @@
 
 mod check;
 mod namespaces;
+mod planned;
 mod plugins;
 mod ports;
+mod relays;
 
 use std::io::Write;
 use std::mem::ManuallyDrop;

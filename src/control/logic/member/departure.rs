@@ -10,7 +10,7 @@ use crate::control::Status;
 use crate::control::history::Progress;
 use crate::control::logic::message::{Departure, News, Record};
 use crate::control::logic::per_rank::PerRank;
-use crate::control::logic::{Event, Manner, Message, World};
+use crate::control::logic::{Event, Manner, Message, Notice, World};
 
 /// How long a leaver waits for its last words to be taken.
 const TIMEOUT: Duration = Duration::from_millis(300);
@@ -118,12 +118,13 @@ impl Member {
         &mut self,
         rank: u32,
         record: &Arc<Record>,
-        world: &World,
+        world: &mut World,
     ) -> bool {
         if rank >= self.roster.ranks() || self.departures.retired.contains_key(&rank) {
             return false;
         }
         self.departures.retired.insert(rank, record.clone());
+        world.notify(Notice::Retired(rank));
         self.limit_exchanges(record.exchanges, || gone(rank, record.manner, "during set-up"));
         self.watch.look_soon(world);
         true
