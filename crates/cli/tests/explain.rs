@@ -77,3 +77,24 @@ fn impossible_calls_are_refused() {
         assert_eq!(explain(args, &[], &[]), (1, format!("oxccl: {cause}\n")));
     }
 }
+
+#[test]
+fn a_fabric_file_shows_what_is_planned_and_why() {
+    let host = |host: usize| {
+        let port = |side: usize| {
+            format!(r#"{{"name": "eth{side}", "network": {}, "megabits": 400}}"#, (host + side) % 4)
+        };
+        format!(r#"{{"name": "host{host}", "ports": [{}, {}]}}"#, port(0), port(1))
+    };
+    let (file, hosts) = (tempfile::NamedTempFile::new().unwrap(), [0, 1, 2, 3].map(host).join(","));
+    fs::write(&file, format!(r#"{{"version": 1, "net": "Socket", "hosts": [{hosts}]}}"#)).unwrap();
+    let on_ring = |args| explain(args, &[], &[("OXCCL_FABRIC", file.path().to_str().unwrap())]);
+
+    let (code, large) = on_ring("allreduce -n 4 --bytes 32M");
+    assert!(code == 0 && large.contains("planning: allreduce is limited to 533 Mbit/s"), "{large}");
+    assert!(large.contains("runs: builtin:planned"), "{large}");
+    let (_, small) = on_ring("allreduce -n 4 --bytes 1K");
+    assert!(small.contains("passed over: builtin:planned: it serves"), "{small}");
+    let (code, other) = on_ring("allreduce -n 8 --bytes 32M");
+    assert!(code != 0 && other.contains("OXCCL_FABRIC describes 4 ranks, not 8"), "{other}");
+}
