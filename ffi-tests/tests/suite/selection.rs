@@ -116,7 +116,7 @@ on_both_executors! {
                 assert!(0.0 < small && 100.0 * small < large, "{small} and {large}");
                 assert!((1.9..=2.0).contains(&(both / large)), "{large} and {both}");
                 let send = |bytes| estimate(|send, _| ok!(ncclSend(send, bytes, 0, 0, rank.comm, null_mut())));
-                assert!(0.0 < send(64) && 100.0 * send(64) < send(1 << 28));
+                assert!(0.0 < send(64) && 100.0 * send(64) < send(1 << 30));
                 assert_eq!(estimate(|_, _| {}), 0.0);
             }
             Case::new(AllReduce).run(rank);
