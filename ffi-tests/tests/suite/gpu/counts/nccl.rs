@@ -155,6 +155,8 @@ fn measure_with(
         let rows = || rows.iter().filter(|row| (row.ranks, row.buffers) == (gpus, buffers));
         let options: &[_] = if buffers.starts_with("multicast") { &["--multicast"] } else { &[] };
         let job = on_gpus(1).gpus(gpus).threads(true).simulator(options);
+        // NCCL had this setting too.
+        let job = if buffers == "multicast" { job.env("NCCL_ALGO", "NVLS") } else { job };
         let job = settings.iter().fold(job, |job, (name, value)| job.env(name, value));
         let outcome = job.deadline(Duration::from_secs(1200)).launch(|_| {
             let mut ranks = init_all(gpus);
