@@ -179,7 +179,9 @@ class AllPairs {
     const bool is_aligned = __all_sync(kAllLanes, (from | to) % kPackBytes == 0);
     if (thread() == 0) {
       reduction.to = to;
-      reduction.plain_bytes = is_aligned ? slice.bytes & -sum_tile_bytes(job, track.ranks) : 0;
+      const u32 plain_bytes = is_aligned ? slice.bytes & -sum_tile_bytes(track.ranks) : slice.bytes;
+      reduction.plain_bytes = is_plain_sum(job, track.ranks) ? plain_bytes : 0;
+      reduction.is_skewed = !is_aligned;
     }
     return order;
   }

@@ -29,7 +29,8 @@ struct Round {
     u64 scalars[kMaxFastRanks];
     Address to;
     u32 bytes;
-    u32 plain_bytes;  // So many are in whole aligned tiles of a sum that has its own loop.
+    u32 plain_bytes;  // So many are left to the loops of a plain sum.
+    bool is_skewed;  // Some address is not aligned.
   };
 
   // A whole warp calls this, each lane with one copy or with no bytes. None has more than `longest`.
@@ -136,13 +137,17 @@ OXCCL_INLINE void move_copies(const Round& round) {
 // A thread of a plain sum has so many packs in flight, from at most half as many ranks.
 constexpr u32 kSumPacks = 16;
 
-// Gives the bytes in a tile of the job's sum, or zero if that has no loop of its own.
-OXCCL_INLINE u32 sum_tile_bytes(const Job& job, u32 ranks) {
+// Whether the job is a *plain* sum, which has loops of its own.
+OXCCL_INLINE bool is_plain_sum(const Job& job, u32 ranks) {
   const bool is_half = job.type == DataType::Bf16 || job.type == DataType::F16;
   const bool rounds_once = ranks == 2 || job.partials != Partials::Rounded;
-  const bool is_plain = job.op == Operator::Sum && job.scale == Scale::None &&
-                        (job.type == DataType::F32 || (is_half && rounds_once));
-  return is_plain && ranks <= kSumPacks / 2 ? kSumPacks * kRowBytes >> exponent_for(ranks) : 0;
+  return job.op == Operator::Sum && job.scale == Scale::None &&
+         (job.type == DataType::F32 || (is_half && rounds_once));
+}
+
+// Gives the bytes in an aligned tile of a plain sum, or zero if there is no loop for so many ranks.
+OXCCL_INLINE u32 sum_tile_bytes(u32 ranks) {
+  return ranks <= kSumPacks / 2 ? kSumPacks * kRowBytes >> exponent_for(ranks) : 0;
 }
 
 // Leaves `pack` as it is unless `is_wanted`. A branch could make earlier loads be waited for.
@@ -154,17 +159,20 @@ OXCCL_INLINE void load_if(bool is_wanted, Address address, Pack& pack) {
       : "memory");
 }
 
+template <typename Element>
+OXCCL_INLINE void add_word(typename Element::Lanes& sum, u32 word) {
+  const auto terms = Element::widen(word);
+#pragma unroll
+  for (u32 i = 0; i < sum.kCount; ++i) sum[i] = plus(sum[i], terms[i]);
+}
+
 // Adds up one word of each source. A NaN stays one, so only the result need be made canonical.
 template <typename Element, u32 sources, typename WordOf>
 OXCCL_INLINE u32 sum_of_words(WordOf word_of) {
   if constexpr (sources == 2) return Element::template apply<Operator::Sum>(word_of(0), word_of(1));
   auto sum = Element::widen(word_of(0));
 #pragma unroll
-  for (u32 source = 1; source < sources; ++source) {
-    const auto terms = Element::widen(word_of(source));
-#pragma unroll
-    for (u32 i = 0; i < sum.kCount; ++i) sum[i] = plus(sum[i], terms[i]);
-  }
+  for (u32 source = 1; source < sources; ++source) add_word<Element>(sum, word_of(source));
   return Element::narrow(sum, false);
 }
 
@@ -211,8 +219,38 @@ OXCCL_INLINE void sum_tiles_of(const Round::Reduction& reduction, u32 ranks) {
   }
 }
 
+// Takes one source at a time. Its loads are short, so there are many of them all the same.
+template <typename Element>
+OXCCL_INLINE void sum_skewed_tiles(const Round::Reduction& reduction, u32 ranks) {
+#pragma unroll 1
+  for (u32 at = thread() / kWarp * kGeneralTileBytes; at < reduction.bytes;
+       at += blockDim.x / kWarp * kGeneralTileBytes) {
+    const u32 bytes = min(reduction.bytes - at, kGeneralTileBytes);
+    typename Element::Lanes sums[kUnroll][4];
+    const auto for_each_word = [&](Packs& data, auto visit) OXCCL_INLINE_LAMBDA {
+#pragma unroll
+      for (u32 i = 0; i < kUnroll; ++i) {
+        visit(sums[i][0], data[i].x), visit(sums[i][1], data[i].y);
+        visit(sums[i][2], data[i].z), visit(sums[i][3], data[i].w);
+      }
+    };
+    Packs data;
+    read_tile(reduction.sources[0] + at, bytes, data);
+    for_each_word(data, [](auto& sum, u32 word) { sum = Element::widen(word); });
+    u32 source = 1;
+#pragma unroll 1
+    do {
+      read_tile(reduction.sources[source] + at, bytes, data);
+      for_each_word(data, [](auto& sum, u32 word) { add_word<Element>(sum, word); });
+    } while (++source < ranks);
+    for_each_word(data, [](auto sum, u32& word) { word = Element::narrow(sum, false); });
+    write_tile(reduction.to + at, bytes, data);
+  }
+}
+
 template <typename Element>
 OXCCL_INLINE void sum_tiles(const Round::Reduction& reduction, u32 ranks) {
+  if (reduction.is_skewed) return sum_skewed_tiles<Element>(reduction, ranks);
   if (ranks == 2) return sum_tiles_of<Element, 2>(reduction, ranks);
   ranks <= 4 ? sum_tiles_of<Element, 4>(reduction, ranks) : sum_tiles_of<Element, 8>(reduction, ranks);
 }

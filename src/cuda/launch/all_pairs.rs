@@ -13,6 +13,9 @@ use crate::cuda::executor::Executor;
 
 /// A warp takes time to start and end, so a block has one for this much of what it reads in a pass.
 const BYTES_PER_WARP: usize = 2 * COPY_TILE_BYTES;
+/// Where a call does little but wait for loads from peers, its warps count and not its blocks. So
+/// each block gathers at least this much, and the rest of the multiprocessors are left to the program.
+const LEAST_GATHERED_BYTES: usize = 64 << 10;
 
 /// Completes a job that has its call's arithmetic and pattern. It needs no steps.
 pub fn staged_job(executor: &Executor, part: &Part, orders: &Orders, job: Job) -> Job {
@@ -82,8 +85,13 @@ fn cut(executor: &Executor, part: &Part, orders: &Orders, job: &Job) -> (Tiling,
     let (bytes, pieces) = (part.bytes(), orders[rank].len());
     let (piece_bytes, in_a_pass) = (bytes / pieces, shares * most_blocks);
     let wanted = bytes.div_ceil(in_a_pass * longest) * in_a_pass / pieces;
-    let slice_bytes =
-        piece_bytes.div_ceil(wanted.max(1)).next_multiple_of(COPY_TILE_BYTES).min(longest);
+    let is_mostly_remote = job.pattern == Pattern::AllGather && ranks > 2;
+    let shortest = if is_mostly_remote { LEAST_GATHERED_BYTES / ranks } else { 0 };
+    let slice_bytes = piece_bytes
+        .div_ceil(wanted.max(1))
+        .max(shortest)
+        .next_multiple_of(COPY_TILE_BYTES)
+        .min(longest);
     let piece_slices = piece_bytes.div_ceil(slice_bytes);
     let share = (pieces * piece_slices).div_ceil(shares);
     let tiling = Tiling {

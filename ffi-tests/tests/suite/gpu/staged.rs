@@ -77,6 +77,19 @@ fn a_call_that_outgrows_the_area_takes_passes() {
     });
 }
 
+/// Sums of these types have a loop for buffers that are not aligned.
+#[test]
+fn sums_take_buffers_at_any_offset() {
+    on_gpus(3).threads(true).run(|rank| {
+        for (data_type, collective) in
+            [(Type::F32, AllReduce), (Type::Bf16, ReduceScatter), (Type::F16, AllReduce)]
+        {
+            let case = Case { data_type, collective, aligned: false, ..floats(0) };
+            lengthened(case, 3, 400_001).run(rank);
+        }
+    });
+}
+
 #[test]
 fn a_call_crosses_a_link_once_for_each_hop() {
     if !is_simulated() {
