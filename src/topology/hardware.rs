@@ -76,7 +76,8 @@ pub enum Loaded {
 
 pub fn load(path: &Path) -> Result<Loaded> {
     let bytes = contents(path).map_err(|cause| refusal(path, cause))?;
-    if text::decode(&bytes).is_ok_and(|text| text.trim_start().starts_with('{')) {
+    let is_json = path.extension().is_some_and(|it| it.eq_ignore_ascii_case("json"));
+    if is_json || text::decode(&bytes).is_ok_and(|text| text.trim_start().starts_with('{')) {
         return FabricFile::read(&bytes).map(Loaded::Fabric).map_err(|cause| refusal(path, cause));
     }
     Ok(Loaded::Trays(parse(path, &bytes)?.into_iter().map(|tray| tray.machine).collect()))

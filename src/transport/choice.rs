@@ -12,6 +12,7 @@ use super::path::Path;
 use super::plugin::Loaded;
 use super::tcp::{self, Interfaces, Tcp};
 use crate::base::error::{Code, Error, Result, fail};
+use crate::base::fabric::LoadedFabric;
 use crate::base::log;
 use crate::base::settings::Settings;
 use crate::control::Peers;
@@ -210,15 +211,24 @@ pub fn agree(
             false => tracing::info!("{reason}; falling back to {}", first.name()),
         }
     }
-    if let Some(fabric) =
-        settings.fabric.as_ref().filter(|_| leads && !paths[0].graph.is_measured())
-    {
-        let (measured, used) = (&fabric.file.net, first.name());
-        log::warn_once(
-            fabric.refusal(format!("it describes {measured}, but links take {used}")).to_string(),
-        );
+    if let Some(fabric) = settings.fabric.as_ref().filter(|_| leads) {
+        warn_of_gaps(fabric, &paths[0], peers.rank());
     }
     Ok((paths, statements))
+}
+
+/// Names the net, or the rank's ports, for which the file gives no speed.
+fn warn_of_gaps(fabric: &LoadedFabric, Path { net, graph, .. }: &Path, rank: u32) {
+    let warn = |gap: String| log::warn_once(fabric.refusal(gap).to_string());
+    if !graph.is_measured() {
+        warn(format!("it describes {}, but links take {}", fabric.file.net, net.name()));
+    }
+    for &port in graph.nics_of(rank).iter().filter(|&&port| graph.is_left_out(port)) {
+        warn(format!(
+            "it lacks {} or has it as broken, so that is not used",
+            graph.port(port).name
+        ));
+    }
 }
 
 /// Why some rank cannot use the net of this name.

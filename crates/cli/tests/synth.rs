@@ -335,3 +335,35 @@ fn a_link_to_a_file_that_does_not_exist_yet_stays_a_link() {
     assert!(folder.0.path().join("plans/current.xml").is_symlink());
     folder.run("synth dgx1 gather -o loop.xml", 2);
 }
+
+/// The optima are those of a ring of four cables, of two unequal cables, and of two switches of which
+/// one lacks a host. The slow network that joins all hosts plays no part.
+#[test]
+fn a_fabric_file_is_planned_for_at_its_speeds() {
+    let ring: Vec<_> = (0..4).map(|host| (vec![host, (host + 1) % 4], 400)).collect();
+    let cases = [
+        (4, ring, 533),
+        (2, vec![(vec![0, 1], 400), (vec![0, 1], 100)], 500),
+        (4, vec![(vec![0, 1, 2, 3], 300), (vec![1, 2, 3], 300)], 300),
+    ];
+    for (hosts, mut networks, optimum) in cases {
+        networks.push(((0..hosts).collect(), 20));
+        let host = |host: u32| {
+            let ports = networks.iter().enumerate().filter(|(_, it)| it.0.contains(&host));
+            let port = |(n, it): (usize, &(_, u32))| serde_json::json!({"name": format!("eth{n}"), "network": n, "megabits": it.1});
+            serde_json::json!({"name": format!("h{host}"), "ports": Vec::from_iter(ports.map(port))})
+        };
+        let hosts = Vec::from_iter((0..hosts).map(host));
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(
+            &file,
+            serde_json::json!({"version": 1, "net": "Socket", "hosts": hosts}).to_string(),
+        )
+        .unwrap();
+        let mut synth = Command::new(env!("CARGO_BIN_EXE_oxccl"));
+        let output =
+            synth.arg("synth").arg(file.path()).args(["allreduce", "--bandwidth"]).output();
+        let text = String::from_utf8(output.unwrap().stdout).unwrap();
+        assert!(text.contains(&format!("at most {optimum} Mbit/s")), "{text}");
+    }
+}

@@ -117,9 +117,9 @@ fn calls_are_exact_and_go_by_rdma(executor: Executor) -> Option<Outcome> {
 /// Each host has one end of two cables. No device has the same name on both, so only their subnets
 /// pair them.
 fn a_rank_uses_two_nics(executor: Executor) -> Option<Outcome> {
+    // A device cannot be deleted until the processes that have opened it have ended.
+    let _cable = (!Job::is_inside()).then(Change::second_cable);
     job(executor, 2).launch(|worker| {
-        let _cable = (worker.index == 0).then(Change::second_cable);
-        worker.barrier();
         let (devices, ports) = [("=rxe0,rxe3", [0, 3]), ("=rxe1,rxe2", [1, 2])][worker.index];
         set("NCCL_IB_HCA", devices);
         set("NCCL_IB_MERGE_NICS", "0");
@@ -137,7 +137,6 @@ fn a_rank_uses_two_nics(executor: Executor) -> Option<Outcome> {
         println!("rank {} received {shares:?} of {bytes} bytes on {devices}", worker.index);
         assert!(shares.iter().all(|&share| share >= bytes * 4 / 10));
         rank.destroy();
-        worker.barrier();
     })
 }
 

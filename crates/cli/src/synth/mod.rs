@@ -275,7 +275,11 @@ fn plan_for_bandwidth(
     let heading = heading(args, problem, &target, &format!("c{chunks}"), sizes);
     let name = output.write(&heading.name, &bandwidth::xml(planned, &heading)?)?;
     let rate = optimum.rate.to_f64();
-    say(format!("{pattern} on {} has a bandwidth of at most {rate:.3}", target.name));
+    let rate = match problem.topology().megabits() {
+        Some(unit) => format!("{:.0} Mbit/s", rate * f64::from(unit)),
+        None => format!("{rate:.3}"),
+    };
+    say(format!("{pattern} on {} has a bandwidth of at most {rate}", target.name));
     let blocks = count(blocks.unwrap_or(0), "thread block");
     say(format!("{name}{}, {}, {blocks}", count(chunks, "chunk"), count(depth, "hop")));
     describe_use(share, &optimum.cut, &heading).into_iter().for_each(&mut *say);

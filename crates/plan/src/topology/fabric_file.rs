@@ -10,6 +10,8 @@ use crate::text;
 
 const VERSION: u32 = 1;
 const MAX_RANKS: u32 = 1024;
+/// The Mbit/s in a graph of a port that the file does not offer.
+const LEFT_OUT: u32 = 1;
 /// An error lists at most so many names.
 const MAX_LISTED: usize = 8;
 
@@ -71,13 +73,6 @@ macro_rules! refuse {
 impl FabricFile {
     pub fn new(net: String, hosts: Vec<FabricHost>, links: Vec<FabricLink>) -> Self {
         Self { version: VERSION, net, hosts, links }
-    }
-
-    /// Whether a file is meant as one, rather than as another kind of topology.
-    pub fn is_meant(bytes: &[u8]) -> bool {
-        let fields = text::decode(bytes).ok().and_then(|it| serde_json::from_str(&it).ok());
-        fields
-            .is_some_and(|it: serde_json::Value| it["hosts"].is_array() && it.get("net").is_some())
     }
 
     pub fn read(bytes: &[u8]) -> Result<Self, FabricError> {
@@ -215,7 +210,7 @@ impl FabricFile {
         let ports = ports.map(|((&(host, _), name), (found, network))| Port {
             host,
             name,
-            megabits: found.map_or(1, |port| port.megabits),
+            megabits: found.map_or(LEFT_OUT, |port| port.megabits),
             network,
         });
         let ports: Vec<_> = ports.collect();
@@ -228,6 +223,13 @@ impl FabricFile {
         };
         let limits = self.links.iter().filter_map(limit).collect();
         Ok((ports, limits))
+    }
+}
+
+impl PortGraph {
+    /// Whether a fabric file lacks this port, or says that it is broken.
+    pub fn is_left_out(&self, port: u32) -> bool {
+        self.is_measured() && !self.leads_out(port) && self.port(port).megabits == LEFT_OUT
     }
 }
 

@@ -1,8 +1,8 @@
-//! Topology files: ours, those that msccl-tools saves, and NCCL's.
+//! Topology files: ours, fabric files, those that msccl-tools saves, and NCCL's.
 
 use std::collections::HashMap;
 
-use oxccl_plan::topology::{Description, HostLayout};
+use oxccl_plan::topology::{Description, FabricFile, HostLayout};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
@@ -35,6 +35,8 @@ struct Link {
 #[derive(Deserialize)]
 struct Tag {
     msccl_type: Option<String>,
+    /// Only a fabric file has it.
+    net: Option<IgnoredAny>,
 }
 
 #[derive(Deserialize)]
@@ -59,7 +61,12 @@ impl Topology {
             );
             return Self::of_trays(name, trays);
         }
-        match json::parse::<Tag>(&text)?.msccl_type.as_deref() {
+        let Tag { msccl_type, net } = json::parse(&text)?;
+        match msccl_type.as_deref() {
+            None if net.is_some() => {
+                let file = FabricFile::read(file).map_err(|fault| Invalid(fault.to_string()))?;
+                Self::of_fabric(name, &file)
+            }
             None => json::parse_versioned::<File>(&text)?.into_topology(name),
             Some("topology") => json::parse::<MscclFile>(&text)?.into_topology(),
             Some(other) => Err(Invalid(format!("msccl_type is {other:?}, not \"topology\""))),

@@ -1,6 +1,7 @@
 //! Ranks, the one-way links between them, and the switches that links share.
 
 mod cluster;
+mod fabric;
 mod file;
 mod machine;
 mod named;
@@ -54,6 +55,8 @@ pub struct Topology {
     switches: Vec<Switch>,
     /// The ranks on each host, if that has been said.
     hosts: Option<HostLayout>,
+    /// What a bandwidth of 1 stands for in Mbit/s, if that is known.
+    megabits: Option<u32>,
     /// The links are in the order of their origins.
     pub(crate) links: Vec<Link>,
     /// There is one limit for each link, with the same index, and then one for each switch.
@@ -109,6 +112,7 @@ impl Topology {
             ranks,
             switches,
             hosts: None,
+            megabits: None,
             links,
             limits,
             limits_of_link,
@@ -130,6 +134,10 @@ impl Topology {
 
     pub fn ranks(&self) -> usize {
         self.ranks
+    }
+
+    pub fn megabits(&self) -> Option<u32> {
+        self.megabits
     }
 
     pub fn switches(&self) -> &[Switch] {

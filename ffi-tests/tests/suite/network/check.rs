@@ -64,7 +64,7 @@ fn what_it_measures_steers_the_library_off_a_slow_network() {
 #[test]
 fn it_names_broken_links_and_the_library_avoids_them() {
     let networks = Networks::new(3, 100).and(&[0, 1, 2], 100).and(&[0, 1], 100).shaped();
-    across(&[1, 1, 1]).on_networks(&networks).launch(|worker| {
+    let outcome = across(&[1, 1, 1]).on_networks(&networks).launch(|worker| {
         match worker.index {
             0 | 1 => configure("link set cable2 arp off"),
             _ => configure("route add unreachable 10.1.0.1"),
@@ -90,6 +90,7 @@ fn it_names_broken_links_and_the_library_avoids_them() {
         super::random_work(&rank, 10, 300_000);
         rank.destroy();
     });
+    assert!(outcome.is_none_or(|it| it.output.contains("it lacks cable2 or has it as broken")));
 }
 
 #[test]
