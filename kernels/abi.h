@@ -57,6 +57,10 @@ constexpr Size kHistoryCalls = 1024;
 constexpr u64 kHashFactor = 0x9e3779b97f4a7c15;
 // A failed kernel keeps its stream waiting for at most so many seconds.
 constexpr u32 kHoldSeconds = 10;
+// A kernel reads the host's halt word once its rank has been idle for so many seconds.
+constexpr u32 kIdleSeconds = 5;
+// A quick shot serves at most this many ranks.
+constexpr Size kMaxQuickRanks = 8;
 constexpr Size kWorkspaceWords = 128;
 constexpr Size kInlineWords = 508;
 constexpr Size kWriteWords = 508;
@@ -143,11 +147,12 @@ struct Signals {
   u64 mismatch;     // It holds the fingerprint that came << 32, and the one that was expected.
   u64 is_held;      // A failed kernel has kept its stream waiting.
   u64 is_released;  // The program knows of the halt, so its streams may go on.
-  // A TrackKind indexes these two, which are written while the host reads the words above.
-  alignas(kHeadBytes) Progress progress[2];
-  u64 tallies[2];
+  // A TrackKind indexes these arrays, which are written while the host reads the words above.
+  alignas(kHeadBytes) Progress progress[3];
+  u64 failed[3];  // This is where `finished` would be, had the last track to end not failed.
+  u64 tallies[3];
+  u64 is_landing;  // oxccl_land is running.
   alignas(kHeadBytes) u64 workspace[kWorkspaceWords];  // The library's own collectives use it.
-  u64 is_running[kMaxBlocks][2];                       // By a block of a track, and its TrackKind.
   Entry entries[kHistoryCalls];                        // A call's number indexes these, wrapping.
 };
 
@@ -155,13 +160,21 @@ struct Signals {
 struct TrackState {
   u64 numbered;  // They had so many collectives, or so many sends and receives.
   u64 tally;     // So many of them used the network.
+  u32 entered;   // So many blocks have started.
   u32 departed;  // This counts the blocks that have finished, and from bit 16 those that failed.
+};
+
+// Whether a block may start. It is read as one word.
+struct alignas(8) Gate {
+  u32 halt;       // It is not zero once the host, or a kernel, has copied a halt here.
+  u32 active_at;  // A track last succeeded at this time, in units of 2^20 ns.
 };
 
 // What the blocks of one rank share. It starts as zeros, and is followed by a word for each pair, which
 // counts the transfers that have finished.
 struct RankState {
-  TrackState tracks[2];  // A TrackKind indexes these.
+  Gate gate;
+  TrackState tracks[3];  // A TrackKind indexes these.
   u64 digest;      // This is that of the last Entry.
   u32 arrived;     // So many blocks have finished the current job.
   u64 generation;  // It advances when all blocks have arrived.
@@ -292,12 +305,7 @@ struct View {
   u64 plane_stride;
 };
 
-// The words of oxccl_copy's argument are this, and then that many LocalCopy.
-struct CopyList {
-  Address signals;
-  u64 copies;
-};
-
+// The words of oxccl_copy's argument are a Track, whose items are these.
 struct LocalCopy {
   View from;
   View to;
@@ -323,7 +331,8 @@ struct alignas(8) QueueList {
   u16 watchers;    // Only so many threads of a block may have a link. They are whole warps.
 };
 
-enum class TrackKind : u8 { Jobs, Queues };
+// A local track has only copies within its rank, or jobs that are no collectives. It takes one number.
+enum class TrackKind : u8 { Jobs, Queues, Local };
 
 // Consecutive blocks of the grid that serve one rank: its jobs in order, or all of its queues.
 struct Track {
@@ -346,6 +355,35 @@ struct LoneShot {
   Track track;
   Job job;
   Call call;
+};
+
+// What a quick shot moves of one rank's piece or segment.
+struct Piece {
+  u32 offset;
+  u32 bytes;
+  u32 whole_bytes;  // So many of them are in whole packs that are aligned in both buffers.
+};
+
+// A rank at its place in the order of a sum. A place past the last is like the own one, with no piece.
+struct QuickPlace {
+  PeerMem memory;  // For the own rank, both are memory that nothing else uses.
+  Piece piece;
+  u32 rank;
+};
+
+// The argument of a quick shot. A launch carries only the places that its kernel has.
+struct QuickArgs {
+  Track track;
+  Call call;
+  Address input;
+  Address output;
+  Piece own;  // The rank reduces or broadcasts this. Its offset is zero.
+  u32 irregular_from;  // Outside this range, each pack of a piece is whole and aligned, or absent.
+  u32 irregular_to;
+  u32 fingerprint;
+  u32 peers;  // It has a bit for each place that another rank has.
+  Pattern pattern;
+  QuickPlace places[kMaxQuickRanks];
 };
 
 // The argument of oxccl_run, oxccl_rma and oxccl_copy. The first's words begin with tracks that cover the grid.

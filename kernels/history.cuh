@@ -22,34 +22,45 @@ OXCCL_INLINE Address progress_of_track(const Track& track) {
 
 OXCCL_INLINE u64 mixed(u64 hash, u64 word) { return ((hash << 23 | hash >> 41) ^ word) * kHashFactor; }
 
+// What earlier tracks have left.
+struct History {
+  u64 numbered;
+  u64 digest;
+};
+
+OXCCL_INLINE History history_of(const Track& track) {
+  return {state_of(track).numbered, deref<RankState>(track.state).digest};
+}
+
 // One thread of the track calls this, as it starts. `call_at` gives a Call by its place in the track.
 template <typename CallAt>
-OXCCL_INLINE void record_start(const Track& track, CallAt call_at) {
-  const u64 earlier = state_of(track).numbered;
+OXCCL_INLINE void record_start(const Track& track, History earlier, CallAt call_at) {
   if (track.kind == TrackKind::Jobs) {
-    u64 digest = deref<RankState>(track.state).digest;
+    u64 digest = earlier.digest;
 #pragma unroll 1
     for (u32 index = 0; index < track.numbered; ++index) {
       const Call call = call_at(index);
-      const u64 number = earlier + index + 1;
+      const u64 number = earlier.numbered + index + 1;
       const Address entry =
           track.signals + offsetof(Signals, entries) + u32(number) % kHistoryCalls * sizeof(Entry);
       digest = mixed(digest, call.fingerprint);
-      store_relaxed_sys(entry + offsetof(Entry, signature), call.signature[0]);
-      store_relaxed_sys(entry + offsetof(Entry, signature) + sizeof(u64), call.signature[1]);
-      store_relaxed_sys(entry + offsetof(Entry, digest), digest);
-      store_relaxed_sys(entry + offsetof(Entry, checksum),
-                        mixed(mixed(mixed(number, call.signature[0]), call.signature[1]), digest));
+      const u64 checksum = mixed(mixed(mixed(number, call.signature[0]), call.signature[1]), digest);
+      store_relaxed_sys(entry + offsetof(Entry, signature), call.signature[0], call.signature[1]);
+      store_relaxed_sys(entry + offsetof(Entry, digest), digest, checksum);
     }
     deref<RankState>(track.state).digest = digest;
+    // The host takes the entry of a lone call for its start.
+    if (track.numbered == 1) return;
   }
-  store_relaxed_sys(progress_of_track(track) + offsetof(Progress, started), earlier + track.numbered);
+  const Address started = progress_of_track(track) + offsetof(Progress, started);
+  store_relaxed_sys(started, earlier.numbered + track.numbered);
 }
 
-// One thread calls this, once every block of the track has used the earlier number.
-OXCCL_INLINE void record_end(const Track& track, bool ok) {
-  const u64 numbered = state_of(track).numbered += track.numbered;
-  if (ok) store_relaxed_sys(progress_of_track(track) + offsetof(Progress, finished), numbered);
+// One thread calls this, once every block of the track has used the `earlier` number.
+OXCCL_INLINE void record_end(const Track& track, u64 earlier, bool ok) {
+  const u64 numbered = state_of(track).numbered = earlier + track.numbered;
+  const Address failed = track.signals + offsetof(Signals, failed) + u32(track.kind) * sizeof(u64);
+  store_relaxed_sys(ok ? progress_of_track(track) + offsetof(Progress, finished) : failed, numbered);
 }
 
 // Counts a queue's transfers as started, or as finished.

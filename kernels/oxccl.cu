@@ -1,56 +1,18 @@
 // The library's kernels. docs/cuda.md describes how they are used.
 
 #include "jobs.cuh"
+#include "lifecycle.cuh"
+#include "quick_shot.cuh"
 #include "rma.cuh"
 #include "transfers.cuh"
 
 using namespace oxccl;
 
-// One thread of each block calls this, after a barrier. The last of the track tells the host how it has
-// ended, and holds the stream if it has failed. Gives whether this is the last, and all were `ok`.
-OXCCL_INLINE bool depart(const Track& track, u32 block, bool ok) {
-  constexpr u32 kFailed = 1 << 16;
-  static_assert(kMaxBlocks < kFailed);
-  TrackState& state = state_of(track);
-  store_relaxed_sys(running_word(track.signals, track.kind, block), 0);
-  // The tally lets a proxy sleep, so that must by then see all that the blocks have told it.
-  if (track.uses_network) fence_sys();
-  if (track.blocks > 1) {
-    // Relaxed: what the blocks read of the state, they have used before their barriers.
-    const u32 before = atomicAdd(&state.departed, ok ? 1 : 1 + kFailed);
-    if (before % kFailed != track.blocks - 1) return false;
-    state.departed = 0;
-    ok &= before < kFailed;
-    if (track.uses_network) fence_sys();
-  }
-  record_end(track, ok);
-  if (track.uses_network) {
-    const Address tallies = track.signals + offsetof(Signals, tallies);
-    store_relaxed_sys(tallies + u32(track.kind) * sizeof(u64), ++state.tally);
-  }
-  if (!ok) hold_stream(track.signals);
-  return ok;
-}
-
-// Whether the block may start, with a barrier. After an abort the caller may have reused its buffers.
-// It also sets `earlier`, which is in shared memory, to the low bits of the track's earlier number.
-template <typename CallAt>
-OXCCL_INLINE bool start(const Track& track, Peers& peers, u32& earlier, u32 block, CallAt call_at) {
-  // The last thread reads across the bus, so that this overlaps the first warp's loads, and its own.
-  const bool is_last = threadIdx.x == blockDim.x - 1;
-  if (is_last) store_relaxed_sys(running_word(track.signals, track.kind, block), 1);
-  const u64 halt = is_last ? load_relaxed_sys(track.signals + offsetof(Signals, halt)) : 0;
-  if (is_last) earlier = u32(state_of(track).numbered);
-  if (is_last && block == 0) record_start(track, call_at);
-  peers.load(track, block);
-  return all_threads(halt == 0);
-}
-
 // Runs all that a group asks of one GPU. Its blocks may wait for each other, so all must be resident.
 extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_run(const Work work) {
   __shared__ Track track;
   __shared__ Peers peers;
-  __shared__ u32 earlier, own_block;
+  __shared__ u32 earlier;
 
   u32 block = blockIdx.x;
   Track found = read<Track>(work, 0, 0);
@@ -59,19 +21,25 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_run(const Wor
     block -= found.blocks;
     found = read<Track>(work, 0, index);
   }
-  if (threadIdx.x == 0) track = found, own_block = block;
+  if (threadIdx.x == 0) track = found;
   const auto call_at = [&](u32 index) {
     return read<Call>(work, found.offset + found.items * kWordsOf<Job>, index);
   };
   bool ok = start(found, peers, earlier, block, call_at);
-  if (ok && track.kind == TrackKind::Jobs) {
+  if (ok && track.kind != TrackKind::Queues) {
     ok = run_jobs(work, track, peers, earlier, block);
   } else if (ok) {
     ok = run_queues(work, track, block);
   }
   ok = all_threads(ok);
-  const bool ends_track = threadIdx.x == 0 && depart(track, own_block, ok);
+  const bool ends_track = threadIdx.x == 0 && depart(track, ok);
   if (track.kind == TrackKind::Queues && !all_threads(!ends_track)) finish_queues(work, track);
+}
+
+// The compiler can drop the loop and the branches that these fields decide.
+OXCCL_INLINE Track of_lone_call(Track track) {
+  track.kind = TrackKind::Jobs, track.numbered = 1, track.uses_network = false;
+  return track;
 }
 
 // A launch that is one shot and no more. It does on the links exactly what oxccl_run would.
@@ -79,9 +47,8 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_shot(const Lo
   __shared__ Peers peers;
   __shared__ u32 earlier;
 
-  Track track = lone.track;
-  // The compiler can drop the loop and the branches that these decide.
-  track.kind = TrackKind::Jobs, track.numbered = 1, track.uses_network = false;
+  await_earlier_kernel();
+  const Track track = of_lone_call(lone.track);
   bool ok = start(track, peers, earlier, blockIdx.x, [&](u32) { return lone.call; });
   if (ok) {
     Job job = lone.job;
@@ -89,8 +56,26 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_shot(const Lo
     if (job.scale != Scale::None) job.scalar = prepare_scalar(job);
     ok = Shot(track, job, peers, blockIdx.x).run();
   }
-  if (threadIdx.x == 0) depart(track, blockIdx.x, ok);
+  if (threadIdx.x == 0) depart(track, ok);
 }
+
+#define OXCCL_QUICK_SHOT(name, family, Element, capacity)                          \
+  extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)                     \
+      oxccl_##name##_##capacity(const __grid_constant__ QuickArgs args) {          \
+    QuickShot<Family::family, Element, capacity>(args, of_lone_call(args.track)).run(); \
+  }
+#define OXCCL_QUICK_SHOTS(name, family, Element) \
+  OXCCL_QUICK_SHOT(name, family, Element, 2)     \
+  OXCCL_QUICK_SHOT(name, family, Element, 4)     \
+  OXCCL_QUICK_SHOT(name, family, Element, 8)
+
+OXCCL_QUICK_SHOTS(oneshot_f32, OneShot, Float)
+OXCCL_QUICK_SHOTS(oneshot_bf16, OneShot, Halves<__nv_bfloat162>)
+OXCCL_QUICK_SHOTS(oneshot_f16, OneShot, Halves<__half2>)
+OXCCL_QUICK_SHOTS(scattered_f32, Scattered, Float)
+OXCCL_QUICK_SHOTS(scattered_bf16, Scattered, Halves<__nv_bfloat162>)
+OXCCL_QUICK_SHOTS(scattered_f16, Scattered, Halves<__half2>)
+OXCCL_QUICK_SHOTS(copies, Copies, Float)
 
 // Runs the puts, signals and waits that a group asks of one GPU. All its blocks must be resident.
 extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_rma(const Work work) {
@@ -110,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) oxccl_rma(const Wor
   found.track.kind = TrackKind::Queues, found.track.ranks = 0;
   bool ok = start(found.track, peers, earlier, block, [](u32) { return Call{}; });
   ok = all_threads(ok && run_rma(work, own, block));
-  if (threadIdx.x == 0) depart(own.track, block, ok);
+  if (threadIdx.x == 0) depart(own.track, ok);
 }
 
 // Moves the puts that have arrived to their windows. It waits for no other rank.
@@ -120,7 +105,15 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads) oxccl_land(const Landi
 
 // Copies within a rank's own memory. It waits for nobody.
 extern "C" __global__ void __launch_bounds__(kMaxThreads) oxccl_copy(const Work work) {
-  run_copies(work);
+  __shared__ Peers peers;
+  __shared__ u32 earlier;
+
+  Track track = read<Track>(work, 0, 0);
+  track.kind = TrackKind::Local, track.ranks = 0, track.uses_network = false;
+  const bool ok = start(track, peers, earlier, blockIdx.x, [](u32) { return Call{}; });
+  if (ok) run_copies(work, track);
+  __syncthreads();
+  if (threadIdx.x == 0) depart(track, ok);
 }
 
 // One warp tries the NVLink switch, before any job relies on it.

@@ -56,6 +56,10 @@ OXCCL_INLINE void store_volatile(Address address, Pack pack) {
 
 // Loads fewer than 16 bytes, at the end of a chunk. The rest of the pack is zero.
 __device__ __noinline__ Pack load_partial(Address address, u32 bytes) {
+  if ((address | bytes) % 4 == 0) {
+    const auto word = [&](u32 at) { return at < bytes ? deref<u32>(address + at) : 0; };
+    return {word(0), word(4), word(8), 0};
+  }
   u64 low = 0, high = 0;
 #pragma unroll 1
   while (bytes-- > 0) {
@@ -66,6 +70,12 @@ __device__ __noinline__ Pack load_partial(Address address, u32 bytes) {
 }
 
 __device__ __noinline__ void store_partial(Address address, u32 bytes, Pack pack) {
+  if ((address | bytes) % 4 == 0) {
+    if (bytes > 0) deref<u32>(address) = pack.x;
+    if (bytes > 4) deref<u32>(address + 4) = pack.y;
+    if (bytes > 8) deref<u32>(address + 8) = pack.z;
+    return;
+  }
   u64 low = low_half(pack), high = high_half(pack);
 #pragma unroll 1
   for (u32 i = 0; i < bytes; ++i) {

@@ -191,8 +191,9 @@ OXCCL_INLINE bool run_rma(const Work& work, const RmaTrack& own, u32 block) {
 
 // One block empties the inbox.
 OXCCL_INLINE void run_landing(const Landing& args) {
-  // This may run beside the rank's other kernels, whose queues never have so many blocks.
-  const Address running = running_word(args.signals, TrackKind::Queues, kMaxBlocks - 1);
+  // This runs beside the rank's tracks, and reads the inbox across the bus in any case. Relaxed marks
+  // do, since an abort allows them time to land.
+  const Address running = args.signals + offsetof(Signals, is_landing);
   const Address halt = args.signals + offsetof(Signals, halt);
   if (threadIdx.x == 0) store_relaxed_sys(running, 1);
   // Relaxed: as in is_halted.

@@ -48,23 +48,13 @@ OXCCL_INLINE void copy_message(const View& view, u64 position, Address slot, u32
 }
 
 // The whole grid calls this.
-OXCCL_INLINE void run_copies(const Work& work) {
-  const CopyList list = read<CopyList>(work, 0, 0);
-  // Relaxed: as in is_halted. After an abort the caller may have reused its buffers.
-  const Address halt = list.signals + offsetof(Signals, halt);
-  const Address running = running_word(list.signals, TrackKind::Jobs, blockIdx.x);
-  if (threadIdx.x == 0) store_relaxed_sys(running, 1);
-  const bool ok = all_threads(threadIdx.x != 0 || load_relaxed_sys(halt) == 0);
+OXCCL_INLINE void run_copies(const Work& work, const Track& track) {
   const u64 thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
 #pragma unroll 1
-  for (u32 index = 0; ok && index < list.copies; ++index) {
-    const LocalCopy copy = read<LocalCopy>(work, kWordsOf<CopyList>, index);
+  for (u32 index = 0; index < track.items; ++index) {
+    const LocalCopy copy = read<LocalCopy>(work, track.offset, index);
     copy_packs(copy.from, copy.to, thread * kPackBytes, copy.bytes, threads * kPackBytes);
   }
-  __syncthreads();
-  if (threadIdx.x != 0) return;
-  store_relaxed_sys(running, 0);
-  if (!ok) hold_stream(list.signals);
 }
 
 }  // namespace oxccl

@@ -36,6 +36,9 @@ const KERNEL_PREAMBLE: &str = "\
 const NOT_RECORDS: [&str; 7] =
     ["RecvMem", "RankState", "RmaHead", "RmaQueue", "Signals", "Work", "WriteArgs"];
 
+/// bytemuck asks more of what is in a record's array.
+const IN_ARRAYS: [&str; 3] = ["PeerMem", "Piece", "QuickPlace"];
+
 #[derive(Debug)]
 struct KernelStyle;
 
@@ -59,7 +62,8 @@ impl ParseCallbacks for KernelStyle {
         if NOT_RECORDS.contains(&item.name.split('_').next().unwrap()) {
             return Vec::new();
         }
-        vec!["bytemuck::NoUninit".into(), "bytemuck::Zeroable".into()]
+        let plain = if IN_ARRAYS.contains(&item.name) { "Pod" } else { "NoUninit" };
+        vec![format!("bytemuck::{plain}"), "bytemuck::Zeroable".into()]
     }
 }
 

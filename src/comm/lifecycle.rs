@@ -189,6 +189,8 @@ impl Communicator {
         self.retire(reason, Manner::Revoked);
         // A host call on another thread has left the caller's buffers once it has let go of this.
         drop(self.state.lock());
+        // Such a call on the GPU may have launched a kernel.
+        self.kernels().inspect(|kernels| kernels.await_exit());
     }
 
     pub fn abort(&self) -> Result<()> {

@@ -11,6 +11,7 @@ use oxccl_plan::topology::Cluster;
 use rustc_hash::FxHashMap;
 
 use super::abi::{Address, RankState, Words};
+use super::abort::{AbortHandle, HaltCopy, await_exit};
 use super::driver::device::Device;
 use super::driver::host_memory::HostMemory;
 use super::driver::kernels::Kernels;
@@ -28,7 +29,7 @@ use super::setup::gpus::{driver_info, hardware};
 use super::setup::layout::{Lane, LinkSet, SPILL_BYTES, Sizes};
 use super::setup::links::{Connector, Ports};
 use super::setup::stripes::Striping;
-use super::signals::{AbortHandle, Signals, poll_until};
+use super::signals::{Signals, poll_until};
 use super::staging::Staging;
 use super::window::exporter::Exporter;
 use super::window::importer::Importer;
@@ -172,7 +173,9 @@ impl Executor {
         let (mut topology, survey) = Topology::discover(gpu, hardware(settings)?, peers, settings)?;
         let ranks = peers.ranks();
         let (page, _) = HostMemory::create(device, Signals::bytes(ranks), topology.numa_node)?;
-        let signals = Arc::new(Signals::new(&page, peers.mailbox(), settings.timeout));
+        let halt_copy = HaltCopy::new(Event::new(device)?);
+        holdings.outlast(halt_copy.landed.clone());
+        let signals = Arc::new(Signals::new(&page, peers.mailbox(), settings.timeout, halt_copy));
         holdings.0.pinned.push(page);
 
         let mut sizes = sizes(&survey.cluster, topology.blocks, settings)?;
@@ -227,6 +230,7 @@ impl Executor {
             remote: None,
             holdings,
         };
+        executor.signals.halt_copy.set_state(Some(executor.private.state));
         executor.open_network(peers)?;
         if executor.remote.is_some() {
             // Some pair of ranks cannot write to each other's memory.
@@ -392,11 +396,16 @@ impl Executor {
         if is_suspended {
             self.finish(|| false)?;
             peers.all_gather(&())?;
+            self.signals.halt_copy.set_state(None);
+            // A halt that came before that may be on its way to the memory.
+            self.finish(|| false)
+                .inspect_err(|_| self.signals.halt_copy.set_state(Some(self.private.state)))?;
             self.nvls.as_ref().map_or(Ok(()), Nvls::suspend)?;
         }
         self.ports.arenas.iter_mut().try_for_each(|arena| {
             if is_suspended { arena.suspend(device) } else { arena.resume(device, peers) }
         })?;
+        self.signals.halt_copy.set_state((!is_suspended).then_some(self.private.state));
         if let Some(nvls) = self.nvls.as_ref().filter(|_| !is_suspended) {
             nvls.resume(&self.kernels, peers)?;
         }
@@ -453,7 +462,8 @@ impl Drop for Executor {
     /// Ends whatever still waits. The holdings then outlive it for as long as they must.
     fn drop(&mut self) {
         self.signals.abort();
-        self.signals.await_exit(&self.sequence.last_launch);
+        await_exit(&self.signals, &self.sequence.last_launch);
+        self.signals.halt_copy.set_state(None);
         let deadline = Instant::now() + BACKLOG_TIMEOUT;
         let _ = poll_until(|| Ok(!self.has_backlog() || Instant::now() >= deadline));
     }

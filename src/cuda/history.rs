@@ -33,14 +33,33 @@ impl KernelHistory {
         // The later store may arrive first.
         Progress { started: started.max(finished), finished }
     }
+
+    /// Also gives how far the tracks of this kind have come to any end, failure included.
+    fn track(&self, kind: TrackKind) -> (Progress, u64) {
+        let mut progress = self.progress_at(offset_of!(abi::Signals, progress), kind as usize);
+        let [failed] = self.read(offset_of!(abi::Signals, failed) + kind as usize * WORD_BYTES);
+        progress.started = progress.started.max(failed);
+        // A lone call stores only its entry as it starts.
+        while kind == TrackKind::Jobs && self.entry(progress.started + 1).is_some() {
+            progress.started += 1;
+        }
+        (progress, progress.finished.max(failed))
+    }
+
+    /// The progress of each kind of track, where one that has failed counts as finished.
+    pub(super) fn tracks(&self) -> [Progress; 3] {
+        [TrackKind::Jobs, TrackKind::Queues, TrackKind::Local].map(|kind| {
+            let (progress, ended) = self.track(kind);
+            Progress { finished: ended, ..progress }
+        })
+    }
 }
 
 impl Journal for KernelHistory {
     fn progress(&self) -> [Progress; 2] {
         // The program may never ask why a kernel has given up, and the other ranks must hear of it.
         self.signals.upgrade().inspect(|signals| signals.spread_fault());
-        [TrackKind::Jobs, TrackKind::Queues]
-            .map(|kind| self.progress_at(offset_of!(abi::Signals, progress), kind as usize))
+        [TrackKind::Jobs, TrackKind::Queues].map(|kind| self.track(kind).0)
     }
 
     fn progress_with(&self, peer: u32) -> [Progress; 2] {

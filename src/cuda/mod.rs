@@ -3,6 +3,7 @@
 //! `docs/cuda.md` gives the design. The kernels themselves are in `kernels/`.
 
 mod abi;
+mod abort;
 mod driver;
 mod executor;
 mod history;
@@ -19,6 +20,7 @@ mod signals;
 mod staging;
 mod window;
 
+pub use abort::AbortHandle;
 pub use driver::device::Device;
 pub use driver::has_kernels;
 pub use driver::stopwatch::{Lap, Stopwatch};
@@ -28,7 +30,6 @@ pub use launch::enqueue::enqueue;
 pub use retire::allocate;
 pub use setup::arena::MemoryUse;
 pub use setup::gpus::{VisibleGpu, hardware, nvml_index, preview_survey, visible_gpus};
-pub use signals::AbortHandle;
 pub use window::exporter::Exporter;
 pub use window::exports::Export;
 pub use window::library_memory::LibraryMemory;

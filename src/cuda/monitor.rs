@@ -1,11 +1,12 @@
-//! The thread that finds a CUDA context that has failed, and warns of a stream that is about to.
+//! The thread that finds a CUDA context that has failed, and warns of a stream that is about to. It
+//! also copies a halt to the GPU.
 //!
 //! A kernel that faults tells nobody, so the driver has to be asked. That can block, so the control
 //! thread must not do it.
 
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::mpsc::{self, TryRecvError};
 use std::sync::{Arc, Weak};
-use std::thread::JoinHandle;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -33,8 +34,9 @@ impl Monitor {
         let mut running = RUNNING.lock();
         let monitor = running.upgrade().map_or_else(Self::start, Ok)?;
         *running = Arc::downgrade(&monitor);
-        let (signals, last_launch) = (Arc::downgrade(signals), Arc::downgrade(last_launch));
-        if let Some((ranks, _)) = &monitor.0 {
+        if let Some((ranks, thread)) = &monitor.0 {
+            signals.halt_copy.sender.get_or_init(|| thread.thread().clone());
+            let (signals, last_launch) = (Arc::downgrade(signals), Arc::downgrade(last_launch));
             // The thread ends only when the sender is dropped.
             let _ = ranks.send(Watched { rank, signals, last_launch, seen: None });
         }
@@ -53,6 +55,7 @@ impl Drop for Monitor {
     fn drop(&mut self) {
         if let Some((ranks, thread)) = self.0.take() {
             drop(ranks);
+            thread.thread().unpark();
             let _ = thread.join();
         }
     }
@@ -62,14 +65,19 @@ fn serve(newcomers: &mpsc::Receiver<Watched>) {
     let (mut ranks, mut looked_at) = (Vec::new(), Instant::now());
     let mut queues = QueueWatch::default();
     loop {
-        match newcomers.recv_timeout(LOOK_EVERY.saturating_sub(looked_at.elapsed())) {
-            Ok(rank) => ranks.push(rank),
-            Err(RecvTimeoutError::Disconnected) => return,
-            Err(RecvTimeoutError::Timeout) => {
-                ranks.retain_mut(Watched::look);
-                queues.look();
-                looked_at = Instant::now();
+        thread::park_timeout(LOOK_EVERY.saturating_sub(looked_at.elapsed()));
+        loop {
+            match newcomers.try_recv() {
+                Ok(rank) => ranks.push(rank),
+                Err(TryRecvError::Empty) => break,
+                Err(TryRecvError::Disconnected) => return,
             }
+        }
+        ranks.iter().for_each(Watched::copy_halt);
+        if looked_at.elapsed() >= LOOK_EVERY {
+            ranks.retain_mut(Watched::look);
+            queues.look();
+            looked_at = Instant::now();
         }
     }
 }
@@ -82,6 +90,15 @@ struct Watched {
 }
 
 impl Watched {
+    fn copy_halt(&self) {
+        if let Some((signals, last_launch)) = self.signals.upgrade().zip(self.last_launch.upgrade())
+            && signals.is_halted()
+        {
+            // Kernels find the halt without the copy too, though later.
+            let _ = signals.halt_copy.send(&signals, &last_launch);
+        }
+    }
+
     /// Gives whether to look again.
     fn look(&mut self) -> bool {
         let Some((signals, last_launch)) = self.signals.upgrade().zip(self.last_launch.upgrade())

@@ -132,7 +132,7 @@ pub struct Contents {
     /// Those that have launches of the executor.
     pub graphs: Graphs,
     kernels: Option<Arc<Kernels>>,
-    _last_launch: Option<Arc<Event>>,
+    events: Vec<Arc<Event>>,
 }
 
 impl Contents {
@@ -157,9 +157,15 @@ pub struct Holdings(pub Contents);
 impl Holdings {
     pub fn new(kernels: Arc<Kernels>, last_launch: Arc<Event>) -> Self {
         sweep();
-        LAST_LAUNCHES.lock().push(Arc::downgrade(&last_launch));
-        let (kernels, _last_launch) = (Some(kernels), Some(last_launch));
-        Self(Contents { kernels, _last_launch, ..Contents::default() })
+        let mut holdings = Self(Contents { kernels: Some(kernels), ..Contents::default() });
+        holdings.outlast(last_launch);
+        holdings
+    }
+
+    /// Puts off all freeing while the work before `event` is in flight.
+    pub fn outlast(&mut self, event: Arc<Event>) {
+        LAST_LAUNCHES.lock().push(Arc::downgrade(&event));
+        self.0.events.push(event);
     }
 
     /// Takes over the memory of `other`.

@@ -1,7 +1,7 @@
 //! Keeps a rank's launches in order, whichever streams and graphs they are in.
 //!
-//! They share links and scratch, so no two may overlap. Each waits for one event and then records
-//! it. A graph does the same through event nodes, which act whenever it is replayed. Without
+//! They share links and scratch, so no two may overlap. Each waits for one event, unless its
+//! stream had the last launch, and then records it. A graph does the same through event nodes, which act whenever it is replayed. Without
 //! *graph mixing* it has none, and the program must order its replays itself.
 
 use std::cell::Cell;
@@ -25,6 +25,11 @@ pub struct Sequence {
     pub last_launch: Arc<Event>,
     /// Where the launch at hand goes, if not straight to the GPU.
     pub capture: Option<Capture>,
+    /// The ids of the stream that `precede` was last given, and of the one that `last_launch` is on.
+    stream_at_hand: Option<u64>,
+    last_stream: Option<u64>,
+    /// Whether a graph may record `last_launch` without our knowing.
+    has_event_nodes: bool,
     graphs: Vec<Graph>,
     aside: PrivateStream,
 }
@@ -48,6 +53,9 @@ impl Sequence {
             branch: Branch::Side,
             last_launch,
             capture: None,
+            stream_at_hand: None,
+            last_stream: None,
+            has_event_nodes: false,
             graphs: Vec::new(),
             aside,
         })
@@ -57,7 +65,15 @@ impl Sequence {
     #[inline]
     pub fn precede(&mut self, stream: Stream) -> Result<()> {
         match (self.capture, self.graph()) {
-            (None, _) => stream.wait_for(&self.last_launch),
+            (None, _) if self.has_event_nodes => stream.wait_for(&self.last_launch),
+            (None, _) => {
+                // A wait would also keep a kernel from overlapping with the one before.
+                self.stream_at_hand = Some(stream.id()?);
+                match self.stream_at_hand == self.last_stream {
+                    true => Ok(()),
+                    false => stream.wait_for(&self.last_launch),
+                }
+            }
             (_, Some(graph)) => stream.wait_for(&graph.last_launch),
             (Some(capture), None) => self.join(capture, stream),
         }
@@ -74,10 +90,13 @@ impl Sequence {
         graph.hold.upgrade().map_or(Ok(()), |hold| hold.announce_in_replays(signals, stream))
     }
 
-    /// Makes what is on `stream` this rank's latest launch.
+    /// Makes what is on `stream`, which [`Self::precede`] was last given, this rank's latest launch.
     #[inline]
-    pub fn advance(&self, stream: Stream) -> Result<()> {
-        let Some(graph) = self.graph() else { return stream.record(&self.last_launch) };
+    pub fn advance(&mut self, stream: Stream) -> Result<()> {
+        let Some(graph) = self.graph() else {
+            self.last_stream = self.stream_at_hand;
+            return stream.record(&self.last_launch);
+        };
         if self.mixes_graphs {
             // Any launch may turn out to be the graph's last.
             let node = stream.record_in_replays(
@@ -128,6 +147,7 @@ impl Sequence {
         self.graphs.retain(|graph| graph.hold.strong_count() > 0);
         let (last_launch, hold) = (Event::new(self.device)?, GraphHold::attach(capture)?);
         if self.mixes_graphs {
+            self.has_event_nodes = true;
             stream.wait_in_replays(&self.last_launch, self.branch)?;
         }
         stream.record(&last_launch)?;

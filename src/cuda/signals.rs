@@ -1,25 +1,19 @@
-//! What a rank's kernels and its host tell each other. Only `await_exit` calls the driver,
-//! which can block for as long as a kernel waits.
+//! What a rank's kernels and its host tell each other. None of it calls the driver, which can block
+//! for as long as a kernel waits.
 
 use std::mem::offset_of;
-use std::sync::atomic::{AtomicU64, Ordering, fence};
-use std::sync::{Arc, Once, OnceLock, Weak};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::abi::{self, Address, Halt, MAX_BLOCKS, SOME_PEER, WORKSPACE_WORDS};
+use super::abi::{self, Address, Halt, SOME_PEER, WORKSPACE_WORDS};
+use super::abort::HaltCopy;
 use super::driver::host_memory::{HostMemory, Pages};
-use super::driver::{self, stream::Event};
 use crate::base::error::{Code, Error, Result};
 use crate::base::fingerprint::mismatch;
 use crate::control::Mailbox;
 use crate::rma::Board;
-
-/// How long a halted rank waits for a kernel that has yet to start. It may be queued behind one that
-/// is stuck, and will touch no buffer.
-const QUEUED_TIMEOUT: Duration = Duration::from_millis(500);
-/// Far longer than a kernel's stores take to land. Blocks spend no fence on marking that they run.
-const LANDING_TIME: Duration = Duration::from_micros(100);
 
 pub struct Signals {
     pub pages: Arc<Pages>,
@@ -33,7 +27,7 @@ pub struct Signals {
     proxy: OnceLock<Thread>,
     mailbox: Mailbox,
     fault: OnceLock<Error>,
-    exit: Once,
+    pub halt_copy: HaltCopy,
 }
 
 impl Signals {
@@ -42,10 +36,15 @@ impl Signals {
         size_of::<abi::Signals>() + ranks as usize * size_of::<[abi::Progress; 2]>()
     }
 
-    pub fn new(memory: &HostMemory, mailbox: Mailbox, timeout: Option<Duration>) -> Self {
+    pub fn new(
+        memory: &HostMemory,
+        mailbox: Mailbox,
+        timeout: Option<Duration>,
+        halt_copy: HaltCopy,
+    ) -> Self {
         let (pages, address) = (memory.pages.clone(), memory.address);
         let (board, announced, proxy, fault) = Default::default();
-        Self { pages, address, timeout, board, announced, proxy, mailbox, fault, exit: Once::new() }
+        Self { pages, address, timeout, board, announced, proxy, mailbox, fault, halt_copy }
     }
 
     /// The timeout as `Track` holds it.
@@ -60,7 +59,7 @@ impl Signals {
         (&self.pages.words(offset, WORKSPACE_WORDS)[..words], self.address as usize + offset)
     }
 
-    fn halt_word(&self) -> &AtomicU64 {
+    pub fn halt_word(&self) -> &AtomicU64 {
         self.pages.word(offset_of!(abi::Signals, halt))
     }
 
@@ -71,7 +70,7 @@ impl Signals {
     }
 
     /// Lets streams pass failed calls, now and later.
-    fn release(&self) {
+    pub fn release(&self) {
         // Relaxed: the word is the whole message.
         self.pages.word(offset_of!(abi::Signals, is_released)).store(1, Ordering::Relaxed);
     }
@@ -81,10 +80,28 @@ impl Signals {
         self.address + offset_of!(abi::Signals, is_released) as u64
     }
 
+    fn is_set(&self, offset: usize) -> bool {
+        // Relaxed: each such word is a whole message.
+        self.pages.word(offset).load(Ordering::Relaxed) != 0
+    }
+
+    pub fn has_held_a_stream(&self) -> bool {
+        self.is_set(offset_of!(abi::Signals, is_held))
+    }
+
     pub fn holds_a_stream(&self) -> bool {
-        // Relaxed: each word is a whole message.
-        let is_set = |offset| self.pages.word(offset).load(Ordering::Relaxed) != 0;
-        is_set(offset_of!(abi::Signals, is_held)) && !is_set(offset_of!(abi::Signals, is_released))
+        self.has_held_a_stream() && !self.is_set(offset_of!(abi::Signals, is_released))
+    }
+
+    /// Whether the kernel that lands puts is running.
+    pub fn is_landing(&self) -> bool {
+        self.is_set(offset_of!(abi::Signals, is_landing))
+    }
+
+    /// Halts the rank for a `cause` that the other ranks need not be told.
+    pub fn halt_for(&self, cause: Error) {
+        self.fault.get_or_init(|| cause);
+        self.halt();
     }
 
     /// Ends the work of the rank's kernels, and makes later ones do none.
@@ -92,29 +109,7 @@ impl Signals {
         // Release: a fault is recorded before the halt shows.
         let aborted = Halt::Aborted as u64;
         let _ = self.halt_word().compare_exchange(0, aborted, Ordering::Release, Ordering::Relaxed);
-    }
-
-    /// Returns once no kernel of this halted rank can touch a buffer any more.
-    pub fn await_exit(&self, last_launch: &Event) {
-        let blocks =
-            self.pages.words(offset_of!(abi::Signals, is_running), 2 * MAX_BLOCKS as usize);
-        self.exit.call_once(|| {
-            // A block that starts after this finds the halt.
-            fence(Ordering::SeqCst);
-            let mut last_seen = Instant::now();
-            // A context that has failed runs nothing any more.
-            let _ = poll_until(|| {
-                let quiet = last_seen.elapsed();
-                // Relaxed: the wait covers a mark that is on its way, and a block's last stores.
-                let is_running = blocks.iter().any(|word| word.load(Ordering::Relaxed) != 0);
-                // The event alone would not do, since without graph mixing it follows no replay.
-                let wait = if last_launch.is_done()? { LANDING_TIME } else { QUEUED_TIMEOUT };
-                if is_running {
-                    last_seen = Instant::now();
-                }
-                Ok(!is_running && quiet >= wait || driver::has_shut_down())
-            });
-        });
+        self.halt_copy.wake_sender();
     }
 
     #[inline]
@@ -188,7 +183,7 @@ impl Signals {
 
     /// How many of the announced tracks have finished.
     pub fn finished(&self) -> u64 {
-        let tallies = self.pages.words(offset_of!(abi::Signals, tallies), 2);
+        let tallies = self.pages.words(offset_of!(abi::Signals, tallies), 3);
         // Acquire: pairs with the kernel's fence in `depart`, for what it has told the proxy.
         tallies.iter().map(|tally| tally.load(Ordering::Acquire)).sum()
     }
@@ -199,45 +194,6 @@ impl Signals {
 
     pub fn wake_proxy(&self) {
         self.proxy.get().inspect(|thread| thread.unpark());
-    }
-}
-
-/// Lets any thread watch and end an executor's kernels, without the executor.
-pub struct AbortHandle {
-    signals: Weak<Signals>,
-    last_launch: Weak<Event>,
-}
-
-impl AbortHandle {
-    pub(super) fn new(signals: &Arc<Signals>, last_launch: &Arc<Event>) -> Self {
-        Self { signals: Arc::downgrade(signals), last_launch: Arc::downgrade(last_launch) }
-    }
-
-    /// Ends the kernels' work for a `cause` that the other ranks need not be told. They hold their
-    /// streams until they are released.
-    pub fn halt(&self, cause: Error) {
-        if let Some(signals) = self.signals.upgrade() {
-            signals.fault.get_or_init(|| cause);
-            signals.halt();
-        }
-    }
-
-    /// Lets streams pass failed calls, since the program knows of the failure.
-    pub fn release(&self) {
-        self.signals.upgrade().inspect(|signals| signals.release());
-    }
-
-    /// Returns once the kernels, which are halted and released, have left the program's buffers.
-    pub fn await_exit(&self) {
-        if let Some((signals, last_launch)) = self.signals.upgrade().zip(self.last_launch.upgrade())
-        {
-            signals.await_exit(&last_launch);
-        }
-    }
-
-    /// Why the rank is halted, if it is.
-    pub fn fault(&self) -> Option<Error> {
-        self.signals.upgrade()?.check().err()
     }
 }
 

@@ -33,6 +33,8 @@ pub const OF_CALL: u32 = 3221225472;
 pub const HISTORY_CALLS: usize = 1024;
 pub const HASH_FACTOR: u64 = 11400714819323198485;
 pub const HOLD_SECONDS: u32 = 10;
+pub const IDLE_SECONDS: u32 = 5;
+pub const MAX_QUICK_RANKS: usize = 8;
 pub const WORKSPACE_WORDS: usize = 128;
 pub const INLINE_WORDS: usize = 508;
 pub const WRITE_WORDS: usize = 508;
@@ -142,7 +144,7 @@ pub struct RecvMem_Arrival {
 }
 #[repr(C)]
 #[repr(align(16))]
-#[derive(Debug, Copy, Clone, PartialEq, Eq, bytemuck :: NoUninit, bytemuck :: Zeroable)]
+#[derive(Debug, Copy, Clone, PartialEq, Eq, bytemuck :: Pod, bytemuck :: Zeroable)]
 pub struct PeerMem {
     pub ours: Address,
     pub theirs: Address,
@@ -179,11 +181,12 @@ pub struct Signals {
     pub is_held: u64,
     pub is_released: u64,
     pub __bindgen_padding_0: __BindgenOpaqueArray<[u8; 96usize]>,
-    pub progress: [Progress; 2usize],
-    pub tallies: [u64; 2usize],
-    pub __bindgen_padding_1: __BindgenOpaqueArray<[u8; 80usize]>,
+    pub progress: [Progress; 3usize],
+    pub failed: [u64; 3usize],
+    pub tallies: [u64; 3usize],
+    pub is_landing: u64,
+    pub __bindgen_padding_1: [u8; 24usize],
     pub workspace: [u64; 128usize],
-    pub is_running: [[u64; 2usize]; 1024usize],
     pub entries: [Entry; 1024usize],
 }
 #[repr(C)]
@@ -191,13 +194,21 @@ pub struct Signals {
 pub struct TrackState {
     pub numbered: u64,
     pub tally: u64,
+    pub entered: u32,
     pub departed: u32,
-    pub __bindgen_padding_0: [u8; 4usize],
+}
+#[repr(C)]
+#[repr(align(8))]
+#[derive(Debug, Copy, Clone, PartialEq, Eq, bytemuck :: NoUninit, bytemuck :: Zeroable)]
+pub struct Gate {
+    pub halt: u32,
+    pub active_at: u32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, PartialEq, Eq)]
 pub struct RankState {
-    pub tracks: [TrackState; 2usize],
+    pub gate: Gate,
+    pub tracks: [TrackState; 3usize],
     pub digest: u64,
     pub arrived: u32,
     pub __bindgen_padding_0: [u8; 4usize],
@@ -350,12 +361,6 @@ pub struct View {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, PartialEq, Eq, bytemuck :: NoUninit, bytemuck :: Zeroable)]
-pub struct CopyList {
-    pub signals: Address,
-    pub copies: u64,
-}
-#[repr(C)]
-#[derive(Debug, Copy, Clone, PartialEq, Eq, bytemuck :: NoUninit, bytemuck :: Zeroable)]
 pub struct LocalCopy {
     pub from: View,
     pub to: View,
@@ -386,6 +391,7 @@ pub struct QueueList {
 pub enum TrackKind {
     Jobs = 0,
     Queues = 1,
+    Local = 2,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, PartialEq, Eq, bytemuck :: NoUninit, bytemuck :: Zeroable)]
@@ -409,6 +415,38 @@ pub struct LoneShot {
     pub track: Track,
     pub job: Job,
     pub call: Call,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq, Eq, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct Piece {
+    pub offset: u32,
+    pub bytes: u32,
+    pub whole_bytes: u32,
+}
+#[repr(C)]
+#[repr(align(16))]
+#[derive(Debug, Copy, Clone, PartialEq, Eq, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct QuickPlace {
+    pub memory: PeerMem,
+    pub piece: Piece,
+    pub rank: u32,
+}
+#[repr(C)]
+#[repr(align(16))]
+#[derive(Debug, Copy, Clone, PartialEq, Eq, bytemuck :: NoUninit, bytemuck :: Zeroable)]
+pub struct QuickArgs {
+    pub track: Track,
+    pub call: Call,
+    pub input: Address,
+    pub output: Address,
+    pub own: Piece,
+    pub irregular_from: u32,
+    pub irregular_to: u32,
+    pub fingerprint: u32,
+    pub peers: u32,
+    pub pattern: Pattern,
+    pub __bindgen_padding_0: [u8; 11usize],
+    pub places: [QuickPlace; 8usize],
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, PartialEq, Eq)]

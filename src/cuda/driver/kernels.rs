@@ -1,13 +1,16 @@
 //! The embedded kernels, loaded once for each context.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, CString};
+use std::mem::offset_of;
 use std::ptr::null_mut;
 use std::sync::{Arc, Weak};
 
 use cudarc::driver::sys::{CUfunction, CUmodule};
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use super::device::Device;
+use super::launch::{Launcher, Start};
 use super::stream::{Event, Stream};
 use super::{Release, api};
 use crate::base::error::{Result, fail};
@@ -28,16 +31,41 @@ pub struct Grid {
     pub threads: u32,
 }
 
+/// The kernels of `kernels/quick_shot.cuh`. Each exists for up to 2, 4 and 8 ranks.
+#[derive(Clone, Copy)]
+pub enum QuickKernel {
+    OneShotF32,
+    OneShotBf16,
+    OneShotF16,
+    ScatteredF32,
+    ScatteredBf16,
+    ScatteredF16,
+    Copies,
+}
+
+/// A [`QuickKernel`] indexes these.
+const QUICK_NAMES: [&str; 7] = [
+    "oneshot_f32",
+    "oneshot_bf16",
+    "oneshot_f16",
+    "scattered_f32",
+    "scattered_bf16",
+    "scattered_f16",
+    "copies",
+];
+
 pub struct Kernels {
     device: Device,
     module: usize,
     run: usize,
     shot: usize,
+    quick: [[usize; abi::MAX_QUICK_RANKS.ilog2() as usize]; QUICK_NAMES.len()],
     copy: usize,
     write: usize,
     rma: usize,
     land: usize,
     prove_switch: usize,
+    launcher: Launcher,
     multiprocessors: u32,
     /// How many blocks of the largest size the context holds at once.
     pub resident_blocks: u32,
@@ -73,11 +101,13 @@ impl Kernels {
             module: module as usize,
             run: 0,
             shot: 0,
+            quick: Default::default(),
             copy: 0,
             write: 0,
             rma: 0,
             land: 0,
             prove_switch: 0,
+            launcher: Launcher::default(),
             multiprocessors: 0,
             resident_blocks: 0,
             resident_grids: Vec::new(),
@@ -91,6 +121,13 @@ impl Kernels {
         kernels.rma = kernels.function(c"oxccl_rma")?;
         kernels.land = kernels.function(c"oxccl_land")?;
         kernels.prove_switch = kernels.function(c"oxccl_prove_switch")?;
+        for (index, name) in QUICK_NAMES.iter().enumerate() {
+            for size in 0..kernels.quick[index].len() {
+                let name = CString::new(format!("oxccl_{name}_{}", 2 << size));
+                kernels.quick[index][size] = kernels.function(&name.expect("it has no NUL"))?;
+            }
+        }
+        kernels.launcher = Launcher::for_module_of(kernels.shot)?;
 
         kernels.multiprocessors = device.multiprocessors()?;
         kernels.resident_grids = kernels.resident_grids_of(kernels.run)?;
@@ -154,15 +191,10 @@ impl Kernels {
     /// The caller may overwrite that much memory at `destination` when the stream gets there.
     pub unsafe fn write(&self, stream: Stream, destination: Address, words: &[u64]) -> Result<()> {
         for (index, part) in words.chunks(WRITE_WORDS).enumerate() {
-            let mut args = abi::WriteArgs {
-                destination: destination + (index * WRITE_WORDS * WORD_BYTES) as u64,
-                count: part.len() as u64,
-                words: [0; WRITE_WORDS],
-            };
-            args.words[..part.len()].copy_from_slice(part);
+            let head = [destination + (index * WRITE_WORDS * WORD_BYTES) as u64, part.len() as u64];
             let grid = Grid { blocks: 1, threads: WARP };
-            // SAFETY: this is the kernel's argument, and the caller vouches for the destination.
-            unsafe { launch(self.write, grid, stream, &args) }?;
+            // SAFETY: these are a `WriteArgs`, and the caller vouches for the destination.
+            unsafe { self.launch_words(self.write, stream, grid, &head, part) }?;
         }
         Ok(())
     }
@@ -170,21 +202,36 @@ impl Kernels {
     /// # Safety
     /// The words are a list of copies, whose views are the kernel's to use when it runs.
     pub unsafe fn copy(&self, stream: Stream, grid: Grid, words: &[u64]) -> Result<()> {
-        let mut work = abi::Work { spilled: 0, words: [0; INLINE_WORDS] };
-        work.words[..words.len()].copy_from_slice(words);
-        // SAFETY: this is the kernel's argument, and the caller vouches for what it holds.
-        unsafe { launch(self.copy, grid, stream, &work) }
+        // SAFETY: the caller vouches for it.
+        unsafe { self.launch_work(self.copy, stream, grid, words, None) }
     }
 
     /// # Safety
-    /// The words are one track of `grid` with one shot, and name memory that is the kernel's to use
-    /// when it runs.
+    /// The track covers `grid`, and the shot names memory that is the kernel's to use when it runs.
     #[inline]
-    pub unsafe fn shoot(&self, stream: Stream, grid: Grid, words: &[u64]) -> Result<()> {
-        let lone: &[u64; size_of::<abi::LoneShot>() / WORD_BYTES] =
-            words.try_into().expect("a lone shot is a track, a job and a call");
+    pub unsafe fn shoot(&self, stream: Stream, grid: Grid, lone: &abi::LoneShot) -> Result<()> {
         // SAFETY: this is the kernel's argument, and the caller vouches for what it holds.
-        unsafe { launch(self.shot, grid, stream, lone) }
+        unsafe {
+            self.launcher.launch(self.shot, grid, stream, Start::Early, bytemuck::bytes_of(lone))
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::shoot`], with a shot that suits the `kernel`.
+    #[inline]
+    pub unsafe fn shoot_quickly(
+        &self,
+        stream: Stream,
+        grid: Grid,
+        kernel: QuickKernel,
+        args: &abi::QuickArgs,
+    ) -> Result<()> {
+        let places = usize::from(args.track.ranks).next_power_of_two();
+        let function = self.quick[kernel as usize][places.ilog2() as usize - 1];
+        let used = offset_of!(abi::QuickArgs, places) + places * size_of::<abi::QuickPlace>();
+        let bytes = &bytemuck::bytes_of(args)[..used];
+        // SAFETY: the kernel has no more places, and the caller vouches for what they hold.
+        unsafe { self.launcher.launch(function, grid, stream, Start::Early, bytes) }
     }
 
     /// Enqueues the work that `words` describe. With `spill` they are stored there first, and
@@ -221,15 +268,25 @@ impl Kernels {
     /// # Safety
     /// All GPUs of the team have bound memory at both addresses, and the results may be overwritten.
     pub unsafe fn prove_switch(&self, stream: Stream, proof: abi::SwitchProof) -> Result<()> {
+        let (grid, bytes) = (Grid { blocks: 1, threads: WARP }, bytemuck::bytes_of(&proof));
         // SAFETY: this is the kernel's argument, and the caller vouches for what it holds.
-        unsafe { launch(self.prove_switch, Grid { blocks: 1, threads: WARP }, stream, &proof) }
+        unsafe { self.launcher.launch(self.prove_switch, grid, stream, Start::InOrder, bytes) }
     }
 
     /// # Safety
     /// The memory, and the windows that the inbox names, are the kernel's to use when it runs.
     pub unsafe fn land(&self, stream: Stream, landing: abi::Landing) -> Result<()> {
+        let grid = Grid { blocks: 1, threads: MAX_THREADS };
         // SAFETY: this is the kernel's argument, and the caller vouches for what it holds.
-        unsafe { launch(self.land, Grid { blocks: 1, threads: MAX_THREADS }, stream, &landing) }
+        unsafe {
+            self.launcher.launch(
+                self.land,
+                grid,
+                stream,
+                Start::InOrder,
+                bytemuck::bytes_of(&landing),
+            )
+        }
     }
 
     /// # Safety
@@ -243,14 +300,41 @@ impl Kernels {
         words: &[u64],
         spill: Option<Address>,
     ) -> Result<()> {
-        let mut work = abi::Work { spilled: spill.unwrap_or(0), words: [0; INLINE_WORDS] };
-        match spill {
-            // SAFETY: the caller vouches for the address.
-            Some(address) => unsafe { self.write(stream, address, words) }?,
-            None => work.words[..words.len()].copy_from_slice(words),
+        // SAFETY: the caller vouches for the address, and for the words. With these they are a `Work`.
+        unsafe {
+            let Some(address) = spill else {
+                return self.launch_words(function, stream, grid, &[0], words);
+            };
+            self.write(stream, address, words)?;
+            self.launch_words(function, stream, grid, &[address], &[])
         }
-        // SAFETY: this is the kernel's argument, and the caller vouches for what it holds.
-        unsafe { launch(function, grid, stream, &work) }
+    }
+
+    /// # Safety
+    /// The argument of `function` starts with `head` and `words`. It reads no more, and may do what
+    /// those say.
+    #[inline]
+    unsafe fn launch_words(
+        &self,
+        function: usize,
+        stream: Stream,
+        grid: Grid,
+        head: &[u64],
+        words: &[u64],
+    ) -> Result<()> {
+        let mut argument =
+            SmallVec::<[u64; (INLINE_WORDS + 2).next_power_of_two()]>::from_slice(head);
+        argument.extend_from_slice(words);
+        // SAFETY: the caller vouches for it.
+        unsafe {
+            self.launcher.launch(
+                function,
+                grid,
+                stream,
+                Start::InOrder,
+                bytemuck::cast_slice(&argument),
+            )
+        }
     }
 }
 
@@ -261,31 +345,6 @@ impl Drop for Kernels {
             let _ = unsafe { (api().cuModuleUnload)(self.module as CUmodule) };
         }
     }
-}
-
-/// # Safety
-/// `function` takes one `T`, and may do what `argument` says.
-unsafe fn launch<T>(function: usize, grid: Grid, stream: Stream, argument: &T) -> Result<()> {
-    let mut arguments = [std::ptr::from_ref(argument).cast_mut().cast::<c_void>()];
-    let (function, Grid { blocks, threads }) = (function as CUfunction, grid);
-    let (stream, arguments) = (stream.handle(), arguments.as_mut_ptr());
-    // SAFETY: the driver copies the argument before it returns.
-    unsafe {
-        (api().cuLaunchKernel)(
-            function,
-            blocks,
-            1,
-            1,
-            threads,
-            1,
-            1,
-            0,
-            stream,
-            arguments,
-            null_mut(),
-        )
-    }
-    .or_cannot("launch a kernel")
 }
 
 #[cfg(test)]

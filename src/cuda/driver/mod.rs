@@ -6,6 +6,7 @@
 pub mod device;
 pub mod host_memory;
 pub mod kernels;
+mod launch;
 pub mod memory;
 pub mod multicast;
 pub mod nvml;
@@ -16,10 +17,11 @@ pub mod virtual_memory;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
 use cudarc::driver::sys::{
-    CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction, CUgraph,
-    CUgraphNode, CUipcMemHandle, CUmemAccessDesc, CUmemAllocationGranularity_flags,
-    CUmemAllocationHandleType, CUmemAllocationProp, CUmemGenericAllocationHandle,
-    CUmemRangeHandleType, CUmodule, CUpointer_attribute, CUresult, CUstream, CUuserObject, CUuuid,
+    CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction,
+    CUfunction_attribute, CUgraph, CUgraphNode, CUipcMemHandle, CUlaunchConfig, CUmemAccessDesc,
+    CUmemAllocationGranularity_flags, CUmemAllocationHandleType, CUmemAllocationProp,
+    CUmemGenericAllocationHandle, CUmemRangeHandleType, CUmodule, CUpointer_attribute, CUresult,
+    CUstream, CUuserObject, CUuuid,
 };
 use libloading::Library;
 use once_cell::sync::OnceCell;
@@ -129,10 +131,8 @@ functions! {
         cuModuleUnload(CUmodule);
         cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
         cuOccupancyMaxActiveBlocksPerMultiprocessor(*mut c_int, CUfunction, c_int, usize);
-        cuLaunchKernel(
-            CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream,
-            *mut *mut c_void, *mut *mut c_void
-        );
+        cuFuncGetAttribute(*mut c_int, CUfunction_attribute, CUfunction);
+        cuLaunchKernelEx(*const CUlaunchConfig, CUfunction, *mut *mut c_void, *mut *mut c_void);
         cuLaunchHostFunc(CUstream, unsafe extern "C" fn(*mut c_void), *mut c_void);
         cuMemAlloc_v2(*mut CUdeviceptr, usize);
         cuMemFree_v2(CUdeviceptr);
@@ -154,6 +154,7 @@ functions! {
         cuStreamSynchronize(CUstream);
         cuStreamWaitEvent(CUstream, CUevent, c_uint);
         cuStreamGetCtx(CUstream, *mut CUcontext);
+        cuStreamGetId(CUstream, *mut u64);
         cuStreamGetFlags(CUstream, *mut c_uint);
         cuStreamGetCaptureInfo_v2(
             CUstream, *mut c_uint, *mut u64, *mut CUgraph, *mut *const CUgraphNode, *mut usize

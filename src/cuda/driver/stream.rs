@@ -86,6 +86,15 @@ impl Stream {
         Ok(context)
     }
 
+    /// Unlike its handle, this is never that of another stream in the process.
+    #[inline]
+    pub fn id(self) -> Result<u64> {
+        let mut id = 0;
+        // SAFETY: the driver writes one integer.
+        unsafe { (api().cuStreamGetId)(self.handle(), &mut id) }.or_cannot("use the stream")?;
+        Ok(id)
+    }
+
     /// Whether it takes turns with the default stream.
     pub fn is_blocking(self) -> Result<bool> {
         let mut flags = 0;
@@ -197,11 +206,17 @@ impl Stream {
     /// # Safety
     /// The caller may overwrite that much device memory.
     pub unsafe fn write(self, address: Address, bytes: &[u8]) -> Result<()> {
-        let (from, length) = (bytes.as_ptr().cast(), bytes.len());
         // SAFETY: `bytes` outlives the wait below, and the caller vouches for the rest.
-        unsafe { (api().cuMemcpyHtoDAsync_v2)(address, from, length, self.handle()) }
-            .or_cannot("copy to the GPU")?;
+        unsafe { self.write_later(address, bytes.as_ptr(), bytes.len()) }?;
         self.synchronize()
+    }
+
+    /// # Safety
+    /// As for [`Self::write`], and both ends last until the stream has passed the copy.
+    pub unsafe fn write_later(self, address: Address, from: *const u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for both.
+        unsafe { (api().cuMemcpyHtoDAsync_v2)(address, from.cast(), bytes, self.handle()) }
+            .or_cannot("copy to the GPU")
     }
 
     /// Returns once the copy is done.

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::prepare::prepare;
 use super::views::enqueue_copies;
 use super::work::{self, Writer};
-use super::{queues, rma};
+use super::{queues, rma, shot};
 use crate::base::batch::Batch;
 use crate::base::error::{Result, fail};
 use crate::cuda::abi::{Form, INLINE_WORDS, Track, WARP, WORD_BYTES};
@@ -135,7 +135,7 @@ fn enqueue_together(ranks: &mut [Rank<'_>], meeting: &mut Meeting) -> Result<()>
     let launched = get_all_ready(ranks, first).and_then(|()| launch(ranks, first));
     let met = meeting.close(ranks[0].0.device);
     // Even after a failure, some kernels may be on the stream and need the executors' memory.
-    ranks.iter().try_for_each(|(executor, _)| executor.sequence.advance(first))?;
+    ranks.iter_mut().try_for_each(|(executor, _)| executor.sequence.advance(first))?;
     others.iter().try_for_each(|other| ranks[0].0.sequence.precede(*other))?;
     launched.and(met)
 }
@@ -152,6 +152,7 @@ fn get_all_ready(ranks: &mut [Rank<'_>], stream: Stream) -> Result<()> {
 fn get_ready(executor: &mut Executor, batch: Batch<'_>, stream: Stream) -> Result<()> {
     if let Some(capture) = executor.sequence.capture {
         executor.holdings.0.graphs.add(capture)?;
+        executor.signals.halt_copy.expect_replays();
     }
     enqueue_copies(executor, &batch.exchange.copies, stream)?;
     if let Executor { remote: Some(remote), kernels, sequence, .. } = executor {
@@ -211,7 +212,7 @@ fn launch(ranks: &mut [Rank<'_>], stream: Stream) -> Result<()> {
     if is_one_job && work::jobs(*batch).all(|job| job.form == Form::Shot) {
         // SAFETY: the stream has waited for the last launch that used the executor's memory, and the
         // other addresses are in the call's buffers.
-        unsafe { leader.kernels.shoot(stream, grid, &words.0) }?;
+        unsafe { shot::launch(leader, stream, grid, &words.0) }?;
     } else if blocks > 0 {
         let spills = holds_programs || words.0.len() > INLINE_WORDS;
         // SAFETY: the stream has waited for the last launch that used the leader's spill area and

@@ -6,6 +6,7 @@ pub mod enqueue;
 mod nvls;
 mod prepare;
 mod queues;
+mod quick_shot;
 mod rma;
 mod shot;
 mod views;

@@ -53,15 +53,12 @@ pub fn launch(ranks: &[(&mut Executor, Batch<'_>)], stream: Stream) -> Result<()
         let threads = threads_for(copied.min(RMA_PIECE_BYTES), Protocol::Simple);
         grid = Grid { blocks: grid.blocks + blocks, threads: grid.threads.max(threads) };
         let track = Track {
-            state: executor.private.state,
-            signals: executor.signals.address,
-            timeout: executor.signals.timeout_ticks(),
             kind: TrackKind::Queues,
             blocks,
             offset,
             items: ops.len() as u32,
             numbered: calls.len() as u32,
-            ..Track::zeroed()
+            ..super::work::track_of(executor)
         };
         let marks = pinned.sections + sections.offset_of(&sections.own().marks[0]);
         let (board, outbox, inbox) = (pinned.sections, pinned.outbox, pinned.inbox);

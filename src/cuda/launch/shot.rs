@@ -1,10 +1,14 @@
-//! Shapes the job of a shot, which `kernels/shot.cuh` runs.
+//! Shapes the job of a shot, which `kernels/shot.cuh` runs, and launches one that is alone.
 
 use oxccl_plan::Order;
 use oxccl_plan::select::Part;
 
-use crate::cuda::abi::{Form, Job, MAX_FAST_RANKS, ORDER_BITS, PACK_BYTES, Pattern};
+use super::quick_shot;
+use crate::base::error::Result;
+use crate::cuda::abi::{Form, Job, LoneShot, MAX_FAST_RANKS, ORDER_BITS, PACK_BYTES, Pattern};
 use crate::cuda::abi::{SHOT_BYTES, WARP};
+use crate::cuda::driver::kernels::Grid;
+use crate::cuda::driver::stream::Stream;
 use crate::cuda::executor::Executor;
 
 /// A warp moves a pack in each lane.
@@ -40,5 +44,21 @@ pub fn job(executor: &Executor, part: &Part, order: Order, least_blocks: u32, jo
         threads: (slice_bytes / PACK_BYTES) as u16,
         form: Form::Shot,
         ..job
+    }
+}
+
+/// # Safety
+/// The words are one track of `grid` with one shot and its call, and name memory that is the kernel's
+/// to use when it runs.
+#[inline]
+pub unsafe fn launch(executor: &Executor, stream: Stream, grid: Grid, words: &[u64]) -> Result<()> {
+    assert_eq!(size_of_val(words), size_of::<LoneShot>());
+    // SAFETY: the words were written as these records, and the caller vouches for what they hold.
+    unsafe {
+        let lone = &*words.as_ptr().cast::<LoneShot>();
+        match quick_shot::describe(executor, lone, grid) {
+            Some((kernel, args)) => executor.kernels.shoot_quickly(stream, grid, kernel, &args),
+            None => executor.kernels.shoot(stream, grid, lone),
+        }
     }
 }

@@ -1,11 +1,13 @@
 //! Views as the kernels read them, and the launch of a rank's local copies.
 
+use super::work::track_of;
 use crate::base::buffer::Buffer;
 use crate::base::error::Result;
 use crate::base::transfer::Transfer;
 use crate::base::view::{LocalCopy, Strides, View};
 use crate::cuda::abi::{
-    self, INLINE_WORDS, MAX_BLOCKS, MAX_THREADS, PACK_BYTES, STRIDED, WARP, WORD_BYTES, Words,
+    self, INLINE_WORDS, MAX_BLOCKS, MAX_THREADS, PACK_BYTES, STRIDED, Track, WARP, WORD_BYTES,
+    Words,
 };
 use crate::cuda::driver::kernels::Grid;
 use crate::cuda::driver::stream::Stream;
@@ -13,7 +15,7 @@ use crate::cuda::executor::Executor;
 
 /// A launch's argument holds so many.
 const COPIES_PER_LAUNCH: usize =
-    (INLINE_WORDS * WORD_BYTES - size_of::<abi::CopyList>()) / size_of::<abi::LocalCopy>();
+    (INLINE_WORDS * WORD_BYTES - size_of::<Track>()) / size_of::<abi::LocalCopy>();
 
 fn describe(view: View) -> abi::View {
     let Strides { row_bytes, row_stride, rows, plane_stride } =
@@ -51,8 +53,8 @@ pub fn push_transfers(
 pub fn enqueue_copies(executor: &Executor, copies: &[LocalCopy], stream: Stream) -> Result<()> {
     for copies in copies.chunks(COPIES_PER_LAUNCH) {
         let mut words = Words::default();
-        words
-            .push(abi::CopyList { signals: executor.signals.address, copies: copies.len() as u64 });
+        words.reserve::<Track>(1);
+        let offset = words.end();
         for &LocalCopy { from, to } in copies {
             let zeros = abi::View { rows: 0, ..describe(View::flat(Buffer::NULL, to.bytes)) };
             let from = from.map_or(zeros, describe);
@@ -63,6 +65,12 @@ pub fn enqueue_copies(executor: &Executor, copies: &[LocalCopy], stream: Stream)
         let threads = packs.next_multiple_of(WARP as usize).min(MAX_THREADS as usize);
         let blocks = packs.div_ceil(threads).min(executor.topology.blocks.min(MAX_BLOCKS) as usize);
         let grid = Grid { blocks: blocks as u32, threads: threads as u32 };
+        let items = copies.len() as u32;
+        words.set(
+            0,
+            0,
+            Track { blocks: grid.blocks, offset, items, numbered: 1, ..track_of(executor) },
+        );
         // SAFETY: the words are a list of copies, whose views are of buffers.
         unsafe { executor.kernels.copy(stream, grid, &words.0) }?;
     }

@@ -57,6 +57,17 @@ pub fn has_calls(executor: &Executor, batch: Batch<'_>) -> bool {
     jobs(batch).next().is_some() || !batch.calls.is_empty() && executor.topology.routes.len() > 1
 }
 
+/// Gives what all of a rank's tracks have in common.
+#[inline]
+pub fn track_of(executor: &Executor) -> Track {
+    Track {
+        state: executor.private.state,
+        signals: executor.signals.address,
+        timeout: executor.signals.timeout_ticks(),
+        ..Track::zeroed()
+    }
+}
+
 /// Writes what the tracks of a launch point to.
 pub struct Writer<'a> {
     pub words: &'a mut Words,
@@ -72,12 +83,7 @@ impl Writer<'_> {
     /// Gives the rank's track of jobs and its track of queues. One that is not needed has no blocks, and
     /// the second has none as yet.
     pub fn tracks(&mut self, executor: &Executor, batch: Batch<'_>) -> Result<[Track; 2]> {
-        let track = Track {
-            state: executor.private.state,
-            signals: executor.signals.address,
-            timeout: executor.signals.timeout_ticks(),
-            ..Track::zeroed()
-        };
+        let track = track_of(executor);
         let mut tracks = [self.jobs(executor, batch, track), track];
         let threads =
             queues::describe(executor, &batch.exchange.transfers, self.words, &mut tracks)?;
@@ -127,6 +133,10 @@ impl Writer<'_> {
                 self.words.set(track.offset, track.items as usize, job);
                 track.items += 1;
             }
+        }
+        if track.numbered == 0 {
+            // An abort knows that a track runs by its numbers.
+            (track.kind, track.numbered) = (TrackKind::Local, 1);
         }
         track
     }

@@ -41,6 +41,8 @@ pub struct Ports {
     pub particular: BTreeSet<(u32, u32, Lane)>,
     /// This holds a `PeerMem` for each rank. It is zero if the ranks can run only steps.
     pub peer_mem: Address,
+    /// These are the records at that address.
+    pub peers: Vec<PeerMem>,
     /// The allocations in which the ports and their links lie.
     pub arenas: Vec<Arena>,
     /// The routes of the links that init made. Those that a plan adds later may take a detour.
@@ -282,7 +284,7 @@ impl Connector<'_> {
         unsafe { stream.write(first, bytemuck::cast_slice(&records)) }.map(|()| by_link)
     }
 
-    fn write_peer_mem(&self, stream: Stream, first: Address, pairs: &[Pair]) -> Result<()> {
+    fn write_peer_mem(&mut self, stream: Stream, first: Address, pairs: &[Pair]) -> Result<()> {
         let mut records = vec![PeerMem::zeroed(); self.topology.routes.len()];
         for Pair { peer, ours, theirs, our_address, their_address, .. } in pairs {
             records[*peer as usize] = PeerMem {
@@ -291,7 +293,9 @@ impl Connector<'_> {
             };
         }
         // SAFETY: `connect` reserved room for one for every rank.
-        unsafe { stream.write(first, bytemuck::cast_slice(&records)) }
+        unsafe { stream.write(first, bytemuck::cast_slice(&records)) }?;
+        self.ports.peers = records;
+        Ok(())
     }
 
     /// Has a kernel store a word in every peer's inbox, and checks the words that came.

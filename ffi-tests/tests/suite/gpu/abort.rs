@@ -1,5 +1,7 @@
 //! Ending kernels that wait or work.
 
+use std::sync::Barrier;
+
 use super::faults::assert_halted;
 use super::graphs::{GLOBAL, Graph};
 use super::*;
@@ -165,4 +167,76 @@ fn a_running_kernel_has_left_the_buffers_when_its_rank_has_been_stopped() {
             assert!(pause.is_none_or(|mut child| child.wait().unwrap().success()));
         }
     });
+}
+
+/// A rank that has just run a kernel does not read the host's halt word as the next one starts. With
+/// one hardware queue, the word's copy is stuck behind that kernel.
+#[test]
+fn a_queued_kernel_of_a_busy_rank_leaves_the_buffers_alone() {
+    static GATE: Barrier = Barrier::new(2);
+    extern "C" fn wait_at_gate(_: usize) {
+        GATE.wait();
+    }
+    if !is_simulated() {
+        return;
+    }
+    for queues in ["1", "32"] {
+        on_gpus(1).simulator(&["--queues", queues]).launch(|worker| {
+            let (rank, stream) = (Rank::join(worker), worker.device.stream);
+            let [input, first, second, third] =
+                [1, 0, 0, 0].map(|value| Buffer::new(&rank.device, &integers(value)));
+            let (send, kind) = (input.at(0), Type::U32 as i32);
+            let sum =
+                |to: &Buffer| ok!(ncclAllReduce(send, to.at(0), 256, kind, 0, rank.comm, stream));
+            sum(&first);
+            assert!(first.read() == integers(1));
+            cuda!(cuLaunchHostFunc(stream, wait_at_gate, 0));
+            sum(&second);
+            group(|| {
+                ok!(ncclSend(send, 256, kind, 0, rank.comm, stream));
+                ok!(ncclRecv(third.at(0), 256, kind, 0, rank.comm, stream));
+            });
+            ok!(ncclCommAbort(rank.comm));
+            GATE.wait();
+            assert!(second.read() == integers(0) && third.read() == integers(0), "{queues}");
+        });
+    }
+}
+
+#[test]
+fn abort_ends_a_wait_that_holds_up_the_only_hardware_queue() {
+    if !is_simulated() {
+        return;
+    }
+    on_gpus(2).simulator(&["--queues", "1"]).launch(|worker| {
+        let rank = Rank::join(worker);
+        floats(10).run(&rank);
+        if worker.index == 0 {
+            let call = floats(10).prepare(&rank);
+            call.issue();
+            assert_waits(rank.device.stream);
+            ok!(ncclCommAbort(rank.comm));
+            rank.device.synchronize();
+        }
+        worker.barrier();
+    });
+}
+
+#[test]
+fn a_replay_right_after_the_end_of_a_busy_rank_does_nothing() {
+    for mixing in ["0", "1"] {
+        on_gpus(1).env("NCCL_GRAPH_MIXING_SUPPORT", mixing).launch(|worker| {
+            let (rank, stream) = (Rank::join(worker), worker.device.stream);
+            let [input, output] = [1, 0].map(|value| Buffer::new(&rank.device, &integers(value)));
+            let (send, recv, kind) = (input.at(0), output.at(0), Type::U32 as i32);
+            let sum = || ok!(ncclAllReduce(send, recv, 256, kind, 0, rank.comm, stream));
+            let graph = Graph::capture(stream, GLOBAL, sum);
+            graph.replay(stream);
+            assert!(output.read() == integers(1));
+            output.write(&integers(0));
+            rank.destroy();
+            graph.replay(stream);
+            assert!(output.read() == integers(0));
+        });
+    }
 }

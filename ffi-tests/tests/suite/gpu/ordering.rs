@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::nvls::dependent_switched_calls;
 use super::registered::{dependent_zero_copy_calls, gathers_of_a_changing_input};
-use super::shots::back_to_back;
+use super::shots::{back_to_back, chained_sums};
 use super::staged::staged_calls;
 use super::*;
 use crate::one_sided::gpus::read_around_a_put;
@@ -230,6 +230,8 @@ mutations! {
     ll128_with_a_narrow_fence_in_host_memory: pair().env("NCCL_P2P_DISABLE", "1"), "LL128", collectives, "st.release.sys=st.release.gpu" => WRONG_RESULT;
     simple_without_its_fence_on_a_network: networked(), "Simple", collectives, "st.release.sys=st.relaxed.sys" => WRONG_RESULT;
     a_shot_with_a_plain_poll: pair(), "LL", back_to_back, "ld.volatile.global=ld.global" => ENDLESS_POLL;
+    a_quick_shot_with_a_plain_poll: pair(), "LL", chained_sums, "ld.volatile.global=ld.global" => ENDLESS_POLL;
+    a_shot_that_starts_early_and_does_not_wait: pair().env("OXCCL_TIMEOUT", "2"), "LL", chained_sums, "griddepcontrol.wait;=" => WRONG_RESULT;
     a_zero_copy_job_without_its_fences: pair(), "Simple", dependent_zero_copy_calls, "fence.acq_rel.sys;=" => WRONG_RESULT;
     a_zero_copy_job_with_a_narrow_poll: pair(), "Simple", dependent_zero_copy_calls, "ld.acquire.sys=ld.acquire.gpu" => ENDLESS_POLL;
     a_zero_copy_job_without_its_acquires: with_fences_that_only_release(pair()), "Simple", dependent_zero_copy_calls, "ld.acquire.sys=ld.relaxed.sys" => WRONG_RESULT;

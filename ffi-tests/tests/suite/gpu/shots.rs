@@ -124,7 +124,8 @@ fn a_shot_is_one_launch_and_crosses_a_link_once_for_each_hop() {
                 ranks.iter().for_each(|rank| rank.device.synchronize());
             });
             calls.into_iter().for_each(Call::check);
-            let launches = report.lines("call").find(|line| line.text("name") == "cuLaunchKernel");
+            let launches =
+                report.lines("call").find(|line| line.text("name") == "cuLaunchKernelEx");
             let [crossings, fences] =
                 ["crossings", "system_fences"].map(|name| report.of_each_gpu(name).max().unwrap());
             let found = (launches.unwrap().number("times"), crossings, fences);
@@ -161,5 +162,67 @@ fn shots_zero_copy_jobs_and_steps_all_add_in_rank_order() {
                 assert!(buffer.read() == sum([0, 1, 2, 3]));
             }
         });
+    }
+}
+
+/// The calls that have kernels of their own, with pieces that are empty, short, ragged or misaligned.
+/// They are enough to pass the rounds in which flags wrap.
+fn quick_cases(ranks: usize) -> impl Iterator<Item = Case> {
+    let mut rng = seeded(44);
+    let types = [Type::F32, Type::Bf16, Type::F16].into_iter().cycle();
+    let counts = [2, 64, 3, 301, 1024, 7, 136, ranks * 8 + 1].into_iter();
+    let shapes = counts.flat_map(|count| ALL_PAIRS.map(|collective| (collective, count)));
+    shapes.zip(types).map(move |((collective, count), data_type)| Case {
+        data_type,
+        aligned: rng.u8(..3) > 0,
+        placement: rng.choice(Placement::ALL).unwrap(),
+        seed: rng.u64(..),
+        count,
+        ..Case::new(collective)
+    })
+}
+
+/// The last rank makes its calls in a group, where they run the general code.
+#[test]
+fn quick_shots_work_with_each_other_and_with_the_general_code() {
+    if !is_simulated() {
+        return;
+    }
+    for (ranks, algorithm) in [
+        (2, "oneshot"),
+        (2, "twoshot"),
+        (3, "twoshot"),
+        (4, "oneshot"),
+        (5, "oneshot"),
+        (8, "twoshot"),
+    ] {
+        let job = on_gpus(ranks).threads(true).env("OXCCL_ALGO", algorithm);
+        weak(job, "LL", seeded(45).u64(..)).run(|rank| {
+            let calls: Vec<_> = quick_cases(ranks).map(|case| case.prepare(rank)).collect();
+            let issue = || calls.iter().for_each(Call::issue);
+            if rank.index == ranks - 1 {
+                group(issue)
+            } else {
+                issue()
+            }
+            calls.into_iter().for_each(Call::check);
+        });
+    }
+}
+
+/// Each call reads what the one before has written. All are enqueued before the first can finish.
+pub fn chained_sums(rank: &Rank) {
+    let buffer = Buffer::new(&rank.device, &Type::F32.pack([1_f32.to_bits().into(); 256]));
+    let (at, stream) = (buffer.at(0), rank.device.stream);
+    let sum = |_| ok!(ncclAllReduce(at, at, 256, Type::F32 as i32, 0, rank.comm, stream));
+    Graph::capture(stream, THREAD_LOCAL, || (0..6).for_each(sum)).replay(stream);
+    let expected = Type::F32.pack([(rank.ranks as f32).powi(6).to_bits().into(); 256]);
+    assert!(rank.wait() == SUCCESS && buffer.read() == expected, "elements are wrong");
+}
+
+#[test]
+fn a_shot_that_starts_early_waits_for_the_one_before() {
+    if is_simulated() {
+        weak(on_gpus(2).threads(true), "LL", seeded(46).u64(..)).run(chained_sums);
     }
 }

@@ -6,6 +6,7 @@ mod nccl;
 mod plans;
 pub mod report;
 mod sends;
+mod small;
 
 use super::registered::{Registered, register};
 use super::*;
@@ -154,7 +155,7 @@ fn a_repeated_call_is_one_launch_and_at_most_five_cheap_driver_calls() {
             let times =
                 |line: report::Line| vec![line.text("name").to_owned(); line.number("times")];
             let (launches, others): (Vec<_>, Vec<_>) =
-                report.lines("call").flat_map(times).partition(|name| name == "cuLaunchKernel");
+                report.lines("call").flat_map(times).partition(|name| name == "cuLaunchKernelEx");
             let Case { collective, count, .. } = case;
             let found = format!("{collective:?} of {count}: {launches:?} and {others:?}");
             if rank.index == 0 {

@@ -1,0 +1,167 @@
+//! Takes a halt to the GPU, and waits until the kernels have left the program's buffers.
+//! `kernels/lifecycle.cuh` is the kernels' half.
+//!
+//! Kernels read a copy of the halt word in GPU memory. The transfer that updates it may be queued
+//! behind a kernel that never ends, so nothing depends on it alone. A long wait reads the host's word,
+//! and so does the first kernel after [`IDLE_SECONDS`] without one.
+
+use std::mem::offset_of;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+use std::thread::Thread;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::abi::{self, Address, IDLE_SECONDS};
+use super::driver;
+use super::driver::stream::{Event, PrivateStream};
+use super::history::KernelHistory;
+use super::signals::{Signals, poll_until};
+use crate::base::error::{Error, Result};
+
+/// Far longer than a kernel's stores take to land. Blocks spend no fence on saying that they run.
+const LANDING_TIME: Duration = Duration::from_micros(100);
+/// Far longer than a block takes from reading the copy to saying that it runs.
+const STARTING_TIME: Duration = Duration::from_millis(10);
+/// How long a halted rank waits for a kernel that has yet to start. It may be queued behind one that
+/// is stuck, and will touch no buffer.
+const QUEUED_TIMEOUT: Duration = Duration::from_millis(500);
+/// Without the copy, that holds only for a kernel that starts after this.
+const UNCOPIED_TIMEOUT: Duration =
+    Duration::from_secs(IDLE_SECONDS as u64).saturating_add(QUEUED_TIMEOUT);
+
+/// The GPU's copy of a rank's halt word.
+pub struct HaltCopy {
+    /// The rank's `RankState`, while that is mapped.
+    state: Mutex<Option<Address>>,
+    /// It follows the transfer.
+    pub landed: Arc<Event>,
+    /// Its stream calls can block, so the monitor's thread makes them.
+    pub sender: OnceLock<Thread>,
+    // Relaxed, for all three: the communicator's lock or an event orders what each stands for.
+    is_sent: AtomicBool,
+    was_captured: AtomicBool,
+    has_exited: AtomicBool,
+}
+
+impl HaltCopy {
+    pub fn new(landed: Event) -> Self {
+        let (state, sender, is_sent, was_captured, has_exited) = Default::default();
+        Self { state, landed: Arc::new(landed), sender, is_sent, was_captured, has_exited }
+    }
+
+    /// After `None`, no more transfers are enqueued.
+    pub fn set_state(&self, state: Option<Address>) {
+        *self.state.lock() = state;
+    }
+
+    /// From now on, a kernel may start at any time.
+    pub fn expect_replays(&self) {
+        self.was_captured.store(true, Ordering::Relaxed);
+    }
+
+    pub fn wake_sender(&self) {
+        self.sender.get().inspect(|thread| thread.unpark());
+    }
+
+    /// Whether no kernel runs, and none can start without a call.
+    fn is_idle(&self, last_launch: &Event) -> Result<bool> {
+        let is_unmapped = self.state.try_lock().is_some_and(|state| state.is_none());
+        Ok(last_launch.is_done()? && (is_unmapped || !self.was_captured.load(Ordering::Relaxed)))
+    }
+
+    /// Enqueues the transfer for a halted rank, once, if any kernel could need it.
+    pub fn send(&self, signals: &Signals, last_launch: &Event) -> Result<()> {
+        if self.is_sent.load(Ordering::Relaxed) || self.is_idle(last_launch)? {
+            return Ok(());
+        }
+        let (device, state) = (last_launch.device, self.state.lock());
+        let Some(state) = *state else { return Ok(()) };
+        let (_entered, own) = (device.enter()?, PrivateStream::new(device)?);
+        let gate = state + (offset_of!(abi::RankState, gate) + offset_of!(abi::Gate, halt)) as u64;
+        // SAFETY: the low half of the word is its cause, and neither end is freed before the event.
+        unsafe {
+            own.stream.write_later(gate, signals.halt_word().as_ptr().cast(), size_of::<u32>())
+        }?;
+        own.stream.record(&self.landed)?;
+        self.is_sent.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn has_landed(&self) -> Result<bool> {
+        Ok(self.is_sent.load(Ordering::Relaxed) && self.landed.is_done()?)
+    }
+}
+
+/// Returns once no kernel of a halted rank can touch a buffer any more. A call that another thread is
+/// making meanwhile is covered only by calling this again when that has returned.
+pub fn await_exit(signals: &Arc<Signals>, last_launch: &Event) {
+    let (copy, history) = (&signals.halt_copy, KernelHistory::new(signals));
+    if copy.has_exited.load(Ordering::Relaxed) {
+        return;
+    }
+    copy.wake_sender();
+    let (mut seen, mut since) = (None, Instant::now());
+    // A context that has failed runs nothing any more.
+    let _ = poll_until(|| {
+        let quiet = since.elapsed();
+        // A kernel that has failed has copied the halt itself.
+        let is_copied = signals.has_held_a_stream() || copy.has_landed()?;
+        let is_idle = copy.is_idle(last_launch)?;
+        let wait = match () {
+            () if is_idle => LANDING_TIME,
+            () if !is_copied => UNCOPIED_TIMEOUT,
+            // The event alone would not do, since without graph mixing it follows no replay.
+            () if last_launch.is_done()? => STARTING_TIME,
+            () => QUEUED_TIMEOUT,
+        };
+        let tracks = history.tracks();
+        let is_running = signals.is_landing() || tracks.iter().any(|it| it.is_busy());
+        if seen.replace((tracks, is_copied)) != Some((tracks, is_copied)) || is_running {
+            since = Instant::now();
+        } else if quiet >= wait {
+            copy.has_exited.store(!is_idle, Ordering::Relaxed);
+            return Ok(true);
+        }
+        Ok(driver::has_shut_down())
+    });
+}
+
+/// Lets any thread watch and end an executor's kernels, without the executor.
+pub struct AbortHandle {
+    signals: Weak<Signals>,
+    last_launch: Weak<Event>,
+}
+
+impl AbortHandle {
+    pub(super) fn new(signals: &Arc<Signals>, last_launch: &Arc<Event>) -> Self {
+        Self { signals: Arc::downgrade(signals), last_launch: Arc::downgrade(last_launch) }
+    }
+
+    /// Ends the kernels' work for a `cause` that the other ranks need not be told. They hold their
+    /// streams until they are released.
+    pub fn halt(&self, cause: Error) {
+        if let Some(signals) = self.signals.upgrade() {
+            signals.halt_for(cause);
+        }
+    }
+
+    /// Lets streams pass failed calls, since the program knows of the failure.
+    pub fn release(&self) {
+        self.signals.upgrade().inspect(|signals| signals.release());
+    }
+
+    /// Returns once the kernels, which are halted and released, have left the program's buffers.
+    pub fn await_exit(&self) {
+        if let Some((signals, last_launch)) = self.signals.upgrade().zip(self.last_launch.upgrade())
+        {
+            await_exit(&signals, &last_launch);
+        }
+    }
+
+    /// Why the rank is halted, if it is.
+    pub fn fault(&self) -> Option<Error> {
+        self.signals.upgrade()?.check().err()
+    }
+}
