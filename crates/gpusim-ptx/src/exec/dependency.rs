@@ -33,6 +33,8 @@ impl Exec<'_, '_> {
 
     /// The instruction is counted when it runs again.
     fn park(&mut self) -> Step {
+        // What an earlier wait has watched would wake the warp again at once.
+        self.poll.reset();
         self.poll.instructions -= 1;
         Err(Stop::Park)
     }
