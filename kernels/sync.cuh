@@ -141,7 +141,7 @@ class WaitTimer {
  private:
   static constexpr u32 kSpinsPerLook = 256;
   // A wait is long once it has had so many spins and has lasted a second.
-  static constexpr u32 kLongSpins = 16 * kSpinsPerLook;
+  static constexpr u32 kLongSpins = 256 * kSpinsPerLook;
   const Track& track_;
   const Halt cause_;
   const u32 peer_;
