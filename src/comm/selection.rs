@@ -32,10 +32,16 @@ impl Communicator {
     /// Collective. From now on `offer` serves the calls that it can, in place of all plans and rules.
     pub fn prefer(&self, offer: Offer) -> Result<()> {
         let mut state = self.lock()?;
-        if let Offer::File(plan) = &offer {
-            state.submitter.admit(plan)?;
-        }
-        let (entries, rules) = (Vec::new(), vec![Rule::always(offer)]);
+        let rules = match &offer {
+            // It serves where no rule does, and a rule would run it with other slices.
+            Offer::File(plan) if state.cache.planner.selector.is_planned(plan) => Vec::new(),
+            Offer::File(plan) => {
+                state.submitter.admit(plan)?;
+                vec![Rule::always(offer)]
+            }
+            Offer::Builtin(_) => vec![Rule::always(offer)],
+        };
+        let entries = Vec::new();
         let selector = Selector { entries, rules, ..state.cache.planner.selector.clone() };
         state.cache.select_with(selector);
         Ok(())

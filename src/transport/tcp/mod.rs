@@ -7,10 +7,12 @@ mod connector;
 mod ends;
 mod frame;
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use oxccl_plan::Link;
+use oxccl_plan::topology::Attachment;
 use oxccl_socket::Interface;
 use parking_lot::Mutex;
 
@@ -50,20 +52,38 @@ impl Interfaces {
         let names = settings.sockets.interface_names.as_ref();
         let are_named = names.is_some_and(|names| !names.starts_with('^'));
         let addresses = oxccl_socket::local_addresses();
+        let folder_of = |interface: &Interface| Path::new("/sys/class/net").join(&interface.name);
         let describe = |(number, interface): (usize, &Interface)| {
-            let folder = std::path::Path::new("/sys/class/net").join(&interface.name);
-            let speed = std::fs::read_to_string(folder.join("speed")).unwrap_or_default();
+            let (folder, is_optional) = (folder_of(interface), number > 0 && !are_named);
+            let attachment = match is_optional && !may_join(&folder, &folder_of(&found[0])) {
+                true => Attachment::Unknown,
+                false => attachment::of_address(interface.address, &addresses),
+            };
             Nic {
                 name: interface.name.clone(),
                 pci_path: folder.join("device").canonicalize().ok(),
-                megabits_per_second: speed.trim().parse().unwrap_or(0),
-                attachment: attachment::of_address(interface.address, &addresses),
-                is_optional: number > 0 && !are_named,
+                megabits_per_second: number_in(&folder, "speed").unwrap_or(0),
+                attachment,
+                is_optional,
                 ..Nic::default()
             }
         };
         Ok(Self { nics: found.iter().enumerate().map(describe).collect(), found })
     }
+}
+
+fn number_in(folder: &Path, file: &str) -> Option<u32> {
+    std::fs::read_to_string(folder.join(file)).ok()?.trim().parse().ok()
+}
+
+/// Whether an interface that nobody has named may carry data beside the `first`. Both are folders in
+/// sysfs. A tunnel or a radio may not, nor one whose speed would be a guess beside a known one.
+fn may_join(interface: &Path, first: &Path) -> bool {
+    let is_cable =
+        |kind| [libc::ARPHRD_ETHER, libc::ARPHRD_INFINIBAND].map(u32::from).contains(&kind);
+    number_in(interface, "type").is_none_or(is_cable)
+        && !interface.join("wireless").exists()
+        && (number_in(interface, "speed").is_some() || number_in(first, "speed").is_none())
 }
 
 impl Tcp {

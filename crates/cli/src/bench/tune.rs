@@ -190,7 +190,10 @@ impl Tuner {
             }
             winners.push((bytes as u64, offer));
         }
-        Ok(spans(&winners).into_iter().map(|(bytes, offer)| self.row(offer, bytes)).collect())
+        Ok(spans(&winners)
+            .into_iter()
+            .filter_map(|(bytes, offer)| self.row(offer, bytes))
+            .collect())
     }
 
     fn race(
@@ -232,7 +235,10 @@ impl Tuner {
         let mut plain = Selector { entries: Vec::new(), ..self.selector.clone() };
         plain.rules.retain(|rule| rule.name.is_some());
         let part = plain.choose(call)?.remove(0);
-        let Origin::Builtin(builtin) = part.origin else { unreachable!("no file is on offer") };
+        let builtin = match part.origin {
+            Origin::Builtin(builtin) => builtin,
+            Origin::Plan(planned) => return Ok(Offer::File(planned)),
+        };
         let (algorithm, instances) = (builtin.algorithm, builtin.instances);
         let (collective, protocol) = (call.collective, part.protocol);
         Ok(Offer::Builtin(Recipe { algorithm, collective, instances, protocol }))
@@ -257,18 +263,20 @@ impl Tuner {
         offers.into_iter().map(time).collect()
     }
 
-    fn row(&self, offer: &Offer, bytes: std::ops::RangeInclusive<u64>) -> Row {
+    /// What is planned at init needs none, as it serves wherever no row does.
+    fn row(&self, offer: &Offer, bytes: std::ops::RangeInclusive<u64>) -> Option<Row> {
         let source = match offer {
             &Offer::Builtin(Recipe { algorithm, collective, instances, .. }) => {
                 Source::Builtin { algorithm, collective, instances }
             }
+            Offer::File(won) if self.selector.is_planned(won) => return None,
             Offer::File(won) => {
                 let given =
                     self.plans.iter().find(|(plan, _)| plan.verified.digest == won.verified.digest);
                 Source::Path(given.expect("only given plans are candidates").1.clone())
             }
         };
-        Row {
+        Some(Row {
             source,
             priority: PRIORITY,
             protocol: Some(offer.protocol()),
@@ -277,7 +285,7 @@ impl Tuner {
             ranks: Some(self.selector.ranks()),
             hosts: Some(HostCounts::exactly(self.selector.cluster.host_count())),
             bytes: Some(bytes),
-        }
+        })
     }
 }
 

@@ -410,6 +410,7 @@ impl Selector {
     pub fn coarsen(&self, choice: Choice, call: &Signature) -> Choice {
         let (call, part) = (&call.as_all_ranks_see_it(), &choice[0]);
         let Origin::Plan(entry) = &part.origin else { return choice };
+        // Its channels are there for their ports.
         if self.is_planned(entry) {
             return choice;
         }

@@ -1,5 +1,7 @@
 //! Selection among the plans that were made at init for the links that are there.
 
+use std::sync::Arc;
+
 use super::{Choice, PassedOver, Selector};
 use crate::catalog::Entry;
 use crate::{DataType, Geometry, Protocol, Signature};
@@ -58,9 +60,9 @@ impl Selector {
         self.planned.iter().find_map(|planned| self.consider_planned(planned, call).ok())
     }
 
-    /// Such a plan's channels are there for their links, so it is never simplified.
-    pub(super) fn is_planned(&self, entry: &Entry) -> bool {
-        self.planned.iter().any(|planned| planned.entry.runs_as(entry))
+    /// Whether `entry` was made at init.
+    pub fn is_planned(&self, entry: &Entry) -> bool {
+        self.planned.iter().any(|planned| Arc::ptr_eq(&planned.entry.verified, &entry.verified))
     }
 
     /// The size from which a plan beats the built-in, if there is one. Both rates are algorithm

@@ -10,14 +10,8 @@ use super::across;
 use super::namespaces::configure;
 use crate::startup::set;
 
-/// Runs the command as torchrun would, and gives its exit code, its output and the file that it wrote.
-/// The ports state these Mbit/s.
-fn check(worker: &Worker, file: &str, speeds: &str) -> (i32, String, FabricFile) {
-    let script = r#"mount -t tmpfs ports /sys/class/net; n=0
-        for speed in $2; do mkdir /sys/class/net/cable$n; echo $speed >/sys/class/net/cable$n/speed; n=$((n + 1)); done
-        exec "$0" check -o "$1""#;
-    let mut command = Command::new("unshare");
-    command.args(["--mount", "sh", "-ec", script]).arg(built("oxccl")).args([file, speeds]);
+/// Runs the command as torchrun would, and gives its exit code and its output.
+pub fn run_as_rank(mut command: Command, worker: &Worker) -> (i32, String) {
     command.env("OXCCL_SECRET", "of the test");
     command.envs([("MASTER_ADDR", "10.0.0.1"), ("MASTER_PORT", "29500")]);
     command.envs([
@@ -29,7 +23,27 @@ fn check(worker: &Worker, file: &str, speeds: &str) -> (i32, String, FabricFile)
     let ended = command.output().unwrap();
     let output = String::from_utf8([ended.stdout, ended.stderr].concat()).unwrap();
     println!("{output}");
-    (ended.status.code().unwrap(), output, FabricFile::read(&std::fs::read(file).unwrap()).unwrap())
+    (ended.status.code().unwrap(), output)
+}
+
+/// Runs a shell script, with `oxccl` for `$0`, that finds nothing in `/sys/class/net` but what it puts there.
+fn with_own_sysfs(script: &str) -> Command {
+    let mut command = Command::new("unshare");
+    let script = format!("mount -t tmpfs ports /sys/class/net; {script}");
+    command.args(["--mount", "sh", "-ec", &script]).arg(built("oxccl"));
+    command
+}
+
+/// Gives the exit code, the output and the file that was written. The ports state these Mbit/s.
+fn check(worker: &Worker, file: &str, speeds: &str) -> (i32, String, FabricFile) {
+    let mut command = with_own_sysfs(
+        r#"n=0
+        for speed in $2; do mkdir /sys/class/net/cable$n; echo $speed >/sys/class/net/cable$n/speed; n=$((n + 1)); done
+        exec "$0" check -o "$1""#,
+    );
+    command.args([file, speeds]);
+    let (code, output) = run_as_rank(command, worker);
+    (code, output, FabricFile::read(&std::fs::read(file).unwrap()).unwrap())
 }
 
 /// Each port of each host, as its network and its Mbit/s.
@@ -111,5 +125,22 @@ fn on_one_host_it_has_nothing_to_time() {
             Vec::from_iter(file.hosts.iter().map(|it| (&*it.name, it.ranks))),
             [("host0", 2)]
         );
+    });
+}
+
+/// Each of the others would pass for ten times as fast as the first, and so take all its traffic.
+#[test]
+fn a_tunnel_a_radio_and_a_port_of_unknown_speed_are_not_used_unless_named() {
+    let networks = (0..3).fold(Networks::new(2, 400), |all, _| all.and(&[0, 1], 400));
+    across(&[1, 1]).on_networks(&networks).launch(|worker| {
+        let mut command = with_own_sysfs(
+            r#"cd /sys/class/net; mkdir -p cable0 cable1 cable2/wireless cable3
+            echo 1000 >cable0/speed; echo 10000 >cable1/speed; echo 10000 >cable2/speed
+            echo 65534 >cable1/type; echo -1 >cable3/speed
+            exec "$0" bench allreduce -b 1K -e 1K"#,
+        );
+        command.env("NCCL_SOCKET_IFNAME", "^lo").env("NCCL_DEBUG", "INFO");
+        let (code, output) = run_as_rank(command, worker);
+        assert!(code == 0 && output.contains("through Socket (cable0)"), "{output}");
     });
 }

@@ -1,9 +1,12 @@
 //! Schedules that are planned at init for irregular networks.
 
+use std::process::Command;
+
 use oxccl_ffi_tests::namespaces::{Networks, traffic_of};
 use oxccl_ffi_tests::*;
 
 use super::across;
+use super::check::run_as_rank;
 
 const BYTES: usize = 4 << 20;
 const PLANNED: &str = "builtin:planned";
@@ -48,6 +51,28 @@ on_both_executors! {
         let networks = Networks::new(4, 20).and(&[0, 1, 2, 3], 300).and(&[1, 2, 3], 300);
         loads_the_ports_evenly(executor, 4, networks, &[20, 300, 300], 300);
     }
+
+    fn operators_and_an_exchange_in_place_are_exact_on_a_plan(executor) {
+        use Collective::{AllReduce, AllToAll, Reduce, ReduceScatter};
+        let networks = Networks::new(3, 20).and(&[0, 1], 400).and(&[1, 2], 400).and(&[0, 2], 100);
+        Job::new(executor, 3).hosts(&[1; 3]).on_fabric(&networks).launch(|worker| {
+            let rank = Rank::join(worker);
+            for (collective, data_type, op) in [
+                (AllReduce, Type::Bf16, Op::Avg),
+                (AllReduce, Type::F64, Op::DevicePreMulSum),
+                (ReduceScatter, Type::I64, Op::Avg),
+                (ReduceScatter, Type::F16, Op::HostPreMulSum),
+                (Reduce, Type::F32, Op::Avg),
+                (AllToAll, Type::I32, Op::Sum),
+            ] {
+                let (count, placement) = ((1 << 20) / data_type.bytes() + 3, Placement::InPlace);
+                let case = Case { count, data_type, op, placement, ..Case::new(collective) };
+                case.run(&rank);
+                assert_eq!(rank.last_algorithm(), PLANNED, "{case:?}");
+            }
+            rank.destroy();
+        });
+    }
 }
 
 #[test]
@@ -91,4 +116,15 @@ fn settings_and_regular_networks_keep_the_built_ins() {
             rank.destroy();
         });
     }
+}
+
+#[test]
+fn tuning_times_the_planned_schedule_too() {
+    let networks = Networks::new(2, 20).and(&[0, 1], 400).and(&[0, 1], 100);
+    across(&[1, 1]).on_fabric(&networks).launch(|worker| {
+        let mut command = Command::new(built("oxccl"));
+        command.args("tune allreduce -b 1M -e 1M -o tuned.xml".split(' '));
+        let (code, output) = run_as_rank(command, worker);
+        assert!(code == 0 && (worker.index > 0 || output.contains(PLANNED)), "{output}");
+    });
 }
