@@ -125,7 +125,11 @@ impl Communicator {
         // The handle stays live while this waits, so that an abort can end the wait.
         let state = self.state.lock().take().filter(|_| self.failure().is_none());
         let drained = state.map_or(Ok(()), |mut state| {
-            state.submitter.drain().map(|()| self.relay_to_the_end(&state.submitter))
+            state.submitter.drain()?;
+            let State { cache, submitter, .. } = *state;
+            drop(cache);
+            submitter.relay_to_the_end();
+            Ok(())
         });
         let drained = self.unseen_failure().map_or(drained, |it| Err(self.fail(it.clone())));
         self.mark_destroyed();

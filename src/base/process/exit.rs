@@ -15,6 +15,11 @@ static ALL: Mutex<Vec<(u32, Weak<dyn Outstanding>)>> = Mutex::new(Vec::new());
 pub trait Outstanding: Send + Sync {
     /// Whether the process need not wait for them any longer.
     fn is_settled(&self, waited: Duration) -> bool;
+
+    /// The process waits no longer than this.
+    fn timeout(&self) -> Duration {
+        TIMEOUT
+    }
 }
 
 /// The exit waits for `messages`, if they still exist then.
@@ -37,7 +42,7 @@ extern "C" fn wait_at_exit() {
     let Some(all) = ALL.try_lock_for(Duration::from_millis(100)) else { return };
     let (started, process) = (Instant::now(), std::process::id());
     for messages in all.iter().filter(|own| own.0 == process).filter_map(|own| own.1.upgrade()) {
-        while !messages.is_settled(started.elapsed()) && started.elapsed() < TIMEOUT {
+        while !messages.is_settled(started.elapsed()) && started.elapsed() < messages.timeout() {
             std::thread::sleep(Duration::from_micros(200));
         }
     }

@@ -45,6 +45,21 @@ on_both_executors! {
             rank.destroy();
         });
     }
+
+    /// The relays are on their way out of their processes by the time that the message is sent.
+    fn a_relays_destroy_returns_though_the_others_wait_for_that(executor) {
+        Job::new(executor, 4).hosts(&[1; 4]).on_fabric(&Networks::ring(4)).launch(|worker| {
+            let rank = Rank::join(worker);
+            if rank.index % 2 == 1 {
+                rank.destroy();
+                return worker.barrier();
+            }
+            worker.barrier();
+            sleep(Duration::from_secs(2));
+            send_to(2, &rank);
+            rank.destroy();
+        });
+    }
 }
 
 #[test]
