@@ -1,12 +1,16 @@
 //! Reducing and broadcasting in the NVLink switch.
 
 use std::ptr::null_mut;
+use std::time::Instant;
 
 use super::counts::report::Report;
 use super::freed::{await_mappings, mappings};
 use super::graphs::{Graph, THREAD_LOCAL};
 use super::network::assert_logged;
+use super::registered::await_stop;
+use super::staged::await_polling;
 use super::*;
+use crate::failures::{process_ids, signal};
 use crate::memory::{SUSPEND_MEMORY, statistics};
 use crate::properties::seeded;
 use crate::windows::{library_buffer, window};
@@ -93,6 +97,42 @@ fn calls_are_right_under_weak_memory() {
     }
 }
 
+/// One rank groups its calls, one replays them, and one runs ahead and lacks some windows.
+#[test]
+fn ranks_may_differ_in_grouping_and_in_windows() {
+    if !is_simulated() {
+        return;
+    }
+    let job = on_switch(3).threads(true).env("NCCL_MAX_CTAS", "2");
+    super::ordering::weak(job, "Simple", seeded(73).u64(..)).run(|rank| {
+        let mut rank = Rank { ..*rank };
+        rank.device.uses_library_memory = true;
+        let cases = COLLECTIVES.into_iter().flat_map(|collective| {
+            [6000, 0, 5000].map(|count| Case { collective, aligned: true, ..floats(count) })
+        });
+        let prepare = |case: Case| {
+            let call = case.prepare(&rank);
+            if case.count > 0 {
+                let input = &call.buffers()[0];
+                let window = window(&rank, input.at(0), input.bytes());
+                if rank.index == 2 && case.count == 6000 {
+                    ok!(ncclCommWindowDeregister(rank.comm, window));
+                }
+            }
+            call
+        };
+        let calls: Vec<_> = cases.map(prepare).collect();
+        let (issue, stream) = (|| calls.iter().for_each(Call::issue), rank.device.stream);
+        match rank.index {
+            0 => group(issue),
+            1 => Graph::capture(stream, THREAD_LOCAL, issue).replay(stream),
+            _ => issue(),
+        }
+        assert_eq!(rank.last_algorithm(), NVLS);
+        calls.into_iter().for_each(Call::check);
+    });
+}
+
 /// Gives the rank's input to a sum whose bits depend on its order.
 fn uneven(rank: &Rank, count: usize) -> Vec<u8> {
     let mut rng = seeded(72 + rank.index);
@@ -105,21 +145,32 @@ fn sum(rank: &Rank, [from, to]: [&Buffer; 2]) -> Code {
 }
 
 #[test]
-fn all_ranks_get_the_same_bits_whatever_is_registered() {
+fn all_ranks_get_the_same_bits_whatever_is_registered_and_wherever_it_lies() {
+    const COUNT: usize = 10_000;
     if !is_simulated() {
         return;
     }
     on_switch(4).launch(|worker| {
         let rank = Rank::join(worker);
-        let [input, output] = [(); 2].map(|()| library_buffer(&rank, &uneven(&rank, 10_000)));
-        let bits = || {
-            assert_success(sum(&rank, [&input, &output]), "a sum");
-            output.read()
+        let (input, memory) = (uneven(&rank, COUNT), library_buffer(&rank, &[0; 9 * COUNT]));
+        let bits = |[from, to]: [usize; 2]| {
+            let (from, to, kind) = (memory.at(from), memory.at(to), Type::F32 as i32);
+            // SAFETY: the memory reaches past both buffers.
+            unsafe { rank.device.write(from, &input) };
+            ok!(ncclAllReduce(from, to, COUNT, kind, 0, rank.comm, rank.device.stream));
+            assert_eq!(rank.last_algorithm(), NVLS);
+            // SAFETY: as above.
+            unsafe { rank.device.read(to, input.len()) }
         };
-        let plain = bits();
-        assert!(worker.exchange(&plain).iter().all(|theirs| *theirs == plain));
-        window(&rank, input.at(0), input.bytes());
-        assert!(bits() == plain && rank.last_algorithm() == NVLS);
+        let (apart, own) = (4 * COUNT + 64, rank.index);
+        let first = bits([0, apart]);
+        assert!(worker.exchange(&first).iter().all(|theirs| *theirs == first));
+        for has_window in [false, true] {
+            has_window.then(|| window(&rank, memory.at(0), memory.bytes()));
+            for offsets in [[0, apart], [0, 0], [4, 4], [16 * own, apart], [0, own % 2 * apart]] {
+                assert!(bits(offsets) == first, "{offsets:?}");
+            }
+        }
         rank.destroy();
     });
 }
@@ -241,6 +292,38 @@ fn windows_share_one_group_and_nothing_outlasts_its_communicator() {
     }
 }
 
+/// Makes a communicator whose config has that `nvlsHostMode`.
+fn join_with_mode(worker: &Worker, mode: i32) -> Rank {
+    const UNSET: u64 = 0x8000_0000_8000_0000;
+    // This is NCCL 2.32's `ncclConfig_t`. Its other fields are unset, and its two pointers null.
+    let mut config = [UNSET; 15];
+    (config[0], config[1]) = (120, 23200 << 32 | 0xcafe_beef);
+    (config[4], config[6], config[14]) = (0, 0, mode.cast_unsigned().into());
+    let (mut comm, id, index) = (null_mut(), worker.unique_id(), worker.index as i32);
+    ok!(ncclCommInitRankConfig(&mut comm, 2, id, index, (&raw const config).cast()));
+    Rank::at(worker, comm)
+}
+
+#[test]
+fn one_ranks_config_turns_off_the_switch_or_its_use_of_windows() {
+    if !is_simulated() {
+        return;
+    }
+    on_switch(2).launch(|worker| {
+        for (mode, copies) in [(0, Some(false)), (1, None), (2, Some(true)), (i32::MAX, None)] {
+            let rank = join_with_mode(worker, [i32::MIN, mode][worker.index]);
+            let [input, output] = [(); 2].map(|()| library_buffer(&rank, &[0; 4000]));
+            window(&rank, input.at(0), input.bytes());
+            let call = || assert_success(sum(&rank, [&input, &output]), "a sum");
+            call();
+            rank.device.synchronize();
+            let found = (rank.last_algorithm() == NVLS).then(|| copies_input(&rank, &input, call));
+            assert_eq!(found, copies, "mode {mode}");
+            rank.destroy();
+        }
+    });
+}
+
 #[test]
 fn a_window_whose_memory_was_replaced_is_not_read() {
     if !is_simulated() {
@@ -299,39 +382,46 @@ fn graphs_outlast_suspending_and_deregistering() {
     }
 }
 
-/// The other rank has arrived at the first barrier, and has since aborted and unbound its memory.
-fn replay_after_a_peers_abort(job: Job, has_window: bool) {
-    job.launch(|worker| {
+/// Rank 1 is stopped at the first barrier. Rank 0 passes that, sums, aborts, and reuses its input. Rank 1
+/// then finds the stamps of both barriers, so only the revocation keeps it from the switch.
+fn go_on_after_a_peers_abort(has_window: bool) {
+    on_switch(2).env("NCCL_MAX_CTAS", "1").launch(|worker| {
         let (at_first, rank) = (mappings(), Rank::join(worker));
-        let (contents, stream) = (uneven(&rank, 50_000), rank.device.stream);
-        let buffer = library_buffer(&rank, &contents);
-        has_window.then(|| window(&rank, buffer.at(0), buffer.bytes()));
-        let call = || assert_success(sum(&rank, [&buffer; 2]), "a sum");
+        let all = |value, count| Type::F32.pack(vec![Type::F32.encode(value); count]);
+        let [input, output] = [2000, 1000].map(|count| library_buffer(&rank, &all(1.0, count)));
+        has_window.then(|| window(&rank, input.at(0), input.bytes()));
+        let (late, kind, stream) = (process_ids(worker)[1], Type::F32 as i32, rank.device.stream);
+        let call =
+            || ok!(ncclReduceScatter(input.at(0), output.at(0), 1000, kind, 0, rank.comm, stream));
         if rank.index == 0 {
+            await_stop(late);
             call();
-            assert_waits(stream);
-            worker.barrier();
+            let mut aside = rank.device;
+            aside.stream = new_stream();
+            // SAFETY: this is the whole buffer.
+            assert_soon(|| unsafe { aside.read(output.at(0), output.bytes()) } == all(2.0, 1000));
+            let started = Instant::now();
             ok!(ncclCommAbort(rank.comm));
-            await_mappings(at_first + 1);
-            worker.barrier();
+            let waited = started.elapsed();
+            await_mappings(at_first + 2);
+            input.write(&all(9.0, 2000));
+            signal(late, libc::SIGCONT);
+            assert!(waited.as_millis() > 400, "the peer had no time to leave the switch");
         } else {
-            let graph = Graph::capture(stream, THREAD_LOCAL, call);
-            worker.barrier();
-            worker.barrier();
-            graph.replay(stream);
-            assert_waits(stream);
+            call();
+            await_polling();
+            signal(late, libc::SIGSTOP);
+            assert_eq!(rank.await_failure(), REMOTE_ERROR);
             ok!(ncclCommAbort(rank.comm));
+            assert!(output.read() == all(1.0, 1000), "it has summed a revoked input");
         }
         worker.barrier();
-        assert!(buffer.read() == contents);
     });
 }
 
 #[test]
-fn a_rank_that_has_aborted_is_neither_read_nor_written() {
-    for has_window in [false, true].into_iter().filter(|_| is_simulated()) {
-        replay_after_a_peers_abort(on_switch(2), has_window);
-    }
+fn a_slow_peer_leaves_the_switch_alone_once_a_rank_has_aborted() {
+    [false, true].into_iter().filter(|_| is_simulated()).for_each(go_on_after_a_peers_abort);
 }
 
 #[test]

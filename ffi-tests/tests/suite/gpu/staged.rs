@@ -258,6 +258,15 @@ fn an_abort_ends_the_wait_for_a_peer() {
     });
 }
 
+/// Returns once the process's kernels do nothing but wait for a peer.
+pub fn await_polling() {
+    assert_soon(|| {
+        let report = Report::of(|| thread::sleep(Duration::from_millis(50)));
+        let total = |name| report.lines("memory").map(|it| it.number(name)).sum::<usize>();
+        total("loaded") > 512 && total("stored") == 0 && total("loaded_wide") == 0
+    });
+}
+
 /// A peer reads the area after its owner's call has ended.
 #[test]
 fn a_rank_may_end_its_communicator_while_a_peer_still_reads() {
@@ -272,15 +281,8 @@ fn a_rank_may_end_its_communicator_while_a_peer_still_reads() {
             let processes = process_ids(worker);
             if rank.index == 1 {
                 call.issue();
-                // Once it only polls, it has done all that rank 0 needs.
-                assert_soon(|| {
-                    let report = Report::of(|| thread::sleep(Duration::from_millis(50)));
-                    let [loaded, stored] = ["loaded", "stored"].map(|name| {
-                        report.lines("memory").map(|it| it.number(name)).sum::<usize>()
-                    });
-                    let is_wide = report.lines("memory").any(|it| it.number("loaded_wide") > 0);
-                    loaded > 512 && stored == 0 && !is_wide
-                });
+                // It has then done all that rank 0 needs.
+                await_polling();
                 signal(processes[1], libc::SIGSTOP);
             } else {
                 await_stop(processes[1]);
