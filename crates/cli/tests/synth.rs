@@ -130,7 +130,7 @@ fn every_plan_gets_its_share_of_the_optimum() {
     }
     let report = folder.run("synth dgx1 allgather --bandwidth -c 1", 0);
     assert!(report.contains("no plan within the tolerance was found"), "{report}");
-    assert!(folder.run("synth ring scan -n 4 -q", 0).contains("% of the optimum"));
+    assert!(folder.run("synth ring scan -n 4 -q", 0).contains("% of the bound"));
 }
 
 #[test]

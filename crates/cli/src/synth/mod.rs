@@ -238,7 +238,9 @@ fn write_found(
         let name =
             output.write(&heading.name, &problem.xml(plan, args.file.instances, &heading)?)?;
         say(format!("{name}{}", describe_plan(cost, bounds, args.goal.pareto)));
-        describe_use(share(plan), &bounds.bottleneck, &heading).into_iter().for_each(&mut *say);
+        describe_use(problem, share(plan), &bounds.bottleneck, &heading)
+            .into_iter()
+            .for_each(&mut *say);
     }
     match optimum {
         Some(_) if ranks > MAX_COMPARED_RANKS => {
@@ -282,7 +284,7 @@ fn plan_for_bandwidth(
     say(format!("{pattern} on {} has a bandwidth of at most {rate}", target.name));
     let blocks = count(blocks.unwrap_or(0), "thread block");
     say(format!("{name}{}, {}, {blocks}", count(chunks, "chunk"), count(depth, "hop")));
-    describe_use(share, &optimum.cut, &heading).into_iter().for_each(&mut *say);
+    describe_use(problem, share, &optimum.cut, &heading).into_iter().for_each(&mut *say);
     if !is_near {
         say("no plan within the tolerance was found; more --chunks may help".into());
     }
@@ -302,10 +304,12 @@ fn heading(args: &Args, problem: &Problem, target: &Target, suffix: &str, bytes:
     Heading { protocol, dialect, bytes, layout, ..Heading::new(name) }
 }
 
-fn describe_use(share: Share, cut: &str, heading: &Heading) -> [String; 2] {
+fn describe_use(problem: &Problem, share: Share, cut: &str, heading: &Heading) -> [String; 2] {
+    // A custom collective's bound comes from counting, and may lie far above any plan.
+    let whole = if problem.optimum().is_some() { "optimum" } else { "bound" };
     let hosts = heading.layout.as_ref().map_or(String::new(), |layout| format!(", for {layout}"));
     let sizes = sizes::describe(&heading.bytes);
-    [format!("  {share} of the optimum, set by {cut}"), format!("  serves {sizes}{hosts}")]
+    [format!("  {share} of the {whole}, set by {cut}"), format!("  serves {sizes}{hosts}")]
 }
 
 fn describe_bounds(bounds: &Bounds) -> String {

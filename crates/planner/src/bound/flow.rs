@@ -12,6 +12,8 @@ pub const UNLIMITED: i64 = i64::MAX / 4;
 /// A shared limit becomes one arc that all its links pass. Flow may leave it by any of them, which
 /// is exact for a port, and for any other limit can only overstate the flow.
 pub struct Network {
+    /// Whether the only shared limits are ports, of which a link has at most one at each end.
+    pub is_exact: bool,
     ranks: usize,
     /// Arc `a ^ 1` is the reverse of arc `a`. The first four for each rank are its terminals'.
     heads: Vec<usize>,
@@ -35,17 +37,18 @@ impl Network {
         }
         let (mut nodes, mut arcs) = (graph.nodes(), BTreeSet::new());
         // For each shared limit, its first node and its place on a link: ports of few senders come
-        // first, and those of few receivers last.
-        let mut shared = vec![(0, 0); members.len()];
+        // first, and those of few receivers last. Of two at one rank, the wider is nearer to it.
+        let (mut shared, mut is_exact) = (vec![(0, 0); members.len()], true);
         for (limit, members) in members.iter().enumerate().filter(|(_, links)| !links.is_empty()) {
             let ends = |end: fn(&Link) -> usize| {
                 members.iter().map(|&link| end(&graph.links[link])).collect::<BTreeSet<_>>().len()
             };
             let (senders, receivers) = (ends(|link| link.from), ends(|link| link.to));
             let place = match senders <= receivers {
-                true => i64::MIN + ((senders as i64) << 32) + members.len() as i64,
-                false => i64::MAX - ((receivers as i64) << 32) - members.len() as i64,
+                true => i64::MIN + ((senders as i64) << 32) - members.len() as i64,
+                false => i64::MAX - ((receivers as i64) << 32) + members.len() as i64,
             };
+            is_exact &= senders.min(receivers) == 1;
             shared[limit] = (nodes, place);
             arcs.insert((nodes, nodes + 1, Some(limit)));
             nodes += 2;
@@ -55,6 +58,7 @@ impl Network {
             let mut own = graph.binding_limits(link).first().copied().filter(|&l| l == limits[0]);
             let mut passed: Vec<_> = limits[1..].iter().map(|&limit| shared[limit]).collect();
             passed.sort_by_key(|&(_, place)| place);
+            is_exact &= passed.windows(2).all(|pair| pair[0].1 < 0 && pair[1].1 > 0);
             let mut at = *from;
             for (node, place) in passed {
                 arcs.insert((at, node, own.take_if(|_| place > 0)));
@@ -74,7 +78,8 @@ impl Network {
             limits.push(limit);
         }
         let (room, levels, next_arc) = (vec![0; heads.len()], Vec::new(), Vec::new());
-        Self { ranks: graph.ranks, heads, limits, arcs_from, room, levels, next_arc, work: 0 }
+        let ranks = graph.ranks;
+        Self { is_exact, ranks, heads, limits, arcs_from, room, levels, next_arc, work: 0 }
     }
 
     /// The maximum flow if each limit has `scale` times its capacity, and each rank takes

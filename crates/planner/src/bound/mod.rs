@@ -1,7 +1,8 @@
 //! What no plan can beat.
 
 mod flow;
-mod pairs;
+mod prices;
+mod transfers;
 mod trees;
 
 use oxccl_plan::{Collective, Shape};
@@ -10,6 +11,9 @@ use crate::graph::{FAR, ShortestPaths};
 use crate::{Error, Graph, Rate};
 use flow::Network;
 use trees::{broadcast_cut, partition_cut};
+
+/// With more ranks, pricing the trees of a graph with a bus would take seconds.
+const MAX_PRICED_RANKS: u32 = 64;
 
 /// The highest rate that any plan could have, and why.
 #[derive(Clone, Debug)]
@@ -39,14 +43,31 @@ pub fn bound(graph: &Graph, collective: Collective, root: u32) -> Result<Bound, 
         _ => check_reach(graph, shape)?,
     }
     let mut cutter = Cutter::new(graph);
+    let needs_prices = !cutter.forwards.is_exact && ranks <= MAX_PRICED_RANKS;
     let mut cut = |collective| cutter.narrowest(Shape { collective, ..shape }, &graph.capacities);
-    let proof = cut(collective).unwrap_or_else(|| {
-        let guesses = [Collective::AllGather, Collective::ReduceScatter];
-        pairs::cut(graph, &guesses.into_iter().filter_map(cut).collect::<Vec<_>>())
-    });
+    let proof = match cut(collective) {
+        Some(cut) if needs_prices => narrowed_by_prices(graph, shape, cut),
+        Some(cut) => cut,
+        None => {
+            let guesses = [Collective::AllGather, Collective::ReduceScatter];
+            prices::cut(graph, shape, &guesses.into_iter().filter_map(cut).collect::<Vec<_>>())
+        }
+    };
     let numerator = proof.capacity(&graph.capacities) * u128::from(shape.widest_segments());
     let rate = Rate { numerator, denominator: proof.demand.into() };
     Ok(Bound { rate, cut: proof.sides.describe(), shape, proof })
+}
+
+/// An all-reduce also holds a broadcast and a reduce, which are narrower where links differ by direction.
+fn narrowed_by_prices(graph: &Graph, shape: Shape, cut: Cut) -> Cut {
+    let parts = match shape.collective {
+        Collective::AllReduce => &[shape.collective, Collective::Broadcast, Collective::Reduce][..],
+        _ => &[shape.collective],
+    };
+    parts.iter().fold(cut, |cut, &collective| {
+        let priced = prices::cut(graph, Shape { collective, ..shape }, std::slice::from_ref(&cut));
+        cut.or_narrower(priced, &graph.capacities)
+    })
 }
 
 fn check_reach(graph: &Graph, shape: Shape) -> Result<(), Error> {

@@ -65,6 +65,64 @@ fn links_that_share_a_limit_count_once() {
 }
 
 #[test]
+fn a_bus_counts_every_transfer_on_it() {
+    let mut graph = Graph::new(4);
+    let pairs = (0..4).flat_map(|a| (0..a).map(move |b| (a, b)));
+    let links: Vec<_> = pairs.flat_map(|(a, b)| graph.add_duplex(a, b, 100)).collect();
+    graph.share(links, 12);
+    let optima = [
+        (AllGather, 4.0),
+        (ReduceScatter, 4.0),
+        (AllReduce, 2.0),
+        (AllToAll, 4.0),
+        (Broadcast, 4.0),
+        (Reduce, 4.0),
+        (Gather, 16.0),
+        (Scatter, 16.0),
+    ];
+    for (collective, optimum) in optima {
+        assert_eq!(bound(&graph, collective, 1).unwrap().rate.to_f64(), optimum, "{collective}");
+        assert_eq!(checked(&graph, collective, 1, &Limits::default()).1, 1000, "{collective}");
+    }
+}
+
+/// No plan may beat its bound, and one that comes near shows that the bound is tight.
+#[test]
+fn most_plans_come_near_the_bounds_of_graphs_with_buses() {
+    let mut shares = Vec::new();
+    for seed in 0..12 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut links: Vec<_> = (1..6).map(|a| (a, random.u32(0..a), random.u32(1..9))).collect();
+        links.extend((0..6).map(|_| (random.u32(0..6), random.u32(0..6), random.u32(1..9))));
+        let mut graph = cables(6, links);
+        for _ in 0..2 {
+            let capacity = random.u32(1..9);
+            graph.share((0..22).filter(|_| random.bool()), capacity);
+        }
+        for collective in [AllGather, ReduceScatter, Broadcast, Reduce, Gather, Scatter] {
+            shares.push(checked(&graph, collective, 2, &Limits::default()).1);
+        }
+        checked(&graph, AllReduce, 0, &Limits { work: 1 << 20, ..Limits::default() });
+    }
+    shares.sort_unstable();
+    assert!(shares[shares.len() / 10] >= 950, "{shares:?}");
+}
+
+/// It has too many ranks for prices, so the flows alone must find the cut.
+#[test]
+fn a_port_within_a_port_is_not_bypassed() {
+    let mut graph = Graph::new(70);
+    let links: Vec<_> = (1..70).map(|rank| graph.add_duplex(0, rank, 1000)).collect();
+    for way in 0..2 {
+        graph.share(links.iter().map(|pair| pair[way]), 1000);
+        graph.share(links[..2].iter().map(|pair| pair[way]), 2);
+    }
+    for collective in [Scatter, Gather] {
+        assert_eq!(bound(&graph, collective, 0).unwrap().rate.to_f64(), 70.0);
+    }
+}
+
+#[test]
 fn what_has_no_bound_says_why() {
     let mut graph = cables(3, [(0, 1, 1), (1, 2, 0)]);
     let error = |graph: &Graph, collective, root| bound(graph, collective, root).err();

@@ -1,13 +1,15 @@
-//! The bound for all-to-all, which is a multi-commodity flow.
+//! The bounds that maximum flows do not settle: for all-to-all, and where links share a bus.
 //!
-//! Give each limit any price. A segment pays at least its cheapest path, and in a unit of time the
-//! limits can take in no more than price times capacity. So all prices prove a bound, and the best
-//! prove the optimum. They are approached by raising the prices of busy limits. A plain cut has
-//! prices of 0 and 1, so those that stand out are also tried in that form, which makes it exact.
+//! Give each limit any price. A segment pays at least its cheapest path or tree, and in a unit of
+//! time the limits can take in no more than price times capacity. So all prices prove a bound. The
+//! best are approached by raising the prices of busy limits. A plain cut has prices of 0 and 1, so
+//! those that stand out are also tried in that form, which makes it exact.
 
 use std::cmp::Reverse;
 
-use super::{Cut, Sides};
+use oxccl_plan::{Collective, Shape};
+
+use super::{Cut, Sides, transfers};
 use crate::Graph;
 use crate::graph::ShortestPaths;
 
@@ -25,15 +27,16 @@ const GAPS: usize = 3;
 
 struct Metric<'a> {
     graph: &'a Graph,
+    shape: Shape,
     /// For each node, the links that leave it with their ends and binding limits.
     arcs: Vec<Vec<(usize, usize, &'a [usize])>>,
 }
 
-/// `guesses` are other collectives' cuts, one of which is often this one's too.
-pub fn cut(graph: &Graph, guesses: &[Cut]) -> Cut {
+/// The prices of `guesses` are tried first, since one of them is often the best.
+pub fn cut(graph: &Graph, shape: Shape, guesses: &[Cut]) -> Cut {
     let arc = |link: usize| (link, graph.links[link].to, graph.binding_limits(link));
     let arcs = (0..graph.nodes()).map(|node| graph.links_from(node).map(arc).collect()).collect();
-    let (metric, capacities) = (Metric { graph, arcs }, &graph.capacities[..]);
+    let (metric, capacities) = (Metric { graph, shape, arcs }, &graph.capacities[..]);
     let mut used: Vec<_> = metric.arcs.iter().flatten().flat_map(|arc| arc.2).copied().collect();
     used.sort_unstable();
     used.dedup();
@@ -47,7 +50,13 @@ pub fn cut(graph: &Graph, guesses: &[Cut]) -> Cut {
         guess.prices.iter().for_each(|&(limit, price)| prices[limit] += price);
         best = best.or_narrower(metric.cut(&prices), capacities);
     }
-    let sweeps = (MAX_WORK / (graph.ranks * graph.links.len())).clamp(4, MAX_SWEEPS);
+    // A tree looks at every pair of ranks several times.
+    let work_of_trees = match shape.collective {
+        Collective::AllGather | Collective::ReduceScatter => 8 * graph.ranks.pow(2),
+        _ => 0,
+    };
+    let work = graph.ranks * (graph.links.len() + work_of_trees);
+    let sweeps = (MAX_WORK / work).clamp(4, MAX_SWEEPS);
     let mut done = 0;
     // Each stage is twice as long as the one before, and moves the prices in smaller steps.
     while done < sweeps {
@@ -106,22 +115,22 @@ impl Metric<'_> {
     fn cut(&self, prices: &[u64]) -> Cut {
         let ranks = self.graph.ranks;
         let distances: Vec<_> = (0..ranks).map(|rank| self.paths(rank, prices).distances).collect();
-        let demand = distances.iter().flat_map(|row| &row[..ranks]).sum();
-        let is_free = |a: usize, b: usize| distances[a][b] + distances[b][a] == 0;
+        let cost = |from: usize, to: usize| distances[from][to];
+        let demand = transfers::cheapest(self.shape, cost).iter().map(|&(a, b)| cost(a, b)).sum();
+        let is_free = |a, b| cost(a, b) == 0 && cost(b, a) == 0;
         let groups = (0..ranks).map(|a| (0..a).find(|&b| is_free(a, b)).unwrap_or(a)).collect();
         let prices = prices.iter().copied().enumerate().filter(|&(_, price)| price > 0).collect();
         Cut { prices, demand, sides: Sides::Groups(groups) }
     }
 
-    /// Sends each rank's segments along their cheapest paths. A limit that they keep as busy as
+    /// Sends all segments along their cheapest ways. A limit that they keep as busy as
     /// `known` allows becomes dearer by about one part in `damping`.
     fn sweep(&self, prices: &mut [u64], loads: &mut [u64], known: &Cut, damping: u64) {
         let Graph { ranks, links, capacities, .. } = self.graph;
         let rate = (known.capacity(capacities) << 16) / u128::from(known.demand * damping);
-        for origin in 0..*ranks {
-            let mut segments = vec![0; self.arcs.len()];
-            for &(node, link) in self.paths(origin, prices).arrivals.iter().rev() {
-                let load = segments[node] + u64::from(node < *ranks);
+        let mut carry = |paths: &ShortestPaths, mut segments: Vec<u64>, prices: &mut [u64]| {
+            for &(node, link) in paths.arrivals.iter().rev() {
+                let load = segments[node];
                 segments[links[link].from] += load;
                 for &limit in self.graph.binding_limits(link) {
                     loads[limit] += load;
@@ -130,6 +139,21 @@ impl Metric<'_> {
                     prices[limit] = (prices[limit] + rise as u64).min(TOP_PRICE << 10);
                 }
             }
+        };
+        let nodes = self.arcs.len();
+        if self.shape.collective == Collective::AllToAll {
+            // Each rank sees the prices that those before it have raised, which takes fewer sweeps.
+            for origin in 0..*ranks {
+                let segments = (0..nodes).map(|node| u64::from(node < *ranks)).collect();
+                carry(&self.paths(origin, prices), segments, prices);
+            }
+            return;
         }
+        let paths: Vec<_> = (0..*ranks).map(|rank| self.paths(rank, prices)).collect();
+        let mut segments = vec![vec![0; nodes]; *ranks];
+        for (from, to) in transfers::cheapest(self.shape, |from, to| paths[from].distances[to]) {
+            segments[from][to] += 1;
+        }
+        paths.iter().zip(segments).for_each(|(paths, segments)| carry(paths, segments, prices));
     }
 }
