@@ -8,6 +8,7 @@
 #[macro_use]
 mod lanes;
 
+mod clock;
 mod code;
 mod decode;
 mod exec;
@@ -20,6 +21,7 @@ mod tally;
 mod types;
 mod weak;
 
+pub use clock::set_clock_rate;
 pub use exec::{Activity, Block, Launch, Overlap, Pool, Port};
 pub use fault::{Fault, FaultKind, PtxError};
 pub use lanes::host_is_supported;

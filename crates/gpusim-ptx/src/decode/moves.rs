@@ -1,7 +1,5 @@
 //! Moves, special registers and address conversions.
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
 use super::bits::{join, predicate_logic};
 use super::{Builder, UNSUPPORTED_TYPE};
 use crate::code::{Class, Handler, Op, Operand};
@@ -120,9 +118,7 @@ pub(super) fn special_register(b: &mut Builder, name: &str) -> Parsed<Operand> {
         ("WARP_SZ", None) => return Ok(b.constant(Class::Narrow, LANES as u64)),
         ("%globaltimer" | "%clock64" | "%clock", None) => {
             let now = handler!(|exec, insn, mask| {
-                let nanoseconds =
-                    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
-                exec.registers.write(insn.operands[0], &[nanoseconds as u64; LANES], mask);
+                exec.registers.write(insn.operands[0], &[crate::clock::nanoseconds(); LANES], mask);
                 Ok(())
             });
             return Ok(b.compute(now, Class::Wide, &[], 0));

@@ -1,4 +1,4 @@
-//! The simulator's own two calls, between which it counts.
+//! The simulator's own calls, which serve to count what kernels do.
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char};
@@ -18,4 +18,9 @@ extern "C" fn gpusimStopCounting() -> *const c_char {
         *report = counts::stop().map(|text| CString::new(text).expect("a report has no NUL"));
         report.as_ref().map_or(std::ptr::null(), |text| text.as_ptr())
     })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gpusimSetClockRate(rate: f64) {
+    gpusim_ptx::set_clock_rate(rate);
 }

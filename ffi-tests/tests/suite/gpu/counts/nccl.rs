@@ -89,6 +89,7 @@ impl<'t> Row<'t> {
         };
         let windows =
             if self.buffers.ends_with("windows") { windows(ranks, &calls) } else { Vec::new() };
+        report::slow_the_clock();
         run();
         let report = Report::of(run);
         windows.into_iter().for_each(|(comm, window)| ok!(ncclCommWindowDeregister(comm, window)));

@@ -24,6 +24,20 @@ impl Line {
     }
 }
 
+/// Makes this process's kernels see `rate` seconds pass in each real one.
+pub fn set_clock_rate(rate: f64) {
+    // SAFETY: the signature that docs/gpusim.md gives.
+    unsafe { cuda::driver().library.get::<extern "C" fn(f64)>("gpusimSetClockRate") }.unwrap()(
+        rate,
+    );
+}
+
+/// A kernel reads the host's halt word after seconds of idling or waiting. The simulator can take
+/// that long to start the blocks of a call that a GPU finishes in a millisecond.
+pub fn slow_the_clock() {
+    set_clock_rate(0.01);
+}
+
 pub struct Report {
     pub text: String,
 }

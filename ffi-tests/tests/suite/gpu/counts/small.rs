@@ -23,6 +23,7 @@ fn host_traffic(ranks: &[Rank], issue: impl Fn()) -> (usize, usize) {
 #[test]
 fn a_repeated_call_loads_nothing_from_host_memory() {
     with_ranks(4, &[], |ranks| {
+        report::slow_the_clock();
         let others = [Case { op: Op::Max, ..floats(4096) }, floats(60_000), floats(300_000)];
         for case in Collective::STANDARD.map(Case::new).into_iter().chain(others) {
             let calls: Vec<_> = ranks.iter().map(|rank| case.prepare(rank)).collect();
@@ -41,6 +42,25 @@ fn a_repeated_call_loads_nothing_from_host_memory() {
             assert_eq!(loaded, 0);
             messages.iter().for_each(Message::check);
         }
+    });
+}
+
+#[test]
+fn each_block_reads_the_hosts_halt_word_after_a_pause_of_five_seconds() {
+    with_ranks(2, &[], |ranks| {
+        let case = Case { op: Op::Max, ..floats(16) };
+        let calls: Vec<_> = ranks.iter().map(|rank| case.prepare(rank)).collect();
+        let loaded = [0.0, 600.0].map(|rate| {
+            let pause_and_issue = || {
+                report::set_clock_rate(rate);
+                thread::sleep(Duration::from_millis(10));
+                report::set_clock_rate(0.0);
+                calls.iter().for_each(Call::issue);
+            };
+            host_traffic(ranks, pause_and_issue).0
+        });
+        assert_eq!(loaded, [0, 8]);
+        calls.into_iter().for_each(Call::check);
     });
 }
 
