@@ -1,8 +1,9 @@
 //! Keeps a rank's launches in order, whichever streams and graphs they are in.
 //!
-//! They share links and scratch, so no two may overlap. Each waits for one event, unless its
-//! stream had the last launch, and then records it. A graph does the same through event nodes, which act whenever it is replayed. Without
-//! *graph mixing* it has none, and the program must order its replays itself.
+//! They share links and scratch, so no two may overlap. Each waits for one event, unless its stream
+//! had the last launch, and then records it. A graph does the same through event nodes, which act
+//! whenever it is replayed. Without *graph mixing* it has none, and the program must order its
+//! replays itself.
 
 use std::cell::Cell;
 use std::ffi::c_void;

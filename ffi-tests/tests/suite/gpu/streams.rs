@@ -89,6 +89,44 @@ fn calls_on_one_communicator_keep_their_order_across_streams() {
     });
 }
 
+/// Each thread's default stream has the same handle, and a new stream may get a destroyed one's.
+#[test]
+fn calls_keep_their_order_when_a_handle_names_another_stream() {
+    const PER_THREAD: usize = 2;
+    on_gpus(2).launch(|worker| {
+        let rank = Rank::join(worker);
+        let buffer = Buffer::new(&rank.device, &integers(1));
+        // All of rank 0's kernels are enqueued while the first cannot finish.
+        if worker.index == 1 {
+            worker.barrier();
+        }
+        let (at, comm) = (buffer.at(0) as usize, rank.comm as usize);
+        let context = current_context() as usize;
+        let double_on = move |stream| {
+            let (at, kind) = (at as Address, Type::U32 as i32);
+            ok!(ncclAllReduce(at, at, 256, kind, 0, comm as Comm, stream));
+        };
+        for _ in 0..2 {
+            let caller = thread::spawn(move || {
+                cuda!(cuCtxSetCurrent(context as cuda::Context));
+                double_on(PER_THREAD as Stream);
+            });
+            caller.join().unwrap();
+        }
+        for stream in std::iter::repeat_with(new_stream).take(2) {
+            double_on(stream);
+            cuda!(cuStreamDestroy_v2(stream));
+        }
+        double_on(rank.device.stream);
+        if worker.index == 0 {
+            assert_waits(rank.device.stream);
+            worker.barrier();
+        }
+        assert!(buffer.read() == integers(32));
+        rank.destroy();
+    });
+}
+
 #[test]
 fn a_group_waits_for_all_its_streams_and_they_for_it() {
     on_gpus(2).launch(|worker| {
