@@ -1,7 +1,11 @@
 //! What the doctests of the Rust interface do not reach: GPUs, refusals and failing ranks.
 
-use oxccl::{Code, Communicator, Cuda, DeviceBuffer, Element, Halo, Host, Op, Result};
-use oxccl_ffi_tests::{Executor, Job};
+use std::sync::Barrier;
+use std::thread;
+use std::time::Duration;
+
+use oxccl::{Code, Communicator, Cuda, DeviceBuffer, Element, Halo, Host, Op, Result, UniqueId};
+use oxccl_ffi_tests::{Buffer, Executor, Job, cuda};
 
 #[track_caller]
 fn assert_refused<T>(outcome: Result<T>, sentence: &str) {
@@ -57,6 +61,43 @@ fn every_kind_of_call_runs_on_gpus() {
         comm.barrier()
     };
     in_a_job(Executor::Cuda, || drop(Communicator::in_threads([Cuda(0), Cuda(1)], body).unwrap()));
+}
+
+/// The call is held up before its launch for 2 s, as another communicator's memory is being freed.
+#[test]
+fn a_call_that_launches_after_its_abort_leaves_the_buffers_alone() {
+    static GATE: Barrier = Barrier::new(2);
+    extern "C" fn wait_at_gate(_: usize) {
+        GATE.wait();
+    }
+    Job::new(Executor::Cuda, 1).launch(|worker| {
+        let join = |_| Communicator::join(Cuda(0), &UniqueId::new().unwrap(), 0, 1).unwrap();
+        let [ended, mut comm] = std::array::from_fn(join);
+        let (handle, input) = (comm.abort_handle(), DeviceBuffer::from_slice(Cuda(0), &[1_u8; 16]));
+        let output = Buffer::new(&worker.device, &[0; 16]);
+        // SAFETY: the buffer outlives the call.
+        let lent = unsafe { DeviceBuffer::from_raw_parts(Cuda(0), output.at(0), 16) };
+        let (input, mut lent) = (input.unwrap(), lent.unwrap());
+        // A rank that has been idle would read the host's halt word.
+        comm.all_reduce(&input, &mut lent, Op::Sum).unwrap();
+        let mut gated = std::ptr::null_mut();
+        cuda!(cuStreamCreate(&mut gated, cuda::STREAM_NON_BLOCKING));
+        cuda!(cuLaunchHostFunc(gated, wait_at_gate, 0));
+        thread::scope(|scope| {
+            scope.spawn(|| drop(ended));
+            thread::sleep(Duration::from_millis(500));
+            let caller = scope.spawn(|| comm.all_reduce(&input, &mut lent, Op::Sum));
+            thread::sleep(Duration::from_millis(500));
+            handle.abort();
+            // SAFETY: within the buffer, which the abort has given back.
+            unsafe { worker.device.write(output.at(0), &[9; 16]) };
+            drop(caller.join().unwrap());
+            GATE.wait();
+        });
+        // Dropping the communicator would also stop a kernel that is about to run.
+        thread::sleep(Duration::from_millis(200));
+        assert_eq!(output.read(), [9; 16]);
+    });
 }
 
 #[test]

@@ -157,7 +157,13 @@ impl Communicator {
     fn retire(&self, reason: Error, manner: Manner) {
         self.halt(self.fail(reason));
         self.membership().inspect(|membership| membership.retire(manner));
-        self.kernels().inspect(|kernels| kernels.await_exit());
+        if let Some(kernels) = self.kernels() {
+            // Whoever takes the lock after this finds the failure. One that has it may yet launch.
+            if self.state.try_lock().is_none() {
+                kernels.expect_late_starts();
+            }
+            kernels.await_exit();
+        }
     }
 
     fn halt(&self, failure: Error) {
@@ -193,8 +199,6 @@ impl Communicator {
         self.retire(reason, Manner::Revoked);
         // A host call on another thread has left the caller's buffers once it has let go of this.
         drop(self.state.lock());
-        // Such a call on the GPU may have launched a kernel.
-        self.kernels().inspect(|kernels| kernels.await_exit());
     }
 
     pub fn abort(&self) -> Result<()> {

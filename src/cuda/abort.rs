@@ -39,16 +39,16 @@ pub struct HaltCopy {
     pub landed: Arc<Event>,
     /// Its stream calls can block, so the monitor's thread makes them.
     pub sender: OnceLock<Thread>,
-    // Relaxed, for all three: the communicator's lock or an event orders what each stands for.
+    // Relaxed, for all three: the communicator's lock, an event or waking the sender orders each.
     is_sent: AtomicBool,
-    was_captured: AtomicBool,
+    may_start_late: AtomicBool,
     has_exited: AtomicBool,
 }
 
 impl HaltCopy {
     pub fn new(landed: Event) -> Self {
-        let (state, sender, is_sent, was_captured, has_exited) = Default::default();
-        Self { state, landed: Arc::new(landed), sender, is_sent, was_captured, has_exited }
+        let (state, sender, is_sent, may_start_late, has_exited) = Default::default();
+        Self { state, landed: Arc::new(landed), sender, is_sent, may_start_late, has_exited }
     }
 
     /// After `None`, no more transfers are enqueued.
@@ -57,8 +57,8 @@ impl HaltCopy {
     }
 
     /// From now on, a kernel may start at any time.
-    pub fn expect_replays(&self) {
-        self.was_captured.store(true, Ordering::Relaxed);
+    pub fn expect_late_starts(&self) {
+        self.may_start_late.store(true, Ordering::Relaxed);
     }
 
     pub fn wake_sender(&self) {
@@ -68,7 +68,7 @@ impl HaltCopy {
     /// Whether no kernel runs, and none can start without a call.
     fn is_idle(&self, last_launch: &Event) -> Result<bool> {
         let is_unmapped = self.state.try_lock().is_some_and(|state| state.is_none());
-        Ok(last_launch.is_done()? && (is_unmapped || !self.was_captured.load(Ordering::Relaxed)))
+        Ok(last_launch.is_done()? && (is_unmapped || !self.may_start_late.load(Ordering::Relaxed)))
     }
 
     /// Enqueues the transfer for a halted rank, once, if any kernel could need it.
@@ -95,7 +95,7 @@ impl HaltCopy {
 }
 
 /// Returns once no kernel of a halted rank can touch a buffer any more. A call that another thread is
-/// making meanwhile is covered only by calling this again when that has returned.
+/// making meanwhile is covered only after [`HaltCopy::expect_late_starts`].
 pub fn await_exit(signals: &Arc<Signals>, last_launch: &Event) {
     let (copy, history) = (&signals.halt_copy, KernelHistory::new(signals));
     if copy.has_exited.load(Ordering::Relaxed) {
@@ -150,6 +150,11 @@ impl AbortHandle {
     /// Lets streams pass failed calls, since the program knows of the failure.
     pub fn release(&self) {
         self.signals.upgrade().inspect(|signals| signals.release());
+    }
+
+    /// Makes [`Self::await_exit`] cover a kernel that has yet to be launched.
+    pub fn expect_late_starts(&self) {
+        self.signals.upgrade().inspect(|signals| signals.halt_copy.expect_late_starts());
     }
 
     /// Returns once the kernels, which are halted and released, have left the program's buffers.

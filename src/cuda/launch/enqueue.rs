@@ -152,7 +152,7 @@ fn get_all_ready(ranks: &mut [Rank<'_>], stream: Stream) -> Result<()> {
 fn get_ready(executor: &mut Executor, batch: Batch<'_>, stream: Stream) -> Result<()> {
     if let Some(capture) = executor.sequence.capture {
         executor.holdings.0.graphs.add(capture)?;
-        executor.signals.halt_copy.expect_replays();
+        executor.signals.halt_copy.expect_late_starts();
     }
     enqueue_copies(executor, &batch.exchange.copies, stream)?;
     if let Executor { remote: Some(remote), kernels, sequence, .. } = executor {
