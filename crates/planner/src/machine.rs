@@ -65,7 +65,7 @@ pub struct Machine {
     switches: Vec<[Node; 2]>,
     /// For each port, the node that sends and the one that receives.
     port_nodes: Vec<[Node; 2]>,
-    /// A network that has a slow or broken pair of ports has no node, but a link for each pair.
+    /// A port that has a slow or broken link sends past its network's node, on a link to each other port.
     networks: BTreeMap<u32, Node>,
 }
 
@@ -153,25 +153,23 @@ impl Machine {
             }
         }
         for (network, ports) in members {
-            let pairs =
-                ports.iter().flat_map(|&from| ports.iter().map(move |&to| PortPair { from, to }));
-            let pairs = pairs.filter(|pair| graph.port(pair.from).host != graph.port(pair.to).host);
+            let node = self.add_switch(format!("network {network}"));
+            self.networks.insert(network, node);
             let speed = |port| graph.port(port).megabits;
-            if pairs
-                .clone()
-                .all(|pair| graph.megabits(pair) == speed(pair.from).min(speed(pair.to)))
-            {
-                let node = self.add_switch(format!("network {network}"));
-                self.networks.insert(network, node);
-                for &port in &ports {
-                    let [out, into] = self.port_nodes[port as usize];
-                    self.add_link(out, node, speed(port), false);
-                    self.add_link(node, into, speed(port), false);
+            for &from in &ports {
+                let [out, into] = self.port_nodes[from as usize];
+                self.add_link(node, into, speed(from), false);
+                let others =
+                    ports.iter().filter(|&&to| graph.port(to).host != graph.port(from).host);
+                let pairs = others.map(|&to| PortPair { from, to });
+                if pairs.clone().all(|pair| graph.megabits(pair) == speed(from).min(speed(pair.to)))
+                {
+                    self.add_link(out, node, speed(from), false);
+                    continue;
                 }
-            } else {
                 for pair in pairs {
-                    let [from, to] = [pair.from, pair.to].map(|it| self.port_nodes[it as usize]);
-                    self.add_link(from[0], to[1], graph.megabits(pair), false);
+                    let [_, into] = self.port_nodes[pair.to as usize];
+                    self.add_link(out, into, graph.megabits(pair), false);
                 }
             }
         }
@@ -200,7 +198,8 @@ impl Machine {
         let pair = graph.pair(from, to, channel)?;
         let (out, into) =
             (self.port_nodes[pair.from as usize][0], self.port_nodes[pair.to as usize][1]);
-        let network = self.networks.get(&graph.port(pair.from).network).copied();
+        let network = self.networks[&graph.port(pair.from).network];
+        let network = self.links.contains_key(&(out, network)).then_some(network);
         let nodes = [from, out - 1, out].into_iter().chain(network).chain([into, into + 1, to]);
         along(&Vec::from_iter(nodes))
     }

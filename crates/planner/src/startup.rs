@@ -9,7 +9,8 @@ use oxccl_plan::select::{Origin, Planned, Selector, Target};
 use oxccl_plan::topology::PortPair;
 use oxccl_plan::{Collective, DataType, Link, MAX_CHANNELS, Operand, Plan, Protocol, Signature};
 
-use crate::{Bound, Connection, Limits, Machine, Paths, Rate, bound, plan, rate};
+use crate::bound::bound_within;
+use crate::{Bound, Connection, Limits, Machine, Paths, Rate, plan, rate};
 
 /// A larger communicator keeps the built-ins.
 pub const MAX_PLANNED_RANKS: u32 = 64;
@@ -19,6 +20,8 @@ const MAX_ROOTED_RANKS: u32 = 8;
 const GOOD_ENOUGH: u64 = 900;
 /// The search for all of a communicator's plans looks at about so many routes.
 const WORK: u64 = 40_000_000;
+/// The search for the bound of an all-to-all looks at about so many links.
+const BOUND_WORK: usize = 1 << 20;
 /// Built-ins are judged on a call of this size.
 const LARGE_BYTES: usize = 1 << 30;
 /// A planned link between hosts has ports of its own, so it keeps off the channels that built-ins use.
@@ -131,7 +134,7 @@ fn judge(
     collective: Collective,
     root: u32,
 ) -> Option<Verdict> {
-    let bound = bound(&machine.graph, collective, root).ok()?;
+    let bound = bound_within(&machine.graph, collective, root, BOUND_WORK).ok()?;
     let count = LARGE_BYTES / DataType::I32.bytes() / selector.ranks() as usize;
     let call = Signature { root, ..Signature::new(collective, count, DataType::I32) };
     let part = selector.choose_builtin(&call, None).remove(0);

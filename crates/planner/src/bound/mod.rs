@@ -34,6 +34,16 @@ impl Bound {
 
 /// Bounds a collective. `root` counts only if it is rooted.
 pub fn bound(graph: &Graph, collective: Collective, root: u32) -> Result<Bound, Error> {
+    bound_within(graph, collective, root, 24 << 20)
+}
+
+/// The same after looking at about `work` links. With too few, a bound from prices is too high.
+pub(crate) fn bound_within(
+    graph: &Graph,
+    collective: Collective,
+    root: u32,
+    work: usize,
+) -> Result<Bound, Error> {
     let (ranks, root) = (graph.ranks(), if collective.is_rooted() { root } else { 0 });
     let shape = Shape { collective, ranks, chunks_per_segment: 1, root };
     match () {
@@ -46,11 +56,16 @@ pub fn bound(graph: &Graph, collective: Collective, root: u32) -> Result<Bound, 
     let needs_prices = !cutter.forwards.is_exact && ranks <= MAX_PRICED_RANKS;
     let mut cut = |collective| cutter.narrowest(Shape { collective, ..shape }, &graph.capacities);
     let proof = match cut(collective) {
-        Some(cut) if needs_prices => narrowed_by_prices(graph, shape, cut),
+        Some(cut) if needs_prices => narrowed_by_prices(graph, shape, cut, work),
         Some(cut) => cut,
         None => {
             let guesses = [Collective::AllGather, Collective::ReduceScatter];
-            prices::cut(graph, shape, &guesses.into_iter().filter_map(cut).collect::<Vec<_>>())
+            prices::cut(
+                graph,
+                shape,
+                &guesses.into_iter().filter_map(cut).collect::<Vec<_>>(),
+                work,
+            )
         }
     };
     let numerator = proof.capacity(&graph.capacities) * u128::from(shape.widest_segments());
@@ -59,13 +74,14 @@ pub fn bound(graph: &Graph, collective: Collective, root: u32) -> Result<Bound, 
 }
 
 /// An all-reduce also holds a broadcast and a reduce, which are narrower where links differ by direction.
-fn narrowed_by_prices(graph: &Graph, shape: Shape, cut: Cut) -> Cut {
+fn narrowed_by_prices(graph: &Graph, shape: Shape, cut: Cut, work: usize) -> Cut {
     let parts = match shape.collective {
         Collective::AllReduce => &[shape.collective, Collective::Broadcast, Collective::Reduce][..],
         _ => &[shape.collective],
     };
     parts.iter().fold(cut, |cut, &collective| {
-        let priced = prices::cut(graph, Shape { collective, ..shape }, std::slice::from_ref(&cut));
+        let priced =
+            prices::cut(graph, Shape { collective, ..shape }, std::slice::from_ref(&cut), work);
         cut.or_narrower(priced, &graph.capacities)
     })
 }

@@ -20,8 +20,6 @@ const LEAST_PRICE: u64 = TOP_PRICE >> 10;
 /// Prices in a cut have this many bits fewer, so that its rate stays small enough to compare.
 const DROPPED_BITS: u32 = 26;
 const MAX_SWEEPS: usize = 4096;
-/// Links looked at, over all sweeps.
-const MAX_WORK: usize = 24 << 20;
 /// So many of the widest gaps between prices are tried as the line between 0 and 1.
 const GAPS: usize = 3;
 
@@ -32,8 +30,9 @@ struct Metric<'a> {
     arcs: Vec<Vec<(usize, usize, &'a [usize])>>,
 }
 
-/// The prices of `guesses` are tried first, since one of them is often the best.
-pub fn cut(graph: &Graph, shape: Shape, guesses: &[Cut]) -> Cut {
+/// The prices of `guesses` are tried first, since one of them is often the best. The sweeps look
+/// at about `work` links.
+pub fn cut(graph: &Graph, shape: Shape, guesses: &[Cut], work: usize) -> Cut {
     let arc = |link: usize| (link, graph.links[link].to, graph.binding_limits(link));
     let arcs = (0..graph.nodes()).map(|node| graph.links_from(node).map(arc).collect()).collect();
     let (metric, capacities) = (Metric { graph, shape, arcs }, &graph.capacities[..]);
@@ -55,8 +54,8 @@ pub fn cut(graph: &Graph, shape: Shape, guesses: &[Cut]) -> Cut {
         Collective::AllGather | Collective::ReduceScatter => 8 * graph.ranks.pow(2),
         _ => 0,
     };
-    let work = graph.ranks * (graph.links.len() + work_of_trees);
-    let sweeps = (MAX_WORK / work).clamp(4, MAX_SWEEPS);
+    let work_of_sweep = graph.ranks * (graph.links.len() + work_of_trees);
+    let sweeps = (work / work_of_sweep).clamp(4, MAX_SWEEPS);
     let mut done = 0;
     // Each stage is twice as long as the one before, and moves the prices in smaller steps.
     while done < sweeps {

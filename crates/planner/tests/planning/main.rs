@@ -4,6 +4,7 @@ mod bounds;
 mod graphs;
 mod pipelining;
 mod shares;
+mod startup;
 
 use oxccl_plan::Collective;
 use oxccl_plan::catalog::Verified;
