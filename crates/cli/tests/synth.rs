@@ -129,8 +129,14 @@ fn every_plan_gets_its_share_of_the_optimum() {
         );
     }
     let report = folder.run("synth dgx1 allgather --bandwidth -c 1", 0);
-    assert!(report.contains("no plan within the tolerance was found"), "{report}");
+    assert!(report.contains("no plan within the tolerance was found; more --chunks"), "{report}");
     assert!(folder.run("synth ring scan -n 4 -q", 0).contains("% of the bound"));
+}
+
+#[test]
+fn an_all_reduce_of_many_ranks_gets_the_chunks_that_it_needs() {
+    let report = Folder::new().run("synth ndv4 allreduce --hosts 64 --bandwidth", 0);
+    assert!(!report.contains("no plan within the tolerance"), "{report}");
 }
 
 #[test]
@@ -241,6 +247,7 @@ fn no_mistake_passes_for_a_refutation() {
         ("dgx1 alltoall --hosts 2 --gateways 8:1", "a host has 8 ranks"),
         ("dgx1 alltoall --hosts 65", "2 to 512 ranks"),
         ("dgx1 scan --bandwidth", "--bandwidth plans NCCL's collectives, not scan"),
+        ("ring alltoall -n 257 --bandwidth", "an alltoall for at most 256 ranks"),
         ("dgx1 allgather --bandwidth -c 0", "at least 1 chunk"),
         ("dgx1 allgather --bandwidth --steps 3", "cannot be used with"),
         ("dgx1 allgather --bandwidth --tolerance 100", "a percentage below 100"),

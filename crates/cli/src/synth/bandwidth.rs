@@ -2,16 +2,18 @@
 
 use std::error::Error;
 
-use oxccl_plan::Collective;
 use oxccl_plan::catalog::Verified;
 use oxccl_plan::xml::{self, Document, Heading};
+use oxccl_plan::{Collective, Shape};
 use oxccl_planner::{Bound, Limits, Planned};
 
 use super::sizes::Sizes;
 use crate::rating::{Share, Target};
 
-const MAX_CHUNKS: u32 = 128;
-/// Chunks to a segment, times the square of the ranks. The verifier's limits are not far above.
+pub const MAX_CHUNKS: u32 = 128;
+/// With more ranks, an all-to-all takes up to minutes and gigabytes.
+pub const MAX_ALL_TO_ALL_RANKS: u32 = 256;
+/// Chunks in the largest buffer, times the ranks. The verifier's limits are not far above.
 const MAX_SIZE: u32 = 1 << 19;
 /// About a second of search.
 const WORK: u64 = 250_000_000;
@@ -54,8 +56,11 @@ impl Args {
         if optimum.collective() == Collective::AllReduce {
             usual.tolerance_per_mille = ALL_REDUCE_TOLERANCE;
         }
+        let (collective, ranks) = (optimum.collective(), target.graph.ranks());
+        let segments =
+            Shape { collective, ranks, chunks_per_segment: 1, root: 0 }.widest_segments();
         let limits = Limits {
-            chunks: chunks.unwrap_or(MAX_CHUNKS).min(MAX_SIZE / target.graph.ranks().pow(2)),
+            chunks: chunks.unwrap_or(MAX_CHUNKS).min(MAX_SIZE / (segments * ranks)),
             blocks: self.blocks.unwrap_or(usual.blocks),
             tolerance_per_mille: self.tolerance.unwrap_or(usual.tolerance_per_mille),
             work: WORK,

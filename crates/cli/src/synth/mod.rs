@@ -266,6 +266,10 @@ fn plan_for_bandwidth(
     if args.goal.chunks == Some(0) {
         return Err("a segment has at least 1 chunk".into());
     }
+    let most = bandwidth::MAX_ALL_TO_ALL_RANKS;
+    if pattern.collective() == Collective::AllToAll && target.graph.ranks() > most {
+        return Err(format!("--bandwidth plans an alltoall for at most {most} ranks").into());
+    }
     args.file.dialect.spelling(pattern.collective())?;
     let optimum = problem.optimum();
     let optimum = optimum.ok_or(format!("--bandwidth plans NCCL's collectives, not {pattern}"))?;
@@ -286,7 +290,10 @@ fn plan_for_bandwidth(
     say(format!("{name}{}, {}, {blocks}", count(chunks, "chunk"), count(depth, "hop")));
     describe_use(problem, share, &optimum.cut, &heading).into_iter().for_each(&mut *say);
     if !is_near {
-        say("no plan within the tolerance was found; more --chunks may help".into());
+        // A search that stayed far below the limit on chunks was ended by something else.
+        let is_limited = 2 * chunks > args.goal.chunks.unwrap_or(bandwidth::MAX_CHUNKS);
+        let advice = if is_limited { "; more --chunks may help" } else { "" };
+        say(format!("no plan within the tolerance was found{advice}"));
     }
     Ok(0)
 }
