@@ -231,6 +231,15 @@ fn a_chain_sends_the_fewest_bytes_that_rank_order_allows() {
 }
 
 #[test]
+fn the_result_of_a_chain_reaches_the_root_through_every_rank_of_its_host() {
+    let builtin = chain(&Cluster::regular(3, 8), Collective::Reduce, 1);
+    let entering = messages(&builtin).into_iter().filter(|&(from, to, _)| from >= 8 && to < 8);
+    let mut received = [0; 8];
+    entering.for_each(|(_, to, chunks)| received[to as usize] += chunks);
+    assert_eq!(received, [builtin.instances; 8]);
+}
+
+#[test]
 fn a_rank_is_an_inner_node_of_at_most_one_of_the_two_trees() {
     for ranks in 2..200 {
         let (algorithm, collective) = (Algorithm::DoubleTree, Collective::AllReduce);

@@ -101,10 +101,13 @@ impl Chain<'_> {
 
     /// Where the last agent puts the result of `chunk`.
     fn result(&self, chunk: u32) -> Operand {
-        let RankView { collective, rank, root, .. } = self.view;
+        let RankView { collective, cluster, rank, root, .. } = self.view;
         match collective {
             ReduceScatter if chunk == rank => output(0),
             ReduceScatter => back(chunk),
+            Reduce if cluster.host_of(root) != self.last_host() => {
+                back(self.agent(cluster.host_of(root), chunk))
+            }
             Reduce if root != rank => back(root),
             _ => output(chunk),
         }
@@ -177,16 +180,24 @@ impl Chain<'_> {
         steps.into_iter().chain(others.into_iter().map(receive)).collect()
     }
 
+    /// The result of a reduce enters the root's host by its agent there, so that all its NICs share the work.
+    fn deliver(&self, chunk: u32) -> Option<Step> {
+        let RankView { cluster, rank, root, .. } = self.view;
+        let [last, near] =
+            [self.last_host(), cluster.host_of(root)].map(|host| self.agent(host, chunk));
+        let from = if rank == near { last } else { near };
+        let to = if rank == root { output(chunk) } else { back(root) };
+        (from != rank && (rank == root || rank == near)).then(|| Step::new([back(from)], [to]))
+    }
+
     fn backward(&self) -> Vec<Step> {
-        let RankView { collective, rank, root, .. } = self.view;
-        let collect = |chunk, place| {
-            let agent = self.agent(self.last_host(), chunk);
-            (agent != rank).then(|| Step::new([back(agent)], [output(place)]))
-        };
+        let RankView { collective, rank, .. } = self.view;
         match collective {
-            ReduceScatter => Vec::from_iter(collect(rank, 0)),
-            Reduce if rank == root => (0..self.wave).filter_map(|it| collect(it, it)).collect(),
-            Reduce => Vec::new(),
+            ReduceScatter => {
+                let agent = Some(self.agent(self.last_host(), rank)).filter(|&it| it != rank);
+                Vec::from_iter(agent.map(|agent| Step::new([back(agent)], [output(0)])))
+            }
+            Reduce => (0..self.wave).filter_map(|chunk| self.deliver(chunk)).collect(),
             _ => self.distribute(),
         }
     }
@@ -238,7 +249,7 @@ fn load(model: &Model) -> Load {
         }
     };
     // Whether some rank alone sends or receives all chunks over the network.
-    let mut has_lone_rank = collective == Reduce && cluster.host_of(builtin.root) != last;
+    let mut has_lone_rank = false;
     for span in &spans {
         let kept = each / f64::from(cluster.host(span.host).size());
         for host in span.ranks.clone().map(|rank| cluster.host_of(rank)) {
@@ -254,10 +265,16 @@ fn load(model: &Model) -> Load {
                 send((host + 1) % cluster.host_count(), host, each, 1);
             }
         }
+    } else if collective == Reduce {
+        let home = cluster.host_of(builtin.root);
+        if home != last {
+            send(last, home, each, 1);
+        }
+        let leaves = |&chunk: &u32| cluster.host(home).rank_at(chunk) != builtin.root;
+        (0..chunks).filter(leaves).for_each(|_| send(home, home, 1.0, 1));
     } else {
-        let owner = |chunk| if collective == Reduce { builtin.root } else { chunk };
-        let leaves = |&chunk: &u32| cluster.host(last).rank_at(chunk % wave) != owner(chunk);
-        (0..chunks).filter(leaves).for_each(|it| send(last, cluster.host_of(owner(it)), 1.0, 1));
+        let leaves = |&chunk: &u32| cluster.host(last).rank_at(chunk % wave) != chunk;
+        (0..chunks).filter(leaves).for_each(|it| send(last, cluster.host_of(it), 1.0, 1));
     }
 
     let most = |of: fn(&HostTraffic) -> f64| hosts.iter().map(of).fold(0.0, f64::max);
@@ -269,8 +286,8 @@ fn load(model: &Model) -> Load {
         length: if messages > 0.0 { chunks / messages } else { 1.0 },
     };
     let (near, agents) = (total(|it| it.local), f64::from(wave));
-    let root_collects = collective == Reduce && cluster.host_of(builtin.root) == last;
-    let busiest = most(|it| it.local) / agents * if root_collects { 1.5 } else { 1.0 };
+    // A root also collects the results.
+    let busiest = most(|it| it.local) / agents * if collective == Reduce { 1.5 } else { 1.0 };
     let local = traffic(chunks.div_ceil(wave) + model.phases as u32 - 1, busiest, near, near);
     let hops = spans.len() as u32 - 1 + if model.phases > 1 { cluster.host_count() - 1 } else { 1 };
     let busiest = most(|it| it.messages[0].max(it.messages[1])) / agents;
