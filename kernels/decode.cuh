@@ -34,7 +34,7 @@ struct Operand {
 };
 
 // The loop that moves a step's whole tiles; see move.cuh.
-enum class Loop : u32 { None, Copy, Sum, Reduce, Accumulate, Flagged };
+enum class Loop : u32 { None, Copy, Sum, Misaligned, Reduce, Accumulate, Flagged };
 
 struct alignas(16) Step {
   u32 packs;
@@ -104,8 +104,8 @@ OXCCL_INLINE Loop loop_for(const Job& job, StepCode code, u32 slice_bytes, u32 l
     const bool suits = is_plain && (code.sources == 1 || has_one_of_each) && has_links_in_a_row;
     return suits ? Loop::Flagged : Loop::None;
   }
-  if (is_plain && is_aligned && (code.destinations == 1 || code.destinations == 2)) {
-    return code.sources == 1 ? Loop::Copy : Loop::Sum;
+  if (is_plain && (code.destinations == 1 || code.destinations == 2)) {
+    return !is_aligned ? Loop::Misaligned : code.sources == 1 ? Loop::Copy : Loop::Sum;
   }
   return has_whole_tiles ? Loop::Reduce : Loop::None;
 }

@@ -62,6 +62,26 @@ OXCCL_INLINE void write_packs(Address buffer, AddressOf address, bool has_odd_ro
   });
 }
 
+// Gives a function that says where each of a lane's packs lies in a tile under Simple.
+OXCCL_INLINE auto rows_from(Address first) {
+  return [=](u32 i) { return first + i * kWarp * kPackBytes; };
+}
+
+// Does as copy_tiles or sum_tiles, at any alignment. The second source and destination may be zero.
+OXCCL_INLINE void move_misaligned_tiles(DataType type, PackSpan span, Address first, Address second,
+                                        Address to, Address also) {
+  for_each_offset<Simple::kTilePacks>(span, [&](u64 offset) OXCCL_INLINE_LAMBDA {
+    Packs result, other;
+    read_packs(first, rows_from(first + offset), result);
+    if (second != 0) {
+      read_packs(second, rows_from(second + offset), other);
+      with_sum(type, [&](auto add) OXCCL_INLINE_LAMBDA { add(result, other); });
+    }
+    write_packs(to, rows_from(to + offset), true, result);
+    if (also != 0) write_packs(also, rows_from(also + offset), true, result);
+  });
+}
+
 // Takes in the packs of the step's source with this number.
 OXCCL_INLINE void include(const Job& job, const Step& step, u32 source, Packs& data, Packs& result) {
   if (job.scale != Scale::None && step.operands[source].place == Place::Input) scale(job, data);
@@ -128,14 +148,13 @@ OXCCL_INLINE void accumulate_tiles(const Step& step, PackSpan span) {
 // Runs any step that rounds each result.
 OXCCL_INLINE void reduce_tiles(const Job& job, const Step& step, PackSpan span) {
   for_each_whole_tile(step, span, [&](auto address) OXCCL_INLINE_LAMBDA {
-    const auto rows = [](Address first) { return [=](u32 i) { return first + i * kWarp * kPackBytes; }; };
     Packs result = {}, next = {};
 #pragma unroll 1
     for (u32 source = 0; source < step.sources; ++source) {
       Packs data = {next[0], next[1], next[2], next[3]};
       if (!step.is_aligned) {
         const Address first = address(source);
-        read_packs(first, rows(first), data);
+        read_packs(first, rows_from(first), data);
       } else if (source % 2 == 0) {
         load_pair(step, source, address, data, next);
       }
@@ -144,7 +163,7 @@ OXCCL_INLINE void reduce_tiles(const Job& job, const Step& step, PackSpan span) 
 #pragma unroll 1
     for (u32 i = step.sources; i < step.end; ++i) {
       const Address first = address(i);
-      write_packs(first, rows(first), true, result);
+      write_packs(first, rows_from(first), true, result);
     }
   });
 }
@@ -281,6 +300,10 @@ OXCCL_INLINE bool move_whole_tiles(const Track& track, const Job& job, const Ste
     copy_tiles(span, address(0), address(1), optional(2));
   } else if (loop == Loop::Sum) {
     sum_tiles(job.type, span, address(0), address(1), address(2), optional(3));
+  } else if (loop == Loop::Misaligned) {
+    const u32 sources = step.sources;
+    move_misaligned_tiles(job.type, span, address(0), sources == 2 ? address(1) : 0, address(sources),
+                          optional(sources + 1));
   } else if (loop == Loop::Reduce) {
     reduce_tiles(job, step, span);
   } else if (loop == Loop::Accumulate && job.type == DataType::Bf16) {

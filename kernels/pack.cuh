@@ -97,14 +97,16 @@ OXCCL_INLINE Pack load_misaligned(Address address, u32 skew) {
   const u32 b = deref<u32>(base + 4), c = deref<u32>(base + 8), d = deref<u32>(base + 12);
   if (skew == 0) return {deref<u32>(base), b, c, d};
   u32 head = 0, tail = 0;
-  if (skew <= 2) head = u32(deref<u16>(base + 2)) << 16;
+  if (skew <= 2) head = deref<u16>(base + 2);
   if (skew >= 2) tail = deref<u16>(base + 16);
-  const u32 shift = 8 * skew;
   if (skew != 2) {
-    head |= u32(deref<u8>(address)) << shift;
-    tail |= u32(deref<u8>(address + 15)) << (shift - 8);
+    const u32 first = deref<u8>(address), last = deref<u8>(address + 15);
+    head = skew == 1 ? __byte_perm(first, head, 0x0540) : first;
+    tail = skew == 3 ? __byte_perm(tail, last, 0x0410) : last;
   }
-  return {word_from(head, b, skew), word_from(b, c, skew), word_from(c, d, skew),
+  // Both pieces lie in the low bytes of their words.
+  const u32 head_then_b = skew == 1 ? 0x4210 : skew == 2 ? 0x5410 : 0x6540;
+  return {__byte_perm(head, b, head_then_b), word_from(b, c, skew), word_from(c, d, skew),
           word_from(d, tail, skew)};
 }
 

@@ -236,14 +236,21 @@ OXCCL_INLINE void sum_skewed_tiles(const Round::Reduction& reduction, u32 ranks)
     };
     Packs data;
     read_tile(reduction.sources[0] + at, bytes, data);
-    for_each_word(data, [](auto& sum, u32 word) { sum = Element::widen(word); });
-    u32 source = 1;
+    // As in sum_of_words, two halves are added as they are.
+    if (Element::Lanes::kCount > 1 && ranks == 2) {
+      Packs other;
+      read_tile(reduction.sources[1] + at, bytes, other);
+      apply_to_packs<Element, Operator::Sum>(data, other);
+    } else {
+      for_each_word(data, [](auto& sum, u32 word) { sum = Element::widen(word); });
+      u32 source = 1;
 #pragma unroll 1
-    do {
-      read_tile(reduction.sources[source] + at, bytes, data);
-      for_each_word(data, [](auto& sum, u32 word) { add_word<Element>(sum, word); });
-    } while (++source < ranks);
-    for_each_word(data, [](auto sum, u32& word) { word = Element::narrow(sum, false); });
+      do {
+        read_tile(reduction.sources[source] + at, bytes, data);
+        for_each_word(data, [](auto& sum, u32 word) { add_word<Element>(sum, word); });
+      } while (++source < ranks);
+      for_each_word(data, [](auto sum, u32& word) { word = Element::narrow(sum, false); });
+    }
     write_tile(reduction.to + at, bytes, data);
   }
 }

@@ -23,6 +23,8 @@ fn calls_of_unlike_lengths(rank: &Rank) {
         (Reduce, Type::F32, Op::HostPreMulSum, 36_000, true),
         (Reduce, Type::Bf16, Op::Avg, 36_000, true),
         (AllGather, Type::U8, Op::Sum, 36_001, false),
+        (AllReduce, Type::Bf16, Op::Sum, 3 * 18_002, false),
+        (Reduce, Type::F32, Op::Sum, 18_004, false),
     ];
     let prepare = |(collective, data_type, op, bytes, aligned): (_, Type, _, usize, _)| {
         let count = bytes / data_type.bytes();

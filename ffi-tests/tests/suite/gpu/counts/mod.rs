@@ -220,46 +220,57 @@ fn a_large_all_reduce_sends_the_fewest_bytes_16_at_a_time_and_stages_none_if_reg
     });
 }
 
-/// Holds one way of running a call to the targets for aligned and for offset buffers.
-fn compare_offsets(ranks: &[Rank], way: &str, bytes: usize) {
-    let instructions = |report: &Report| report.of_each_gpu("instructions").sum::<usize>();
-    for (gathers, data_type) in
-        [(false, Type::F32), (false, Type::Bf16), (false, Type::U8), (true, Type::U8)]
-    {
-        let [aligned, shifted] = [0, data_type.bytes()]
+/// Gives the instructions of three sums and an all-gather, each with aligned and with offset buffers.
+fn count_offsets(ranks: &[Rank], way: &str, bytes: usize) -> [[usize; 2]; 4] {
+    let calls = [(false, Type::F32), (false, Type::Bf16), (false, Type::U8), (true, Type::U8)];
+    calls.map(|(gathers, data_type)| {
+        let sums = [0, data_type.bytes()]
             .map(|offset| Sum { gathers, ..Sum::new(ranks, data_type, bytes, offset) });
         // The first call of each collective also stores its steps.
-        (gathers || data_type == Type::F32).then(|| aligned.count());
+        (gathers || data_type == Type::F32).then(|| sums[0].count());
         let count = if way == "zero-copy" { Sum::count_registered } else { Sum::count };
-        let (plain, shifted) = (count(&aligned), count(&shifted));
-        let cost = instructions(&shifted) as f64 / instructions(&plain) as f64;
-        let wide = aligned.wide_share(&plain);
+        let reports = sums.each_ref().map(count);
+        let wide = sums[0].wide_share(&reports[0]);
+        let [aligned, offset] = reports.map(|it| it.of_each_gpu("instructions").sum::<usize>());
         println!(
-            "counted: {way}, {} of {bytes} bytes of {data_type:?}: {} instructions, {cost:.2} \
-             times as many when offset; wide share {wide:.5}",
+            "counted: {way}, {} of {bytes} bytes of {data_type:?}: {aligned} instructions, and \
+             {offset} or {:.2} times as many when offset; wide share {wide:.5}",
             if gathers { "all-gather" } else { "sum" },
-            instructions(&plain)
+            offset as f64 / aligned as f64
         );
-        // Under Simple an aligned copy is little more than its accesses, and an offset pack takes up to seven.
-        assert!(wide >= 0.99 && cost < if way == "Simple" { 6.0 } else { 2.0 });
-    }
+        assert!(wide >= 0.99);
+        [aligned, offset]
+    })
 }
 
 #[test]
 fn a_buffer_offset_by_one_element_takes_under_twice_the_instructions() {
+    let compare = |ranks: &[Rank], way, bytes| {
+        for [aligned, offset] in count_offsets(ranks, way, bytes) {
+            assert!(offset < 2 * aligned, "{way}: {offset} against {aligned}");
+        }
+    };
     with_ranks(2, &[], |ranks| {
-        compare_offsets(ranks, "shot", 16 * KIB);
-        compare_offsets(ranks, "staged", 512 * KIB);
-        compare_offsets(ranks, "zero-copy", 512 * KIB);
+        compare(ranks, "shot", 16 * KIB);
+        compare(ranks, "staged", 512 * KIB);
+        compare(ranks, "zero-copy", 512 * KIB);
     });
+    with_ranks(2, &[("NCCL_PROTO", "LL128")], |ranks| compare(ranks, "LL128", 512 * KIB));
 }
 
+/// Two of these miss the target above: an aligned pack takes one access, and an offset one up to seven.
+/// So each is held within about a tenth of its count, which a faster aligned loop cannot hide.
 #[test]
-fn steps_on_a_buffer_offset_by_one_element_take_a_bounded_multiple() {
-    with_ranks(2, &[("NCCL_PROTO", "LL128")], |ranks| compare_offsets(ranks, "LL128", 512 * KIB));
+fn simple_steps_on_offset_buffers_keep_their_counts() {
+    const LIMITS: [usize; 4] = [66_000, 76_000, 170_000, 50_000];
     // One block, so that its messages are as full as those of a large call.
     let simple = [("NCCL_PROTO", "Simple"), ("NCCL_MAX_NCHANNELS", "1")];
-    with_ranks(2, &simple, |ranks| compare_offsets(ranks, "Simple", 256 * KIB));
+    with_ranks(2, &simple, |ranks| {
+        let counts = count_offsets(ranks, "Simple", 256 * KIB);
+        for ([_, offset], limit) in counts.into_iter().zip(LIMITS) {
+            assert!(offset <= limit, "{offset} against {limit}");
+        }
+    });
 }
 
 /// As the driver sees it, whatever the library logs.
