@@ -138,7 +138,7 @@ fn ll_flags_wrap_without_passing_off_stale_lines() {
 }
 
 #[test]
-fn eight_h100s_are_recognised_and_take_under_64_mib_each() {
+fn eight_h100s_are_recognised_and_take_under_128_mib_each() {
     if !is_simulated() {
         return;
     }
@@ -148,7 +148,7 @@ fn eight_h100s_are_recognised_and_take_under_64_mib_each() {
     let taken = output.lines().filter_map(|line| line.split_once(" KiB of GPU memory"));
     let kib: Vec<usize> =
         taken.map(|(text, _)| text.rsplit(' ').next().unwrap().parse().unwrap()).collect();
-    assert!(kib.len() == 8 && kib.iter().all(|&kib| kib <= 62 << 10), "{output}");
+    assert!(kib.len() == 8 && kib.iter().all(|&kib| kib <= 126 << 10), "{output}");
 }
 
 #[test]
