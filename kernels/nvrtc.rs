@@ -43,22 +43,23 @@ macro_rules! call {
 
 /// Writes `fatbin`, and returns what ptxas printed. `wheels` is the `nvidia` folder of the wheels.
 pub fn compile(wheels: &Path, targets: &Targets, fatbin: &Path) -> Result<String> {
+    let compiled = side_by_side(targets, |(&virtual_architecture, architectures)| {
+        let ptx = without_unused_variables(&translate(wheels, virtual_architecture)?);
+        let ptx_file = fatbin.with_extension(format!("{virtual_architecture}.ptx"));
+        fs::write(&ptx_file, &ptx)?;
+        let cubins = side_by_side(architectures, |&it| assemble(wheels, &ptx_file, it))?;
+        Ok((ptx, cubins))
+    })?;
     // SAFETY: NVIDIA's libraries may be loaded at any time.
     let packer = unsafe { Library::new(wheels.join("nvfatbin/lib/libnvfatbin.so.12")) }?;
-    let (ptx_file, cubin_file) = (fatbin.with_extension("ptx"), fatbin.with_extension("cubin"));
     let (mut handle, mut log, name) = (null_mut(), String::new(), c"oxccl".as_ptr());
     // SAFETY: the types are those of nvFatbin.h, and each buffer has the size that goes with it.
     let packed = unsafe {
         call!(packer.nvFatbinCreate(&mut handle => *mut Handle, [c"-64".as_ptr()].as_ptr() => *const Text, 1 => usize))?;
-        for (&virtual_architecture, architectures) in targets {
-            let ptx = without_unused_variables(&translate(wheels, virtual_architecture)?);
-            fs::write(&ptx_file, &ptx)?;
-            for architecture in architectures {
-                let mut ptxas = Command::new(wheels.join(PTXAS));
-                ptxas.args(["-v", &format!("-arch=sm_{architecture}"), "-o"]);
-                log += &run(ptxas.args([&cubin_file, &ptx_file]))?;
-                let (cubin, number) =
-                    (fs::read(&cubin_file)?, CString::new(architecture.to_string())?);
+        for ((virtual_architecture, architectures), (ptx, cubins)) in targets.iter().zip(compiled) {
+            for (architecture, (cubin, printed)) in architectures.iter().zip(cubins) {
+                log += &printed;
+                let number = CString::new(architecture.to_string())?;
                 call!(packer.nvFatbinAddCubin(
                     handle => Handle, cubin.as_ptr() => *const u8, cubin.len() => usize,
                     number.as_ptr() => Text, name => Text
@@ -75,6 +76,26 @@ pub fn compile(wheels: &Path, targets: &Targets, fatbin: &Path) -> Result<String
     };
     fs::write(fatbin, packed)?;
     Ok(log)
+}
+
+/// Gives each item a thread, since one architecture takes about a minute.
+fn side_by_side<Item: Send, T: Send>(
+    items: impl IntoIterator<Item = Item>,
+    work: impl Fn(Item) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    std::thread::scope(|scope| {
+        let threads = Vec::from_iter(items.into_iter().map(|item| scope.spawn(|| work(item))));
+        threads.into_iter().map(|thread| thread.join().expect("the work does not panic")).collect()
+    })
+}
+
+/// Gives the machine code, and what ptxas printed.
+fn assemble(wheels: &Path, ptx_file: &Path, architecture: u32) -> Result<(Vec<u8>, String)> {
+    let cubin_file = ptx_file.with_extension(format!("{architecture}.cubin"));
+    let mut ptxas = Command::new(wheels.join(PTXAS));
+    ptxas.args(["-v", &format!("-arch=sm_{architecture}"), "-o"]);
+    let printed = run(ptxas.args([&cubin_file, ptx_file]))?;
+    Ok((fs::read(cubin_file)?, printed))
 }
 
 /// Compiles the kernels to PTX.

@@ -1,24 +1,16 @@
-//! Takes a halt to the GPU, and waits until the kernels have left the program's buffers.
-//! `kernels/lifecycle.cuh` is the kernels' half.
-//!
-//! Kernels read a copy of the halt word in GPU memory. The transfer that updates it may be queued
-//! behind a kernel that never ends, so nothing depends on it alone. A long wait reads the host's word,
-//! and so does the first kernel after [`IDLE_SECONDS`] without one.
+//! Waits until a halted rank's kernels have left the program's buffers. `kernels/lifecycle.cuh` is the
+//! kernels' half.
 
-use std::mem::offset_of;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock, Weak};
-use std::thread::Thread;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-
-use super::abi::{self, Address, IDLE_SECONDS};
+use super::abi::IDLE_SECONDS;
 use super::driver;
-use super::driver::stream::{Event, PrivateStream};
+use super::driver::stream::Event;
 use super::history::KernelHistory;
 use super::signals::{Signals, poll_until};
-use crate::base::error::{Error, Result};
+use crate::base::error::Error;
 
 /// Far longer than a kernel's stores take to land. Blocks spend no fence on saying that they run.
 const LANDING_TIME: Duration = Duration::from_micros(100);
@@ -31,71 +23,8 @@ const QUEUED_TIMEOUT: Duration = Duration::from_millis(500);
 const UNCOPIED_TIMEOUT: Duration =
     Duration::from_secs(IDLE_SECONDS as u64).saturating_add(QUEUED_TIMEOUT);
 
-/// The GPU's copy of a rank's halt word.
-pub struct HaltCopy {
-    /// The rank's `RankState`, while that is mapped.
-    state: Mutex<Option<Address>>,
-    /// It follows the transfer.
-    pub landed: Arc<Event>,
-    /// Its stream calls can block, so the monitor's thread makes them.
-    pub sender: OnceLock<Thread>,
-    // Relaxed, for all three: the communicator's lock, an event or waking the sender orders each.
-    is_sent: AtomicBool,
-    may_start_late: AtomicBool,
-    has_exited: AtomicBool,
-}
-
-impl HaltCopy {
-    pub fn new(landed: Event) -> Self {
-        let (state, sender, is_sent, may_start_late, has_exited) = Default::default();
-        Self { state, landed: Arc::new(landed), sender, is_sent, may_start_late, has_exited }
-    }
-
-    /// After `None`, no more transfers are enqueued.
-    pub fn set_state(&self, state: Option<Address>) {
-        *self.state.lock() = state;
-    }
-
-    /// From now on, a kernel may start at any time.
-    pub fn expect_late_starts(&self) {
-        self.may_start_late.store(true, Ordering::Relaxed);
-    }
-
-    pub fn wake_sender(&self) {
-        self.sender.get().inspect(|thread| thread.unpark());
-    }
-
-    /// Whether no kernel runs, and none can start without a call.
-    fn is_idle(&self, last_launch: &Event) -> Result<bool> {
-        let is_unmapped = self.state.try_lock().is_some_and(|state| state.is_none());
-        Ok(last_launch.is_done()? && (is_unmapped || !self.may_start_late.load(Ordering::Relaxed)))
-    }
-
-    /// Enqueues the transfer for a halted rank, once, if any kernel could need it.
-    pub fn send(&self, signals: &Signals, last_launch: &Event) -> Result<()> {
-        if self.is_sent.load(Ordering::Relaxed) || self.is_idle(last_launch)? {
-            return Ok(());
-        }
-        let (device, state) = (last_launch.device, self.state.lock());
-        let Some(state) = *state else { return Ok(()) };
-        let (_entered, own) = (device.enter()?, PrivateStream::new(device)?);
-        let gate = state + (offset_of!(abi::RankState, gate) + offset_of!(abi::Gate, halt)) as u64;
-        // SAFETY: the low half of the word is its cause, and neither end is freed before the event.
-        unsafe {
-            own.stream.write_later(gate, signals.halt_word().as_ptr().cast(), size_of::<u32>())
-        }?;
-        own.stream.record(&self.landed)?;
-        self.is_sent.store(true, Ordering::Relaxed);
-        Ok(())
-    }
-
-    fn has_landed(&self) -> Result<bool> {
-        Ok(self.is_sent.load(Ordering::Relaxed) && self.landed.is_done()?)
-    }
-}
-
 /// Returns once no kernel of a halted rank can touch a buffer any more. A call that another thread is
-/// making meanwhile is covered only after [`HaltCopy::expect_late_starts`].
+/// making meanwhile is covered only after [`AbortHandle::expect_late_starts`].
 pub fn await_exit(signals: &Arc<Signals>, last_launch: &Event) {
     let (copy, history) = (&signals.halt_copy, KernelHistory::new(signals));
     if copy.has_exited.load(Ordering::Relaxed) {

@@ -11,11 +11,12 @@ use oxccl_plan::topology::Cluster;
 use rustc_hash::FxHashMap;
 
 use super::abi::{Address, RankState, Words};
-use super::abort::{AbortHandle, HaltCopy, await_exit};
+use super::abort::{AbortHandle, await_exit};
 use super::driver::device::Device;
 use super::driver::host_memory::HostMemory;
 use super::driver::kernels::Kernels;
 use super::driver::stream::{Branch, Event, PrivateStream};
+use super::halt_copy::HaltCopy;
 use super::history::KernelHistory;
 use super::monitor::Monitor;
 use super::neighbours::Seat;
@@ -239,7 +240,16 @@ impl Executor {
         if sizes.staged_blocks > 0 && !executor.share_areas(peers)? {
             executor.sizes.staged_blocks = 0;
         }
-        executor.nvls = Nvls::connect(&mut executor, peers, settings)?;
+        let Self { topology, kernels, sizes, private, .. } = &executor;
+        let area = private.area..private.area + sizes.area_bytes() as u64;
+        let area = (sizes.staged_blocks > 0).then_some(area);
+        executor.nvls = Nvls::connect(device, topology, kernels, area, peers, settings)?;
+        if let Some(nvls) = &executor.nvls {
+            executor.holdings.0.bound.push(nvls.binding.clone());
+            if nvls.serves_windows {
+                executor.symmetric.bind_windows();
+            }
+        }
         executor.sizes.has_nvls = executor.nvls.is_some();
         let Self { topology, ports, signals, exporter, .. } = &mut executor;
         *exporter =

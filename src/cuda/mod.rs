@@ -6,6 +6,7 @@ mod abi;
 mod abort;
 mod driver;
 mod executor;
+mod halt_copy;
 mod history;
 mod launch;
 mod monitor;

@@ -95,7 +95,7 @@ impl Watched {
             && signals.is_halted()
         {
             // Kernels find the halt without the copy too, though later.
-            let _ = signals.halt_copy.send(&signals, &last_launch);
+            let _ = signals.halt_copy.send(signals.halt_word(), &last_launch);
         }
     }
 

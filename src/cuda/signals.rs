@@ -8,8 +8,8 @@ use std::thread::Thread;
 use std::time::Duration;
 
 use super::abi::{self, Address, Halt, SOME_PEER, WORKSPACE_WORDS};
-use super::abort::HaltCopy;
 use super::driver::host_memory::{HostMemory, Pages};
+use super::halt_copy::HaltCopy;
 use crate::base::error::{Code, Error, Result};
 use crate::base::fingerprint::mismatch;
 use crate::control::Mailbox;

@@ -44,6 +44,8 @@ fn the_tables_name_every_algorithm() {
         let error = last_error();
         let listed = error.split_once("expected ").unwrap().1.split_once(", or ").unwrap().0;
         let tested = ALGORITHMS.iter().map(|row| row.0).chain(FOR_HOSTS.map(|row| row.0));
+        // These need a setting or a switch, and have tests of their own.
+        let tested = tested.chain(["chain", "nvls"]);
         let tested: BTreeSet<_> = tested.filter(|name| !name.contains(':')).collect();
         assert_eq!(tested, listed.split(", ").collect());
     });

@@ -16,14 +16,16 @@ use super::driver::device::{Device, Gpu};
 use super::driver::kernels::Kernels;
 use super::driver::multicast::{self, Binding, Multicast};
 use super::driver::virtual_memory::Physical;
-use super::executor::Executor;
 use crate::base::error::{Code, Error, Result, fail};
 use crate::base::settings::Settings;
 use crate::control::Peers;
+use crate::topology::Topology;
 
 /// The ranks' areas, bound to one object.
 pub struct Nvls {
-    binding: Arc<Binding>,
+    pub binding: Arc<Binding>,
+    /// Whether windows are to be bound too.
+    pub serves_windows: bool,
     /// These are the pages around the rank's own area.
     pages: Range<Address>,
     area: Address,
@@ -37,15 +39,17 @@ pub fn is_wanted(gpu: Gpu, ranks: u32, settings: &Settings) -> bool {
 }
 
 impl Nvls {
-    /// Collective. Gives the same kind of result on all ranks.
+    /// Collective. Gives the same kind of result on all ranks. A rank that stages no calls has no `area`.
     pub fn connect(
-        executor: &mut Executor,
+        device: Device,
+        topology: &Topology,
+        kernels: &Kernels,
+        area: Option<Range<Address>>,
         peers: &mut Peers,
         settings: &Settings,
     ) -> Result<Option<Self>> {
-        let Executor { device, topology, sizes, private, kernels, .. } = &*executor;
         let (rank, is_alone) = (topology.rank, topology.sharers == 1);
-        let is_able = sizes.staged_blocks > 0
+        let is_able = area.is_some()
             && topology.has_virtual_memory
             && is_wanted(device.gpu, peers.ranks(), settings);
         let all = peers.all_gather(&(is_able, is_alone, settings.nvls))?;
@@ -53,18 +57,13 @@ impl Nvls {
         if is_required && let Some(rank) = all.iter().position(|it| !it.1) {
             fail!(InvalidUsage, "NCCL_NVLS_ENABLE=1, but rank {rank} shares its GPU with another");
         }
-        if !all.iter().all(|it| it.0 && it.1) {
+        let Some(area) = area.filter(|_| all.iter().all(|it| it.0 && it.1)) else {
             return Ok(None);
-        }
-        let area = private.area..private.area + sizes.area_bytes() as u64;
-        match Self::bind(*device, kernels, area, peers)? {
+        };
+        match Self::bind(device, kernels, area, peers)? {
             Ok(nvls) => {
                 tracing::info!("rank {rank} has proved NVLS");
-                if !all.iter().any(|it| it.2.skips_windows) {
-                    executor.symmetric.bind_windows();
-                }
-                executor.holdings.0.bound.push(nvls.binding.clone());
-                Ok(Some(nvls))
+                Ok(Some(Self { serves_windows: !all.iter().any(|it| it.2.skips_windows), ..nvls }))
             }
             Err(cause) if is_required => {
                 Err(Error::new(cause.code(), format!("NCCL_NVLS_ENABLE=1, but {cause}")))
@@ -89,7 +88,7 @@ impl Nvls {
         let pages = passed!(vote(peers, pages));
         let bytes = (pages.end - pages.start) as usize;
         let binding = Binding::new(passed!(share(device, bytes, peers)), 0..bytes).into();
-        let nvls = Self { binding, pages, area: area.start };
+        let nvls = Self { binding, serves_windows: false, pages, area: area.start };
         Ok(nvls.attach(kernels, peers)?.map(|()| nvls))
     }
 
