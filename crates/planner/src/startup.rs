@@ -173,8 +173,8 @@ fn limits(selector: &Selector, plans: usize) -> Limits {
 /// The ranks of a process, and its later communicators on the same machine, share the work.
 fn prove_once(machine: &Machine, limits: Limits, slow: &[&mut Verdict]) -> Arc<[Option<Proved>]> {
     type Key = (Machine, [u32; 2], Vec<(Collective, u32)>);
-    static KNOWN: LazyLock<Mutex<HashMap<Key, Arc<[Option<Proved>]>>>> =
-        LazyLock::new(Mutex::default);
+    type Plans = Arc<[Option<Proved>]>;
+    static KNOWN: LazyLock<Mutex<HashMap<Key, Plans>>> = LazyLock::new(Mutex::default);
     let calls = slow.iter().map(|it| (it.collective, it.root)).collect();
     let key = (machine.clone(), [limits.blocks, limits.channels], calls);
     let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);

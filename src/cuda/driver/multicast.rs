@@ -123,8 +123,11 @@ impl Binding {
             unsafe { (api.cuMulticastUnbind)(object.handle(), device.gpu.0, offset, bytes) }
                 .or_cannot("unbind memory from a multicast object")
         };
+        let own: Vec<_> =
+            bound.range(self.offsets.clone()).map(|(&at, &bytes)| (at, bytes)).collect();
+        bound.retain(|offset, _| !self.offsets.contains(offset));
         // The driver unbinds memory that the program has freed too, but reports an error.
-        bound.extract_if(self.offsets.clone(), |_, _| true).map(unbind).fold(Ok(()), Result::and)
+        own.into_iter().map(unbind).fold(Ok(()), Result::and)
     }
 
     pub fn offset(&self) -> usize {

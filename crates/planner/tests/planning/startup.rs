@@ -66,7 +66,7 @@ fn selector(cluster: &Cluster, blocks: Option<u32>) -> Selector {
 /// Checks that each plan serves a large call and takes only ports that work, and counts the plans.
 fn plans_for(seed: u64) -> usize {
     let random = &mut fastrand::Rng::with_seed(seed);
-    let ports = (seed % 3 > 0).then(|| Arc::new(odd_fabric(random).graph()));
+    let ports = (!seed.is_multiple_of(3)).then(|| Arc::new(odd_fabric(random).graph()));
     let cluster = ports.as_ref().map_or(Cluster::one_host(4), |ports| ports.cluster().clone());
     let blocks = (seed % 3 < 2).then(|| [2, 3, 32][random.usize(0..3)]);
     let hosts = cluster.hosts().iter().filter(|_| blocks.is_some());

@@ -40,7 +40,7 @@ on_both_executors! {
     fn a_relay_stays_until_the_others_have_ended(executor) {
         Job::new(executor, 4).hosts(&[1; 4]).on_fabric(&Networks::ring(4)).launch(|worker| {
             let rank = Rank::join(worker);
-            sleep(Duration::from_secs(if rank.index % 2 == 0 { 2 } else { 0 }));
+            sleep(Duration::from_secs(if rank.index.is_multiple_of(2) { 2 } else { 0 }));
             send_to(2, &rank);
             rank.destroy();
         });

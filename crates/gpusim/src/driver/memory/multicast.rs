@@ -57,12 +57,15 @@ impl Binding {
     }
 }
 
+/// Memory comes with its file, if it is shareable.
+type BoundMemory = (Arc<DeviceMemory>, Option<OwnedFd>);
+
 /// One process's reference to an object. What was bound through it is unbound when it goes.
 pub struct Multicast {
     file: File,
     table: MmapRaw,
-    /// By entry: the memory that was bound through this reference, and its file if it is shareable.
-    bound: Mutex<HashMap<usize, (Arc<DeviceMemory>, Option<OwnedFd>)>>,
+    /// By entry: what was bound through this reference.
+    bound: Mutex<HashMap<usize, BoundMemory>>,
     /// By entry: the memory as kernels reach it. A second mapping makes weak memory treat it as an alias.
     aliases: Mutex<HashMap<usize, Arc<DeviceMemory>>>,
 }
