@@ -131,15 +131,15 @@ on_both_executors! {
 
     fn an_abort_in_mid_call_fails_only_those_that_wait_for_it(executor) {
         // More than the links to one peer hold.
-        const BYTES: usize = 1 << 20;
+        let bytes = executor.choose(1 << 20, 32 << 20);
         job(executor, &[3]).env("NCCL_BUFFSIZE", "32768").launch(|worker| {
-            let (rank, buffer) = (Rank::join(worker), Buffer::new(&worker.device, &vec![0; BYTES]));
+            let (rank, buffer) = (Rank::join(worker), Buffer::new(&worker.device, &vec![0; bytes]));
             let (at, kind, comm, stream) = (buffer.at(0), Type::U8 as i32, rank.comm, worker.device.stream);
             worker.barrier();
             if worker.index == 0 {
                 let handle = comm as usize;
                 ok!(ncclGroupStart());
-                (0..2).for_each(|_| ok!(ncclSend(at, BYTES, kind, 1, comm, stream)));
+                (0..2).for_each(|_| ok!(ncclSend(at, bytes, kind, 1, comm, stream)));
                 let watchdog = thread::spawn(move || {
                     thread::sleep(Duration::from_millis(200));
                     ok!(ncclCommAbort(handle as Comm));
@@ -158,7 +158,7 @@ on_both_executors! {
             assert!(worker.index == 0 || rank.async_error() == SUCCESS);
             worker.barrier();
             if worker.index == 1 {
-                call!(ncclRecv(at, BYTES, kind, 0, comm, stream));
+                call!(ncclRecv(at, bytes, kind, 0, comm, stream));
                 assert_failure(rank.await_failure(), REMOTE_ERROR, &["rank 0 destroyed or aborted"]);
             }
         });

@@ -148,8 +148,9 @@ on_both_executors! {
             rank.destroy();
         });
         let Some(Outcome { output, .. }) = outcome else { return };
-        for subject in ["the plans loaded", "the rules of OXCCL_PLANS"] {
-            let tells = |line: &str| line.contains(subject) && line.ends_with("allreduce runs without them");
+        for (subject, collective) in [("the plans loaded", "allreduce"), ("the rules of OXCCL_PLANS", "alltoall")] {
+            let ending = format!("{collective} runs without them");
+            let tells = |line: &str| line.contains(subject) && line.ends_with(&ending);
             assert!(output.lines().any(tells), "{subject}: {output}");
         }
     }

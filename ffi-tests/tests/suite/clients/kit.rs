@@ -105,7 +105,7 @@ fn every_answer_of_the_driver_that_differs_is_listed() {
     assert_has(
         &report,
         &[
-            "| driver | ok: 4 of 4 runs | agrees: ",
+            "| driver | ok: 6 of 6 runs | agrees: ",
             "api stream_order: agrees",
             "api events_join_devices: needs more GPUs",
             "language integers: differs\n      language.cu:",
