@@ -61,9 +61,13 @@ def gloo_interface(case: str) -> str:
     return f"data{max(whole)[1]}" if whole else "mgmt"
 
 
-def shares(case: str, command: Path) -> list[float]:
+def shares(case: str, command: Path, congestion: str | None) -> list[float]:
     """Each backend's share of the case's optimum."""
     inside = [sys.executable, str(Path(__file__).with_name("fabric.py")), case, "--"]
+    if congestion:
+        # Each host is a namespace, and so has a setting of its own.
+        script = 'sysctl -qw net.ipv4.tcp_congestion_control="$0" && exec "$@"'
+        inside += ["sh", "-c", script, congestion]
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "fabric.json")
         # A shaped port is far below its stated speed, so the check exits with 1.
@@ -109,6 +113,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=list(CASES), help="default: all")
     parser.add_argument("--command", type=Path, default=Path("target/release/oxccl"))
     parser.add_argument("--plot", type=Path, metavar="FILE", help="where to draw the figure")
+    parser.add_argument("--congestion", metavar="NAME", help="TCP's; default: the machine's")
     parser.add_argument("--rank", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.rank:
@@ -116,7 +121,7 @@ def main() -> None:
     results = {}
     print("| Network | Optimum, Mbit/s | oxccl | Gloo | Times as fast |\n|---|---|---|---|---|")
     for case in options.cases:
-        ours, gloo = results[case] = shares(case, options.command.resolve())
+        ours, gloo = results[case] = shares(case, options.command.resolve(), options.congestion)
         optimum = CASES[case]["optimum"]
         print(f"| `{case}` | {optimum} | {ours:.0%} | {gloo:.0%} | {ours / gloo:.1f} |", flush=True)
     if options.plot:
