@@ -7,7 +7,8 @@ mod ends;
 mod forward;
 mod traffic;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use oxccl_plan::Link;
@@ -60,8 +61,6 @@ pub struct Relaying {
     /// The hops to this rank, and those from it, until they are connected.
     incoming: HashMap<Link, Chain>,
     outgoing: HashMap<Link, Chain>,
-    /// The hops from this rank whose relay it has yet to reach.
-    awaited: HashSet<Link>,
     hops: u32,
     forwards: HashMap<Chain, Forward>,
     traffic: Arc<Traffic>,
@@ -69,8 +68,8 @@ pub struct Relaying {
 
 impl Relaying {
     pub fn new(rank: u32, mailbox: Mailbox, traffic: Arc<Traffic>) -> Self {
-        let (incoming, outgoing, awaited, forwards) = Default::default();
-        Self { rank, mailbox, incoming, outgoing, awaited, hops: 0, forwards, traffic }
+        let (incoming, outgoing, forwards) = Default::default();
+        Self { rank, mailbox, incoming, outgoing, hops: 0, forwards, traffic }
     }
 
     /// Notes the `hop` that brings a chain's messages, unless this rank sends them. Gives the hop that
@@ -81,17 +80,13 @@ impl Relaying {
         let next = Link { peer, channel: FIRST_HOP_CHANNEL + self.hops };
         self.hops += 1;
         self.outgoing.insert(next, chain.clone());
-        self.awaited.extend((peer != chain.receiver()).then_some(next));
         Some(next)
     }
 
     /// Keeps the end of a hop that this rank relays. Gives any other, as an end of its whole link.
     pub fn take(&mut self, connected: Connected) -> Result<Option<Connected>> {
         let chain = match connected.end {
-            End::Send(_) => {
-                self.awaited.remove(&connected.link);
-                self.outgoing.remove(&connected.link)
-            }
+            End::Send(_) => self.outgoing.remove(&connected.link),
             End::Recv(_) => self.incoming.remove(&connected.link),
         };
         let Some(chain) = chain else { return Ok(Some(connected)) };
@@ -112,17 +107,25 @@ impl Relaying {
 
     fn forward(&mut self, chain: Chain) -> Result<&mut Forward> {
         self.traffic.note();
-        let fresh = Forward::new(chain.message_bytes)?;
-        Ok(self.forwards.entry(chain).or_insert(fresh))
+        let bytes = chain.message_bytes;
+        Ok(match self.forwards.entry(chain) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => place.insert(Forward::new(bytes)?),
+        })
+    }
+
+    /// The chains whose next relay this rank has yet to reach.
+    fn awaited(&self) -> impl Iterator<Item = &Chain> {
+        self.outgoing.iter().filter(|(hop, chain)| hop.peer != chain.receiver()).map(|it| it.1)
     }
 
     pub fn is_idle(&self) -> bool {
-        self.awaited.is_empty() && self.forwards.is_empty()
+        self.awaited().next().is_none() && self.forwards.is_empty()
     }
 
     /// Says whether any message has moved.
     pub fn advance(&mut self) -> Result<bool> {
-        self.awaited.iter().try_for_each(|hop| self.outgoing[hop].check(&self.mailbox))?;
+        self.awaited().try_for_each(|chain| chain.check(&self.mailbox))?;
         let mut moved = false;
         for forward in self.forwards.values_mut() {
             moved |= forward.advance()?;
