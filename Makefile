@@ -7,7 +7,7 @@
 # make campaign [TRIALS=N]   over a thousand jobs with a fault in each; or the one with that seed
 # make wheel                 all of that for pip, in target/release/wheels
 # make gpu-kit               an archive that tests and times the library on a machine with GPUs
-# make performance           measures the host executor, and rewrites docs/performance.md
+# make performance           measures the host executor, and rewrites docs/reference/performance.md
 # make install [PREFIX=DIR]  the library under NCCL's name, its headers, and the command; as root,
 #                            after building as yourself: `sudo make -o build install`
 #

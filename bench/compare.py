@@ -6,7 +6,7 @@ is best peer / ours, so above 1 we are faster. Without --lib only the peers are 
 
 Needs Linux, a C compiler and pip. The peers' own wheels are installed on first use into
 $COLLBENCH_CACHE (default ~/.cache/collbench). Traffic stays in shared memory or on loopback.
-The method is described in collbench.c and docs/performance.md.
+The method is described in collbench.c and docs/reference/performance.md.
 """
 
 from __future__ import annotations

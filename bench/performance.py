@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure the host executor, and rewrite the tables and the plot of docs/performance.md.
+"""Measure the host executor, and rewrite the tables and the plot of its page in the manual.
 
 Runs compare.py in each of four setups, and ratios.py, three times each, and takes medians. The
 JSON of every run is kept. A later call repeats only the runs that are missing, were made with
@@ -37,14 +37,13 @@ BUSY = 0.1
 class Setup:
     title: str
     flags: tuple[str, ...]
-    target: float
 
 
 SETUPS = {
-    "heap": Setup("2 ranks, heap buffers", (), 1.7),
-    "library-alloc": Setup("2 ranks, library's buffers", ("--library-alloc",), 2.0),
-    "four-ranks": Setup("4 ranks", ("--ranks", "4"), 1.4),
-    "tcp": Setup("2 ranks, TCP", ("--tcp",), 1.3),
+    "heap": Setup("2 ranks, heap buffers", ()),
+    "library-alloc": Setup("2 ranks, library's buffers", ("--library-alloc",)),
+    "four-ranks": Setup("4 ranks", ("--ranks", "4")),
+    "tcp": Setup("2 ranks, TCP", ("--tcp",)),
 }
 JOBS = (*SETUPS, "ratios")
 
@@ -120,7 +119,7 @@ def measure(job: str, path: Path, arguments: argparse.Namespace) -> None:
 
 
 def markdown(rows: Sequence[Sequence[str]], text_columns: int) -> str:
-    heading, *body = (f"| {' | '.join(row)} |" for row in rows)
+    heading, *body = (f"|{'|'.join(row)}|" for row in rows)
     rule = "|" + "---|" * text_columns + "--:|" * (len(rows[0]) - text_columns)
     return "\n".join([heading, rule, *body])
 
@@ -156,12 +155,12 @@ def setup_table(runs: Sequence[Run]) -> str:
 
 
 def summary(kept: dict[str, list[Run]]) -> str:
-    rows = [["Setup", "Best peer's time ÷ ours", "Target", "Each run", "Lowest size"]]
+    rows = [["Setup", "Best peer's time ÷ ours", "Each run", "Lowest size"]]
     for name, setup in SETUPS.items():
         if runs := kept.get(name):
             means = overall(runs)
             lowest, size = min((r, s) for r, s in zip(by_size(runs), SIZES, strict=True) if r)
-            rows.append([setup.title, f"**{median(means):.2f}**", f"{setup.target:.1f}"])
+            rows.append([setup.title, f"**{median(means):.2f}**"])
             rows[-1] += [", ".join(map(number, means)), f"{lowest:.2f} at {format_size(size)}"]
     return markdown(rows, 1)
 
@@ -185,35 +184,38 @@ def ratio_medians(runs: Sequence[Run]) -> list[Ratio]:
     return [replace(each[0], ratio=median(r.ratio for r in each)) for each in same.values()]
 
 
-def flagged(ratio: Ratio) -> str:
-    return f"**{ratio.ratio:.2f}**" if ratio.over else f"{ratio.ratio:.2f}"
+def variant(ratio: Ratio) -> str:
+    names = {
+        "ranks": f"{ratio.ranks} ranks over 4",
+        "plans": "a plan",
+        "reproducible": "`OXCCL_REPRODUCIBLE=1`",
+        "trace": "`OXCCL_TRACE`",
+    }
+    return names.get(ratio.part, ratio.label)
 
 
 def condensed(found: Iterable[Ratio]) -> str:
-    """For the parts with too many figures to list."""
-    groups: dict[tuple[int, str], list[Ratio]] = {}
+    """A row for each variant. ratios.py itself prints every figure."""
+    groups: dict[str, list[Ratio]] = {}
     for ratio in found:
-        groups.setdefault((ratio.ranks, ratio.label), []).append(ratio)
-    rows = [["Ranks", "Time of", "Highest at", "Highest", "Geometric mean", "Above the limit"]]
-    for (ranks, label), each in groups.items():
+        groups.setdefault(variant(ratio), []).append(ratio)
+    rows = [["Variant", "Highest at", "Highest", "Geometric mean"]]
+    for name, each in groups.items():
         worst = max(each, key=lambda r: r.ratio)
-        rows.append([str(ranks), label, f"{worst.op}, {format_size(worst.size)}", flagged(worst)])
-        over = f"{sum(r.over for r in each)} of {len(each)} above {worst.limit:.2g}"
-        rows[-1] += [number(geometric_mean(r.ratio for r in each)), over]
-    return markdown(rows, 3)
+        place = f"{worst.op}, {format_size(worst.size)}, {worst.ranks} ranks"
+        mean = geometric_mean(r.ratio for r in each)
+        rows.append([name, place, number(worst.ratio), number(mean)])
+    return markdown(rows, 2)
 
 
 def blocks(kept: dict[str, list[Run]]) -> Iterator[tuple[str, str]]:
     yield "conditions", conditions(kept)
     if kept.keys() & SETUPS:
         yield "summary", summary(kept)
-    yield from ((name, setup_table(runs)) for name, runs in kept.items() if name in SETUPS)
-    medians = ratio_medians(kept.get("ratios", ()))
-    if cliffs := [r for r in medians if r.part in ("variants", "sizes", "ranks")]:
-        yield "cliffs", condensed(cliffs)
-    for part in ("plans", "bound", "reproducible", "trace"):
-        if found := [r for r in medians if r.part == part]:
-            yield part, markdown(ratios.table(found, flagged), 3)
+    if "heap" in kept:
+        yield "heap", setup_table(kept["heap"])
+    if "ratios" in kept:
+        yield "cliffs", condensed(ratio_medians(kept["ratios"]))
 
 
 def render(kept: dict[str, list[Run]], page: Path) -> None:
@@ -247,13 +249,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--runs", type=int, default=3, metavar="N", help="of each; default %(default)s")
     add("--again", action="store_true", help="repeat the sound runs too")
     add("--quick", action="store_true", help="to try the script out; the page will say so")
-    folder, page = ROOT / "target/performance", ROOT / "docs/performance.md"
+    folder, page = ROOT / "target/performance", ROOT / "docs/reference/performance.md"
     add("--folder", type=Path, default=folder, help="of the runs; default target/performance")
     add(
         "--page",
         type=Path,
         default=page,
-        help="default docs/performance.md; the plot goes beside it",
+        help="default docs/reference/performance.md; the plot goes beside it",
     )
     arguments = parser.parse_args()
     for path in filter(None, (arguments.lib, arguments.page)):

@@ -3,7 +3,7 @@
     torchrun --nproc-per-node 2 --master-addr 127.0.0.1 bench/torch_gloo.py
 
 The backends take turns. A round is a batch of calls, timed on the slowest rank, and the median
-round is shown. Every result is checked first. The method is in docs/python.md.
+round is shown. Every result is checked first. The method is in docs/reference/performance.md.
 """
 
 import argparse

@@ -6,7 +6,9 @@
  *
  * Counts are in elements, and buffers need only the alignment of one element. A buffer that a rank
  * does not use, because the count is 0 or the rank is not the root, may be NULL. After a failure,
- * ncclGetLastError gives the cause.
+ * ncclGetLastError gives the cause. Each nccl function has a pnccl twin, for profilers.
+ *
+ * docs/reference/c.md has the rules that all calls share.
  */
 #ifndef NCCL_H_
 #define NCCL_H_
@@ -138,7 +140,10 @@ typedef enum {
 } ncclNvlsHostMode_t;
 
 /* Start from NCCL_CONFIG_INITIALIZER, which leaves every setting undefined. The structure grows at
- * its end; `size` tells the library which fields the caller's copy has. */
+ * its end; `size` tells the library which fields the caller's copy has.
+ *
+ * These fields count, and the others are ignored: blocking, minCTAs, maxCTAs, netName,
+ * trafficClass, commName, graphUsageMode, numRmaCtx, numRmaSig and nvlsHostMode. */
 typedef struct ncclConfig_v23100 {
   size_t size;
   unsigned int magic;
@@ -182,7 +187,8 @@ NCCL_DECLARE_(ncclResult_t, ncclGetVersion, (int* version));
 /* A fixed description of a result code. */
 NCCL_DECLARE_(const char*, ncclGetErrorString, (ncclResult_t result));
 
-/* A sentence on the cause of the latest failure. `comm` may be NULL. */
+/* A sentence on the cause of the communicator's failure, or else of this thread's last error, or
+ * else of the process's. `comm` may be NULL. */
 NCCL_DECLARE_(const char*, ncclGetLastError, (ncclComm_t comm));
 
 /* Reads NCCL_DEBUG and NCCL_DEBUG_FILE again. */
@@ -221,7 +227,7 @@ NCCL_DECLARE_(ncclResult_t, ncclCommCuDevice, (const ncclComm_t comm, int* devic
  * being set up or finalized without blocking. Being revoked is no failure. Any thread may ask. */
 NCCL_DECLARE_(ncclResult_t, ncclCommGetAsyncError, (ncclComm_t comm, ncclResult_t* error));
 
-/* NVIDIA declares this with its device-side interface, none of which oxccl supports. */
+/* NVIDIA declares this in nccl_device.h. oxccl reports no GIN, multimem or CFT support. */
 typedef struct ncclCommProperties {
   size_t size;
   unsigned int magic;
@@ -254,7 +260,8 @@ NCCL_DECLARE_(ncclResult_t, ncclCommQueryProperties,
 
 /* ---- Groups ---- */
 
-/* The calls that a thread makes between these start together at its outermost ncclGroupEnd. */
+/* The calls that a thread makes between these start together at its outermost ncclGroupEnd. If one
+ * is refused, none runs but those that finalize or destroy. */
 NCCL_DECLARE_(ncclResult_t, ncclGroupStart, (void));
 NCCL_DECLARE_(ncclResult_t, ncclGroupEnd, (void));
 
@@ -347,7 +354,10 @@ NCCL_DECLARE_(ncclResult_t, ncclCustomCollective,
 typedef int mscclAlgoHandle_t;
 
 /* Loads a plan file for mscclRunAlgo, which runs it whatever its size range. `peer` and the four
- * arrays are not used, and the arrays may be NULL. */
+ * arrays are not used, and the arrays may be NULL.
+ *
+ * On GPUs, a plan's first run on a communicator waits for all ranks, so its group may hold only
+ * runs of that plan. Plans that the environment names get their links at init instead. */
 ncclResult_t mscclLoadAlgo(const char* path, mscclAlgoHandle_t* handle, int rank);
 ncclResult_t mscclRunAlgo(const void* send, const size_t sendCounts[], const size_t sendOffsets[],
                           void* recv, const size_t recvCounts[], const size_t recvOffsets[],
@@ -355,7 +365,11 @@ ncclResult_t mscclRunAlgo(const void* send, const size_t sendCounts[], const siz
                           mscclAlgoHandle_t handle, ncclComm_t comm, cudaStream_t stream);
 ncclResult_t mscclUnloadAlgo(mscclAlgoHandle_t handle);
 
-/* ---- Communicators made from others, or from several ids ---- */
+/* ---- Communicators made from others, or from several ids ----
+ *
+ * A child has its parent's device and links of its own, so the parent may have failed or been
+ * revoked. Aborting the parent ends the set-up of its children.
+ */
 
 #define NCCL_SPLIT_NOCOLOR (-1)
 #define NCCL_SHRINK_DEFAULT 0
@@ -389,8 +403,12 @@ NCCL_DECLARE_(ncclResult_t, ncclCommRevoke, (ncclComm_t comm, int flags));
 
 /* ---- Registered buffers ----
  *
- * Calls work alike on any buffer, registered or not. Deregistering NULL does nothing. Registering a
- * window is collective, and gives NULL on all ranks if the memory cannot be one.
+ * Calls work alike on any buffer, registered or not. A handle is released once, on the same
+ * communicator. An empty buffer gets NULL, and deregistering NULL does nothing.
+ *
+ * Registering a window is collective, and gives NULL on all ranks if the memory cannot be one.
+ * Ranks may give different sizes. In a group it runs before the other calls. Each rank deregisters
+ * by itself, and freeing the memory or ending the communicator does so too.
  */
 
 typedef struct ncclWindow_vidmem* ncclWindow_t;
@@ -415,6 +433,7 @@ NCCL_DECLARE_(ncclResult_t, ncclWinGetUserPtr,
  *
  * All ranks suspend together, and resume together. In between, the GPU memory is free for other
  * uses and the communicator takes no calls. Captured graphs are valid again once it has resumed.
+ * Nothing is freed on host memory or without cuMem.
  */
 
 #define NCCL_SUSPEND_MEM 1
@@ -431,7 +450,10 @@ NCCL_DECLARE_(ncclResult_t, ncclCommResume, (ncclComm_t comm));
 NCCL_DECLARE_(ncclResult_t, ncclCommMemStats,
               (ncclComm_t comm, ncclCommMemStat_t stat, uint64_t* value));
 
-/* ---- Collectives with settings for one call ---- */
+/* ---- Collectives with settings for one call ----
+ *
+ * The event is recorded before the launch. Forcing one of NCCL's algorithms is an error.
+ */
 
 typedef struct ncclConfigExt {
   struct ncclConfigExt* next;
@@ -514,7 +536,8 @@ NCCL_DECLARE_(ncclResult_t, ncclSetEncryption, (const ncclEncryptionConfig_t* co
 
 typedef struct ncclParamHandle* ncclParamHandle_t;
 
-/* A key is the name of a variable. Text lasts until the thread calls the same getter again. */
+/* A key is the name of a variable other than OXCCL_SECRET, and its value is the variable's text at
+ * that moment. Text lasts until the thread calls the same getter again. */
 NCCL_DECLARE_(ncclResult_t, ncclParamBind, (ncclParamHandle_t* param, const char* key));
 NCCL_DECLARE_(ncclResult_t, ncclParamGetI8, (ncclParamHandle_t param, int8_t* value));
 NCCL_DECLARE_(ncclResult_t, ncclParamGetI16, (ncclParamHandle_t param, int16_t* value));
@@ -532,15 +555,15 @@ NCCL_DECLARE_(ncclResult_t, ncclParamGetParameter,
 NCCL_DECLARE_(ncclResult_t, ncclParamGetAllParameterKeys, (const char*** keys, int* count));
 NCCL_DECLARE_(void, ncclParamDumpAll, (void));
 
-/* ---- Not supported ----
- *
- * The rest is here so that programs compile and link. Each call fails with ncclInvalidUsage.
- */
+/* ---- One-sided calls ---- */
 
-/* One-sided transfers. A put copies from a symmetric window into a peer's window at a byte offset,
+/* A put copies from a symmetric window into a peer's window at a byte offset,
  * and then adds one to a counter there; the peer makes no call for that. A wait holds the stream
  * until each counter in its list has had `opCnt` further signals. `signal` and `context` are below
- * the config's `numRmaSig` and `numRmaCtx`, and `flags` is 0. */
+ * the config's `numRmaSig` and `numRmaCtx`, and `flags` is 0.
+ *
+ * Extra signals are kept for the next wait. ncclSignal needs no window. A put to the rank itself
+ * must not partly overlap its source, and a source may be reused once its put has run. */
 
 typedef struct {
   int opCnt;
@@ -559,7 +582,11 @@ NCCL_DECLARE_(ncclResult_t, ncclSignal,
 NCCL_DECLARE_(ncclResult_t, ncclWaitSignal,
               (int count, ncclWaitSignalDesc_t* signals, ncclComm_t comm, cudaStream_t stream));
 
-/* Estimating a group's time */
+/* ---- Estimating a group's time ----
+ *
+ * ncclGroupSimulateEnd discards the group's calls, and gives the microseconds that the cost model
+ * expects of them. It waits for no other rank.
+ */
 
 typedef struct ncclSimInfo_v22200 {
   size_t size;

@@ -1,4 +1,4 @@
-/* What oxccl offers beyond NCCL and MSCCL. docs/operations.md has examples.
+/* What oxccl offers beyond NCCL and MSCCL. docs/reference/c.md has examples.
  *
  * Unless a call says otherwise, it behaves like NCCL's: on a host communicator it returns with the
  * result, on a CUDA communicator it is put on `stream` and can be captured, and it may be part of a
@@ -103,7 +103,10 @@ ncclResult_t oxcclNeighborExchange(int nsends, const int* sendRanks, const void*
  * Ranks go clockwise: top, top-right, right, bottom-right, bottom, bottom-left, left, top-left. -1
  * is none. Widths are {top, bottom, left, right}, and a corner has those of its two sides. What a
  * rank sends in one direction, its neighbour receives from the opposite one. A border or corner that
- * has a size but no rank to receive from is filled with zeros. */
+ * has a size but no rank to receive from is filled with zeros.
+ *
+ * A send width is at most the tensor's height or width. Tiles may differ in size if those that share
+ * a side agree on it. A rank may be the neighbour in several directions, or its own. */
 ncclResult_t oxcclHaloExchange(const void* sendbuff, void* recvbuff, const size_t shape[4],
                                ncclDataType_t datatype, const int sendRanks[8],
                                const int recvRanks[8], const size_t sendWidths[4],
@@ -111,7 +114,8 @@ ncclResult_t oxcclHaloExchange(const void* sendbuff, void* recvbuff, const size_
 
 /* Cuts `sendbuff` along `splitDim` into an equal part for each rank, and joins the parts received,
  * in rank order, along `concatDim`. Negative dimensions count from the end. `shape` is that of
- * `sendbuff`, and the same on all ranks. `recvbuff` has as many elements, and may overlap it. */
+ * `sendbuff`, and the same on all ranks. `recvbuff` has as many elements, and may overlap it.
+ * Where the parts are contiguous on both sides, plans for all-to-all may serve the call. */
 ncclResult_t oxcclAlltoAllByDim(const void* sendbuff, void* recvbuff, int ndims,
                                 const size_t* shape, int splitDim, int concatDim,
                                 ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream);
@@ -125,7 +129,8 @@ ncclResult_t oxcclBarrier(ncclComm_t comm, cudaStream_t stream);
 
 /* ncclBroadcast and ncclReduce over a tree, whatever plans are loaded. The ranks of a host form a
  * subtree, so the data enters or leaves each host once. A rank has at most `arity` children on its
- * own host, and as many on others. `arity` is from 1 to OXCCL_MAX_ARITY, and the same on all ranks. */
+ * own host, and as many on others. `arity` is from 1 to OXCCL_MAX_ARITY, and the same on all ranks.
+ * Across hosts, the children are capped at 7 on the rank's own host and 8 on others. */
 ncclResult_t oxcclTreeBroadcast(const void* sendbuff, void* recvbuff, size_t count,
                                 ncclDataType_t datatype, int root, int arity, ncclComm_t comm,
                                 cudaStream_t stream);
@@ -144,7 +149,7 @@ typedef void (*oxcclProgressCallback_t)(size_t doneElements, size_t totalElement
 
 /* ncclAllReduce and ncclBroadcast of a tensor, in chunks of at most budgetBytes / nranks bytes. A
  * budget too small for one element per rank is an error. The tensor may be empty, and has up to
- * OXCCL_MAX_DIMS dimensions. `progress` may be null.
+ * OXCCL_MAX_DIMS dimensions. The buffers must be the same or lie apart. `progress` may be null.
  *
  * The ranks first agree on shape, type, operator, root and budget. If they differ, or one has a bad
  * argument, all get ncclInvalidArgument naming the rank and the field; no data has then moved, and

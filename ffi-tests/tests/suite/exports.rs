@@ -88,7 +88,7 @@ fn call_unsupported(name: &str) -> Code {
 #[test]
 fn what_the_docs_call_unsupported_says_so() {
     Job::new(Executor::Host, 1).launch(|_| {
-        for (name, _) in documented().into_iter().filter(|(_, works)| !works) {
+        for name in unsupported() {
             for name in [format!("p{name}"), name] {
                 assert_eq!(call_unsupported(&name), INVALID_USAGE, "{name}");
             }
@@ -96,35 +96,16 @@ fn what_the_docs_call_unsupported_says_so() {
     });
 }
 
-/// The names in the table of `docs/api.md`, each with whether it is said to work.
-fn documented() -> Vec<(String, bool)> {
-    let page = fs::read_to_string(repository().join("docs/api.md")).unwrap();
-    let table = page.lines().skip_while(|line| *line != "| Area | State | Exports |").skip(2);
-    let mut names = Vec::new();
-    for row in table.take_while(|line| line.starts_with('|')) {
-        let cells: Vec<_> = row.split('|').map(str::trim).collect();
-        let works = cells[2].starts_with("Works");
-        assert!(works || cells[2].starts_with("Unsupported"), "{row}");
-        names.extend(cells[3].split(", ").map(|name| (name.trim_matches('`').to_owned(), works)));
-    }
-    names
+/// The calls that `docs/reference/c.md` lists as unsupported.
+fn unsupported() -> Vec<String> {
+    let page = fs::read_to_string(repository().join("docs/reference/c.md")).unwrap();
+    let (_, rest) = page.split_once("`ncclInvalidUsage`:").unwrap();
+    let (list, _) = rest.split_once('.').unwrap();
+    list.split('`').skip(1).step_by(2).map(str::to_owned).collect()
 }
 
 #[test]
-fn the_table_in_the_docs_names_every_export_once() {
-    let mut names: Vec<_> = documented().into_iter().map(|(name, _)| name).collect();
-    let has_twin = |name: &&String| name.starts_with("nccl") && !name.ends_with("Internal");
-    let twins: Vec<_> = names.iter().filter(has_twin).map(|name| format!("p{name}")).collect();
-    names.extend(twins);
-    let exports = exports();
-    let rows = |name: &String| names.iter().filter(|listed| *listed == name).count();
-    let wrong: Vec<_> =
-        exports.iter().chain(&names).filter(|n| rows(n) != 1 || !exports.contains(n)).collect();
-    assert!(wrong.is_empty(), "docs/api.md and the library disagree on {wrong:?}");
-}
-
-#[test]
-fn the_table_in_the_docs_gives_the_true_state_of_each() {
+fn the_docs_list_every_unsupported_call() {
     /// Zero for every argument that any export takes, in registers and then on the stack.
     type Zeroed = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize, [usize; 32]);
 
@@ -132,11 +113,12 @@ fn the_table_in_the_docs_gives_the_true_state_of_each() {
         return skip_for_processor("x86-64, whose calling convention this relies on");
     }
     Job::new(Executor::Host, 1).launch(|_| {
-        for (name, works) in documented() {
+        let listed = unsupported();
+        for name in exports().into_iter().filter(|name| !name.starts_with('p')) {
             // SAFETY: every export checks its pointers, and the caller removes extra arguments.
             unsafe { nccl().library.get::<Zeroed>(&*name).unwrap()(0, 0, 0, 0, 0, 0, [0; 32]) };
             let refused = last_error() == format!("{name}: oxccl does not implement this call");
-            assert_ne!(works, refused, "docs/api.md is wrong about {name}: {}", last_error());
+            assert_eq!(listed.contains(&name), refused, "{name}: {}", last_error());
         }
     });
 }

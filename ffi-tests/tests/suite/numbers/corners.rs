@@ -1,4 +1,4 @@
-//! The table of corner cases in `docs/api.md`, bit for bit.
+//! The table of corner cases in `docs/reference/c.md`, bit for bit.
 
 use Op::{Avg, Max, Min, Prod, Sum};
 

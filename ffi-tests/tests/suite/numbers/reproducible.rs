@@ -12,7 +12,7 @@ fn reproducible(executor: Executor, ranks: usize) -> Job {
     Job::new(executor, ranks).env(REPRODUCIBLE, "1")
 }
 
-/// What `docs/api.md` promises for one element, from its bits on each rank.
+/// What `docs/reference/c.md` promises for one element, from its bits on each rank.
 fn promised(reduction: &Reduction, column: &[u64]) -> u64 {
     let &Reduction { data_type, op, .. } = reduction;
     let ranks = column.len() as f64;

@@ -1,4 +1,4 @@
-//! The examples in the table of `docs/operations.md`.
+//! The examples in the table of `docs/reference/c.md`.
 
 use super::*;
 
