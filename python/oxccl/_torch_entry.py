@@ -13,6 +13,14 @@ def register() -> None:
 
 
 def _create(options: Any, _backend_options: Any) -> Any:
-    from oxccl.torch._classes import create
+    from torch._C import _distributed_c10d as c10d
 
-    return create(options)
+    arguments = options.store, options.group_rank, options.group_size, options.timeout
+    # Python can subclass `Backend` in the releases that have this method.
+    if hasattr(c10d.Backend, "all_gather_single"):
+        from oxccl.torch._backend import Backend
+
+        return Backend(*arguments)
+    from oxccl.torch._process_group import ProcessGroup
+
+    return ProcessGroup(*arguments)

@@ -99,8 +99,9 @@ class Installation:
             shutil.copytree(scripts, folder, dirs_exist_ok=True)
 
     def run(self, *command, numpy=False, torch=False, env=(), status=0):
-        """Returns all that the command printed."""
-        wanted = {"OXCCL_TEST_NUMPY": numpy, "OXCCL_TEST_TORCH": torch}
+        """Returns all that the command printed. `torch` may be the variable of another release."""
+        release = torch if isinstance(torch, str) else "OXCCL_TEST_TORCH"
+        wanted = {"OXCCL_TEST_NUMPY": numpy, release: torch}
         environment = {
             **os.environ,
             "PYTHONPATH": ":".join(str(tool(name)) for name in wanted if wanted[name]),

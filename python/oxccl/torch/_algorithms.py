@@ -16,7 +16,7 @@ from oxccl._errors import ArgumentError
 from oxccl._library import call, together
 from oxccl.torch._group import Group
 from oxccl.torch._overlaps import apart
-from oxccl.torch._tensors import Reduction, dense, written
+from oxccl.torch._tensors import Reduction, dense, write_back, written
 
 Tensors = Sequence[Tensor]
 
@@ -74,6 +74,12 @@ def broadcast(group: Group, tensor: Tensor, root: int) -> None:
         _move(group, data, "ncclBcast", data.data_ptr(), data.nbytes, BYTE, root)
 
 
+def broadcast_many(group: Group, tensors: Tensors, root: int, place: int) -> None:
+    """Each tensor gets the one in that place of the root's list."""
+    broadcast(group, tensors[place], root)
+    write_back(tensors, [tensors[place]] * len(tensors))
+
+
 def all_reduce(group: Group, tensor: Tensor, reduction: Reduction) -> None:
     if tensor.is_sparse:
         _sparse_sum(group, tensor, reduction)
@@ -83,6 +89,15 @@ def all_reduce(group: Group, tensor: Tensor, reduction: Reduction) -> None:
         counted = reduction.arguments(source.numel())
         buffers = source.data_ptr(), target.data_ptr()
         _call(group, reduction.label, "ncclAllReduce", *buffers, *counted)
+
+
+def all_reduce_many(group: Group, tensors: Tensors, reduction: Reduction) -> None:
+    """Each tensor of each rank is an operand, and gets the result."""
+    for tensor in tensors:
+        _expect_size("a tensor of the list", tensor, tensors[0])
+    total = reduction.fold(tensors)
+    all_reduce(group, total, reduction)
+    write_back(tensors, [total] * len(tensors))
 
 
 def _sparse_sum(group: Group, tensor: Tensor, reduction: Reduction) -> None:
@@ -127,6 +142,15 @@ def all_gather(group: Group, outputs: Tensors, tensor: Tensor) -> None:
             sent = source.data_ptr() if root == group.rank else 0
             buffers = sent, target.data_ptr()
             _move(group, target, "ncclBroadcast", *buffers, target.nbytes, BYTE, root)
+
+
+def all_gather_many(group: Group, outputs: Sequence[Tensors], tensors: Tensors) -> None:
+    """Each output list gets all the tensors of rank 0, then those of rank 1, and so on."""
+    first, count = outputs[0], len(tensors)
+    by_rank = [first[start : start + count] for start in range(0, len(first), count)]
+    all_gather_coalesced(group, by_rank, tensors)
+    for parts in outputs[1:]:
+        write_back(parts, first)
 
 
 def all_gather_coalesced(group: Group, outputs: Sequence[Tensors], tensors: Tensors) -> None:

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from oxccl._handle import HOST, Handle, is_exiting_on_error, unique_id
 from oxccl.torch._messages import Messages
+from oxccl.torch._monitored_barrier import MonitoredBarrier
 from oxccl.torch._work_queue import WorkQueue
 
 _open: list["Group"] = []
@@ -28,10 +29,12 @@ class Group:
         handle = Handle.join(store.get("id"), rank, size, HOST).wait(watch)
         self.work_queue = WorkQueue(handle, timeout)
         self.messages = Messages(store, handle, rank, size, timeout)
+        self.monitored_barrier = MonitoredBarrier(self.messages, rank, size)
         _open.append(self)
 
     def set_timeout(self, timeout: float) -> None:
-        self.work_queue.timeout = self.messages.timeout = timeout
+        self.work_queue.set_timeout(timeout)
+        self.messages.timeout = timeout
 
     def close(self, *, abort: bool) -> None:
         if self in _open:

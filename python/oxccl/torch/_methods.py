@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from torch import Tensor
+from torch._C import _distributed_c10d as c10d
 from torch.distributed import ReduceOp
 
 from oxccl._errors import Error
@@ -15,14 +16,18 @@ from oxccl._library import check, export
 from oxccl._refusals import Kind, refusable, report
 from oxccl._torch_entry import NAME
 from oxccl.torch import _algorithms as algorithms
+from oxccl.torch._dynamo import untraced
 from oxccl.torch._group import Group
+from oxccl.torch._profiler import is_profiling, recorded
 from oxccl.torch._tensors import Reduction, check_cpu, direct_codes, is_plain
 from oxccl.torch._work import Work
+from oxccl.torch._work_queue import Job
 
 Tensors = Sequence[Tensor]
 Lists = Sequence[Sequence[Tensor]]
 
 _SUM, _SUM_NUMBER = ReduceOp.SUM, ReduceOp.SUM.value
+_NO_TIMEOUT = timedelta(milliseconds=-1)
 
 
 def _listed(tensors: Tensor | Tensors) -> Tensors:
@@ -39,15 +44,21 @@ def _root(opts: Any) -> int:
     return int(getattr(opts, "rootRank", opts or 0))
 
 
+@untraced
 class Methods(Unique):
     """A collective returns `None` if its options ask for no asynchrony, as NCCL's backend does."""
 
-    def _attach(self, group: Group) -> None:
+    supports_coalescing = False
+    supports_splitting = True
+
+    def __init__(self, group: Group) -> None:
         self._group, self._work_queue = group, group.work_queue
         self._all_reduce = export("ncclAllReduce")
+        self._calls = 0
 
     def _submit(
         self,
+        title: str,
         opts: Any,
         outputs: Tensors,
         inputs: Tensors,
@@ -56,11 +67,13 @@ class Methods(Unique):
     ) -> Work | None:
         """Runs the algorithm with the group and these arguments."""
         check_cpu([*outputs, *inputs])
-
-        def job() -> None:
-            algorithm(self._group, *arguments)
-
-        return self._work_queue.submit(job, outputs, getattr(opts, "asyncOp", True))
+        self._calls += 1
+        job: Job = functools.partial(algorithm, self._group, *arguments)
+        if (seconds := getattr(opts, "timeout", _NO_TIMEOUT).total_seconds()) > 0:
+            job = self._work_queue.with_timeout(job, seconds)
+        is_async = getattr(opts, "asyncOp", True)
+        start = functools.partial(self._work_queue.submit, job, outputs, is_async)
+        return recorded(title, inputs or outputs, start)
 
     def _report_refusal(self, error: Exception, kind: Kind, peer: int) -> None:
         """The refused call has its place behind those that are queued."""
@@ -70,6 +83,16 @@ class Methods(Unique):
 
     def getBackendName(self) -> str:
         return NAME
+
+    @property
+    def options(self) -> Any:
+        return c10d.Backend.Options(NAME, timedelta(seconds=self._work_queue.timeout))
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._calls
+
+    def _set_sequence_number_for_group(self) -> None:
+        """The ranks agree on the number already, since each counts its calls from zero."""
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._group.set_timeout(timeout.total_seconds())
@@ -83,12 +106,17 @@ class Methods(Unique):
     def allreduce(self, tensors: Any, opts: Any = None) -> Work | None:
         # A small blocking call costs less in the library than in Python, so it is spelled out here.
         work_queue = self._work_queue
-        if getattr(opts, "asyncOp", True) or work_queue.backlog or type(tensors) is not list:
-            return self.allreduce_coalesced(_listed(tensors), opts)
+        if (
+            (getattr(opts, "asyncOp", True) or opts.timeout != _NO_TIMEOUT)
+            or (work_queue.backlog or is_profiling())
+            or (type(tensors) is not list or len(tensors) != 1)
+        ):
+            return self._allreduce(_listed(tensors), opts)
         (tensor,), op = tensors, opts.reduceOp
         codes = direct_codes(tensor.dtype, _SUM_NUMBER if op == _SUM else op.op.value)
         if not (codes and type(tensor) is Tensor and tensor.is_cpu and is_plain(tensor)):
-            return self.allreduce_coalesced(tensors, opts)
+            return self._allreduce(tensors, opts)
+        self._calls += 1
         data, (kind, op), comm = tensor.data_ptr(), codes, work_queue.handle.address
         work_queue.since = time.monotonic()
         try:
@@ -101,31 +129,51 @@ class Methods(Unique):
         return None
 
     @refusable(Kind.ANY)
+    def _allreduce(self, tensors: Tensors, opts: Any) -> Work | None:
+        if len(tensors) == 1:
+            return self.allreduce_coalesced(tensors, opts)
+        arguments = list(tensors), _reduction(tensors[0], opts)
+        return self._submit("all_reduce", opts, tensors, (), algorithms.all_reduce_many, arguments)
+
+    @refusable(Kind.ANY)
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work | None:
         reductions = [_reduction(tensor, opts) for tensor in tensors]
         arguments = algorithms.all_reduce, list(tensors), (), reductions
-        return self._submit(opts, tensors, (), algorithms.coalesced, arguments)
+        return self._submit("all_reduce", opts, tensors, (), algorithms.coalesced, arguments)
 
     @refusable(Kind.ANY)
     def barrier(self, opts: Any = None) -> Work | None:
-        return self._submit(opts, (), (), algorithms.barrier, ())
+        return self._submit("barrier", opts, (), (), algorithms.barrier, ())
+
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        """C++ passes options for the timeout. Without one, the group's holds."""
+        timeout = getattr(timeout, "timeout", timeout)
+        is_given = timeout not in (None, _NO_TIMEOUT)
+        seconds = timeout.total_seconds() if is_given else self._work_queue.timeout
+        self._group.monitored_barrier.wait(seconds, names_all=wait_all_ranks)
 
     @refusable(Kind.ANY)
     def broadcast(self, tensors: Tensor | Tensors, opts: Any = None) -> Work | None:
-        (tensor,) = _listed(tensors)
-        return self._submit(opts, [tensor], (), algorithms.broadcast, (tensor, _root(opts)))
+        listed = list(_listed(tensors))
+        arguments = listed, _root(opts), getattr(opts, "rootTensor", 0)
+        return self._submit("broadcast", opts, listed, (), algorithms.broadcast_many, arguments)
 
     @refusable(Kind.ANY)
     def reduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
         (tensor,) = tensors
         arguments = tensor, _reduction(tensor, opts), _root(opts)
-        return self._submit(opts, tensors, (), algorithms.reduce, arguments)
+        return self._submit("reduce", opts, tensors, (), algorithms.reduce, arguments)
 
     @refusable(Kind.ANY)
     def allgather(self, outputs: Any, tensors: Tensor | Tensors, opts: Any = None) -> Work | None:
-        (parts,) = [outputs] if isinstance(tensors, Tensor) else outputs
-        (tensor,) = _listed(tensors)
-        return self._submit(opts, parts, [tensor], algorithms.all_gather, (parts, tensor))
+        if isinstance(tensors, Tensor):
+            outputs, tensors = [outputs], [tensors]
+        flat = [output for parts in outputs for output in parts]
+        if len(outputs) == len(tensors) == 1:
+            arguments = flat, tensors[0]
+            return self._submit("all_gather", opts, flat, tensors, algorithms.all_gather, arguments)
+        lists = list(map(list, outputs)), list(tensors)
+        return self._submit("all_gather", opts, flat, tensors, algorithms.all_gather_many, lists)
 
     @refusable(Kind.ANY)
     def allgather_coalesced(
@@ -134,7 +182,9 @@ class Methods(Unique):
         """`outputs` has a list for each rank."""
         flat = [output for parts in outputs for output in parts]
         arguments = list(map(list, outputs)), list(tensors)
-        return self._submit(opts, flat, tensors, algorithms.all_gather_coalesced, arguments)
+        return self._submit(
+            "all_gather", opts, flat, tensors, algorithms.all_gather_coalesced, arguments
+        )
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work | None:
         return self.all_gather_single_coalesced([output], [tensor], opts)
@@ -144,13 +194,15 @@ class Methods(Unique):
         self, outputs: Tensors, tensors: Tensors, opts: Any = None
     ) -> Work | None:
         arguments = algorithms.all_gather_single, list(outputs), list(tensors)
-        return self._submit(opts, outputs, tensors, algorithms.coalesced, arguments)
+        return self._submit("all_gather", opts, outputs, tensors, algorithms.coalesced, arguments)
 
     @refusable(Kind.ANY)
     def reduce_scatter(self, outputs: Tensors, tensors: Lists, opts: Any = None) -> Work | None:
         (output,), (parts,) = outputs, tensors
         arguments = output, parts, _reduction(output, opts)
-        return self._submit(opts, outputs, parts, algorithms.reduce_scatter, arguments)
+        return self._submit(
+            "reduce_scatter", opts, outputs, parts, algorithms.reduce_scatter, arguments
+        )
 
     def reduce_scatter_single(
         self, output: Tensor, tensor: Tensor, opts: Any = None
@@ -163,26 +215,34 @@ class Methods(Unique):
     ) -> Work | None:
         reductions = [_reduction(output, opts) for output in outputs]
         arguments = algorithms.reduce_scatter_single, list(outputs), list(tensors), reductions
-        return self._submit(opts, outputs, tensors, algorithms.coalesced, arguments)
+        return self._submit(
+            "reduce_scatter", opts, outputs, tensors, algorithms.coalesced, arguments
+        )
 
     @refusable(Kind.ANY)
     def gather(self, outputs: Lists, tensors: Tensors, opts: Any = None) -> Work | None:
         parts, (tensor,) = outputs[0] if outputs else (), tensors
-        return self._submit(opts, parts, tensors, algorithms.gather, (parts, tensor, _root(opts)))
+        return self._submit(
+            "gather", opts, parts, tensors, algorithms.gather, (parts, tensor, _root(opts))
+        )
 
     @refusable(Kind.ANY)
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work | None:
         arguments = output, tensor, _root(opts)
-        return self._submit(opts, [output], [tensor], algorithms.gather_single, arguments)
+        return self._submit("gather", opts, [output], [tensor], algorithms.gather_single, arguments)
 
     @refusable(Kind.ANY)
     def scatter(self, outputs: Tensors, tensors: Lists, opts: Any = None) -> Work | None:
         parts, (output,) = tensors[0] if tensors else (), outputs
-        return self._submit(opts, outputs, parts, algorithms.scatter, (output, parts, _root(opts)))
+        return self._submit(
+            "scatter", opts, outputs, parts, algorithms.scatter, (output, parts, _root(opts))
+        )
 
     @refusable(Kind.ANY)
     def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work | None:
-        return self._submit(opts, outputs, tensors, algorithms.all_to_all, (outputs, tensors))
+        return self._submit(
+            "all_to_all", opts, outputs, tensors, algorithms.all_to_all, (outputs, tensors)
+        )
 
     @refusable(Kind.ANY)
     def all_to_all_single(
@@ -194,20 +254,25 @@ class Methods(Unique):
         opts: Any = None,
     ) -> Work | None:
         arguments = output, tensor, list(output_splits), list(input_splits)
-        return self._submit(opts, [output], [tensor], algorithms.all_to_all_single, arguments)
+        return self._submit(
+            "all_to_all", opts, [output], [tensor], algorithms.all_to_all_single, arguments
+        )
 
     def send(self, tensors: Tensors, rank: int, tag: int) -> Work:
         (tensor,) = tensors
-        return self._group.messages.send(tensor, rank, tag)
+        self._calls += 1
+        return recorded("send", tensors, lambda: self._group.messages.send(tensor, rank, tag))
 
     def recv(self, tensors: Tensors, rank: int | None, tag: int) -> Work:
         (tensor,) = tensors
-        return self._group.messages.receive(tensor, rank, tag)
+        self._calls += 1
+        title = "recvAnySource" if rank is None else "recv"
+        return recorded(title, tensors, lambda: self._group.messages.receive(tensor, rank, tag))
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self.recv(tensors, None, tag)
 
-    allreduce_sparse = allreduce_coalesced
+    allreduce_sparse = allreduce
 
     # PyTorch used these names before 2.15.
     _allgather_base = all_gather_single

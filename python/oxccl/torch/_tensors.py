@@ -22,6 +22,15 @@ _OPERATORS = {
     "BOR": "or",
     "BXOR": "xor",
 }
+_FOLDS = {
+    "SUM": torch.add,
+    "PRODUCT": torch.mul,
+    "MIN": torch.minimum,
+    "MAX": torch.maximum,
+    "BAND": torch.bitwise_and,
+    "BOR": torch.bitwise_or,
+    "BXOR": torch.bitwise_xor,
+}
 
 
 def check_cpu(tensors: Sequence[torch.Tensor]) -> None:
@@ -80,6 +89,7 @@ class Reduction:
         if kind.name not in _OPERATORS:
             raise ArgumentError(f"{kind} is not a reduction")
         self.factor = op.__getstate__()[1] if kind == ReduceOp.PREMUL_SUM else None
+        self._name = kind.name
         self.is_sum = kind == ReduceOp.SUM
         self.dtype = torch.int32 if dtype in (torch.int16, torch.uint16) else dtype
         self._element = element(str(self.dtype).removeprefix("torch."))
@@ -90,6 +100,12 @@ class Reduction:
 
     def operand(self, tensor: torch.Tensor) -> torch.Tensor:
         return dense(tensor if self.factor is None else tensor * self.factor, self.dtype)
+
+    def fold(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Reduces several tensors of this rank into a new one."""
+        if self._name not in _FOLDS:
+            raise ArgumentError(f"{self._name} takes one tensor from each rank")
+        return functools.reduce(_FOLDS[self._name], (tensor.detach() for tensor in tensors))
 
     def arguments(self, count: int) -> tuple[int, int, int]:
         """Gives the count, type and operator for the library."""

@@ -1,6 +1,7 @@
 """What an asynchronous call returns."""
 
 import concurrent.futures
+import contextlib
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
@@ -8,8 +9,10 @@ import torch
 import torch.distributed as dist
 
 from oxccl._handle import Unique
+from oxccl.torch._dynamo import untraced
 
 
+@untraced
 class Work(Unique, dist.Work):
     """Another thread fills `tensors`, and then finishes or fails this."""
 
@@ -20,11 +23,14 @@ class Work(Unique, dist.Work):
         self._tensors, self._timeout = list(tensors), timeout
         # The sender of what a receive has got.
         self._outcome: concurrent.futures.Future[int | None] = concurrent.futures.Future()
+        self._last_actions: list[Callable[[], None]] = []
 
     def finish(self, sender: int | None = None) -> None:
+        self._run_last_actions()
         self._outcome.set_result(sender)
 
     def fail(self, error: BaseException) -> None:
+        self._run_last_actions()
         self._outcome.set_exception(error)
 
     def is_over(self) -> bool:
@@ -32,6 +38,17 @@ class Work(Unique, dist.Work):
 
     def when_over(self, action: Callable[[], None]) -> None:
         self._outcome.add_done_callback(lambda _: action())
+
+    def just_before_over(self, action: Callable[[], None]) -> None:
+        """Unlike `when_over`, this runs the action before `wait` returns."""
+        self._last_actions.append(action)
+        # The work may be ending already.
+        self.when_over(self._run_last_actions)
+
+    def _run_last_actions(self) -> None:
+        while self._last_actions:
+            with contextlib.suppress(IndexError):
+                self._last_actions.pop()()
 
     def follow(self, job: Callable[[], None]) -> None:
         """Runs the job, and ends as it does."""

@@ -29,12 +29,27 @@ class WorkQueue:
         self.backlog: collections.deque[None] = collections.deque()
         # The running job began at this time.
         self.since: float | None = None
-        self._has_timed_out = False
+        # The running job has this timeout of its own, in place of the group's.
+        self._own_timeout: float | None = None
+        self._timeout_message: str | None = None
+        self._wake_watcher = threading.Event()
         self._jobs: queue.SimpleQueue[tuple[Job, Work] | None] = queue.SimpleQueue()
         self._closed = threading.Event()
         self._worker = threading.Thread(target=self._serve, name="oxccl-collectives", daemon=True)
         self._worker.start()
         threading.Thread(target=self._watch, name="oxccl-timeout", daemon=True).start()
+
+    def set_timeout(self, timeout: float) -> None:
+        self.timeout = timeout
+        self._wake_watcher.set()
+
+    def with_timeout(self, job: Job, timeout: float) -> Job:
+        def limited() -> None:
+            self._own_timeout = timeout
+            self._wake_watcher.set()
+            job()
+
+        return limited
 
     def submit(self, job: Job, results: Sequence[torch.Tensor], is_async: bool) -> Work | None:
         # A future's callback that starts a collective and waits for it, as PowerSGD's does, runs on
@@ -56,8 +71,8 @@ class WorkQueue:
 
     def explain(self, error: Error) -> Exception:
         """The library's failure as PyTorch's users expect it."""
-        if self._has_timed_out:
-            return dist.DistBackendError(f"oxccl: a collective timed out after {self.timeout:g} s")
+        if self._timeout_message:
+            return dist.DistBackendError(f"oxccl: {self._timeout_message}")
         return error if isinstance(error, ValueError) else dist.DistBackendError(f"oxccl: {error}")
 
     def close(self, *, abort: bool) -> None:
@@ -67,6 +82,7 @@ class WorkQueue:
         if threading.current_thread() is not self._worker:
             self._worker.join()
         self._closed.set()
+        self._wake_watcher.set()
         if not abort:
             self.handle.finalize()
 
@@ -83,7 +99,7 @@ class WorkQueue:
             take(explained)
             raise explained from None
         finally:
-            self.since = None
+            self.since = self._own_timeout = None
 
     def _serve(self) -> None:
         while self._serve_one():
@@ -98,9 +114,16 @@ class WorkQueue:
         return entry is not None
 
     def _watch(self) -> None:
-        while not self._closed.wait(min(max(self.timeout / 8, 0.01), 1)):
-            since = self.since
-            if since is not None and time.monotonic() - since > self.timeout:
-                self._has_timed_out = True
+        while not self._closed.is_set():
+            since, own = self.since, self._own_timeout
+            timeout = own or self.timeout
+            left = timeout if since is None else since + timeout - time.monotonic()
+            # The timeout may be that of the next job, unless this one is still running.
+            if left < 0 and since == self.since:
+                limit = f"the timeout of {'the call' if own else 'its group'}"
+                self._timeout_message = f"a collective timed out after {timeout:g} s, {limit}"
                 self.handle.abort()
                 return
+            # A job that begins meanwhile has the group's timeout, or wakes this thread.
+            self._wake_watcher.wait(min(max(min(left, self.timeout), 0.01), threading.TIMEOUT_MAX))
+            self._wake_watcher.clear()

@@ -22,7 +22,8 @@ def run(ranks, setting):
         for name, check in checks.items():
             check(given)
             if rank == 0:
-                os.write(1, f"passed {name.removeprefix('check_')}\n".encode())
+                # Another rank may be in the middle of a line.
+                os.write(1, f"\npassed {name.removeprefix('check_')}\n".encode())
         sys.exit()
     while children:
         child, status = os.wait()

@@ -1,0 +1,32 @@
+"""Shows calls in PyTorch's profiler, named as Gloo's are: `oxccl:all_reduce` and so on."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+
+from oxccl._torch_entry import NAME
+from oxccl.torch._work import Work
+
+Started = TypeVar("Started", Work, Work | None)
+
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
+
+def recorded(title: str, tensors: Sequence[torch.Tensor], start: Callable[[], Started]) -> Started:
+    """Starts the call. Its event lasts until its work is over."""
+    if not is_profiling():
+        return start()
+    record = torch.autograd._record_function_with_args_enter(f"{NAME}:{title}", *tensors)
+    # The profiler belongs to this thread, and a future takes it to the one that ends the work.
+    ended: torch.futures.Future[None] = torch.futures.Future()
+    torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(record, ended)
+    work = None
+    try:
+        work = start()
+        return work
+    finally:
+        if work is None:
+            ended.set_result(None)
+        else:
+            work.just_before_over(lambda: ended.set_result(None))
