@@ -5,6 +5,8 @@
 # make bindings              generates the Rust declarations again, after a change to a header
 # make fuzz [FUZZ=TARGET]    each fuzz target, for ten minutes
 # make campaign [TRIALS=N]   over a thousand jobs with a fault in each; or the one with that seed
+# make torch-suite           PyTorch's own distributed tests on the CPU backend, beside Gloo; takes
+#                            ONLY=FILTER and TORCH=2.16
 # make wheel                 all of that for pip, in target/release/wheels
 # make gpu-kit               an archive that tests and times the library on a machine with GPUs
 # make performance           measures the host executor, and rewrites docs/reference/performance.md

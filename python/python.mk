@@ -4,6 +4,7 @@
 export PYTHON
 pytest-9.2.0 := pytest==9.2.0
 numpy-2.2.6 := numpy==2.2.6
+expecttest-0.3.0 := expecttest==0.3.0
 setuptools-84.2.1 := setuptools==84.2.1
 PYTEST := $(TOOLS)/pytest-9.2.0
 SETUPTOOLS := $(TOOLS)/setuptools-84.2.1
@@ -43,6 +44,15 @@ endef
 .PHONY: wheel
 wheel: build | $(SETUPTOOLS)
 	$(PACK_WHEEL)
+
+# Gloo's results are kept for each release of PyTorch. ONLY chooses tests here, and not the release.
+SUITE_TORCH := $(or $(TORCH),2.11)
+SUITE_PATH := $(TOOLS)/torch-$(SUITE_TORCH) $(OXCCL_TEST_NUMPY) $(TOOLS)/expecttest-0.3.0
+
+.PHONY: torch-suite
+torch-suite: build | $(SUITE_PATH)
+	PYTHONPATH=python$(subst $() ,,$(SUITE_PATH:%=:%)) $(PYTHON) python/tests/torch_suite.py \
+	  '$(RELEASE)/gloo-$(SUITE_TORCH).json' '$(ONLY)'
 
 # Exit code 5 says that no test matches.
 define TEST_PYTHON
