@@ -147,7 +147,16 @@ impl Statements {
         let graph = self.graph(tcp::NAME, settings)?;
         let is_used = |port: u32| !ports.nic(port).is_optional || graph.leads_out(port);
         let wanted = |nic: usize| is_used(graph.nics_of(rank)[nic]);
-        let net = Arc::new(Tcp::open(peers, interfaces, wanted, settings, timeout)?);
+        let subnet_megabits = |nic: usize| {
+            let port = graph.nics_of(rank)[nic];
+            let (own, attachment) = (graph.port(port), ports.nic(port).attachment);
+            let mut reached = (0..).zip(graph.ports()).filter(|(_, it)| it.network == own.network);
+            let is_local =
+                reached.all(|(other, _)| attachment.shares_subnet(ports.nic(other).attachment));
+            (is_local && graph.leads_out(port)).then_some(own.megabits)
+        };
+        let net =
+            Arc::new(Tcp::open(peers, interfaces, wanted, subnet_megabits, settings, timeout)?);
         let has_optional =
             (0..graph.ports().len() as u32).any(|it| is_used(it) && ports.nic(it).is_optional);
         let fallback = has_optional.then(|| ports.graph(Routing::ByRail, false));

@@ -23,7 +23,7 @@ pub use key::Key;
 pub use polled::{Acceptor, Dialer};
 pub use routes::{LocalAddress, local_addresses};
 pub use settings::{Family, SocketSettings};
-pub use tcp::{connect, connect_from, is_hang_up, listen, listen_at, set_options};
+pub use tcp::{FlowControl, connect, connect_from, is_hang_up, listen, listen_at, set_options};
 
 /// A sentence that names the cause.
 #[derive(Debug, thiserror::Error)]

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with};
 
 use crate::{ACCEPT_BATCH, AcceptQueue, Admission, Handshake, Key, Side};
-use crate::{above_stdio, connect_from, is_hang_up};
+use crate::{FlowControl, above_stdio, connect_from, is_hang_up};
 
 /// Anyone can send the magic, so it only buys a connection the time that a polling peer needs to
 /// answer. With none at all, a crowd of peers could evict each other for ever.
@@ -18,6 +18,7 @@ pub(crate) const GRACE: Duration = Duration::from_millis(25);
 /// Connects, and passes the challenge. Its owner bounds how long that may take.
 pub struct Dialer {
     source: Option<IpAddr>,
+    flow_control: FlowControl,
     address: SocketAddr,
     key: Key,
     handshake: Handshake,
@@ -29,14 +30,28 @@ pub struct Dialer {
 
 impl Dialer {
     pub fn new(address: SocketAddr, key: Key) -> io::Result<Self> {
-        Self::from_source(None, address, key)
+        Self::from_source(None, FlowControl::default(), address, key)
     }
 
     /// With no `source`, the kernel's routes choose one.
-    pub fn from_source(source: Option<IpAddr>, address: SocketAddr, key: Key) -> io::Result<Self> {
+    pub fn from_source(
+        source: Option<IpAddr>,
+        flow_control: FlowControl,
+        address: SocketAddr,
+        key: Key,
+    ) -> io::Result<Self> {
         let (stream, handshake) =
-            (connect_from(source, address)?, Handshake::new(key, Side::Caller));
-        Ok(Self { source, address, key, handshake, dialled_at: Instant::now(), stream, redials: 0 })
+            (connect_from(source, flow_control, address)?, Handshake::new(key, Side::Caller));
+        Ok(Self {
+            source,
+            flow_control,
+            address,
+            key,
+            handshake,
+            dialled_at: Instant::now(),
+            stream,
+            redials: 0,
+        })
     }
 
     /// For how long the other host has left the connection unanswered. Its kernel answers even for a
@@ -49,7 +64,8 @@ impl Dialer {
     pub fn advance(&mut self) -> io::Result<bool> {
         match self.handshake.advance(&mut self.stream) {
             Err(cause) if is_hang_up(&cause) => {
-                let again = Self::from_source(self.source, self.address, self.key)?;
+                let again =
+                    Self::from_source(self.source, self.flow_control, self.address, self.key)?;
                 *self = Self { redials: self.redials + 1, ..again };
                 Ok(false)
             }

@@ -10,6 +10,29 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 use crate::{Error, Key, Result, SocketSettings, above_stdio};
 
+/// How a connection departs from the system's choices.
+#[derive(Clone, Copy, Default)]
+pub struct FlowControl {
+    /// It takes Reno in BBR's place, which every process may.
+    pub avoids_bbr: bool,
+    /// The size of its receive buffer, which then does not grow.
+    pub receive_bytes: Option<usize>,
+}
+
+impl FlowControl {
+    /// Takes a listener, or a socket that has yet to connect: later, BBR's pacing and the first limit of
+    /// the window would stay. The connection works without what a sandbox refuses.
+    pub fn apply(self, socket: impl AsFd) {
+        if self.avoids_bbr && sockopt::tcp_congestion(&socket).is_ok_and(|it| it.starts_with("bbr"))
+        {
+            let _ = sockopt::set_tcp_congestion(&socket, "reno");
+        }
+        if let Some(bytes) = self.receive_bytes {
+            let _ = sockopt::set_socket_recv_buffer_size(&socket, bytes);
+        }
+    }
+}
+
 /// A non-blocking listener on a free port, within `OXCCL_PORT_RANGE` if that is set.
 pub fn listen(address: IpAddr, settings: &SocketSettings) -> Result<TcpListener> {
     let Some((low, high)) = settings.port_range else {
@@ -48,12 +71,17 @@ pub fn listen_at(address: SocketAddr) -> io::Result<TcpListener> {
 /// Starts a non-blocking connection. Until it is made, reads and writes give `WouldBlock`; if it
 /// fails, the first of them gives the cause.
 pub fn connect(address: SocketAddr) -> io::Result<TcpStream> {
-    connect_from(None, address)
+    connect_from(None, FlowControl::default(), address)
 }
 
 /// As [`connect`], from the `source` address if one is given.
-pub fn connect_from(source: Option<IpAddr>, address: SocketAddr) -> io::Result<TcpStream> {
+pub fn connect_from(
+    source: Option<IpAddr>,
+    flow_control: FlowControl,
+    address: SocketAddr,
+) -> io::Result<TcpStream> {
     let socket = new_socket(address)?;
+    flow_control.apply(&socket);
     if let Some(source) = source {
         net::bind(&socket, &SocketAddr::new(source, 0))?;
     }
@@ -95,6 +123,24 @@ mod tests {
     use std::net::Ipv4Addr;
 
     use super::*;
+
+    #[test]
+    fn flow_control_replaces_only_bbr_and_passes_to_accepted_connections() {
+        for (before, after) in [("bbr", "reno"), ("cubic", "cubic")] {
+            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+            // A kernel may lack either.
+            if sockopt::set_tcp_congestion(&listener, before).is_err() {
+                continue;
+            }
+            let flow_control = FlowControl { avoids_bbr: true, receive_bytes: Some(50_000) };
+            flow_control.apply(&listener);
+            let dialled = connect_from(None, flow_control, listener.local_addr().unwrap()).unwrap();
+            let (accepted, _) = listener.accept().unwrap();
+            assert_eq!(sockopt::tcp_congestion(&accepted).unwrap(), after);
+            assert_ne!(sockopt::tcp_congestion(&dialled).unwrap(), "bbr");
+            assert_eq!([accepted, dialled].map(sockopt::socket_recv_buffer_size), [Ok(100_000); 2]);
+        }
+    }
 
     #[test]
     fn an_accepted_connection_gets_its_options_without_its_listener() {

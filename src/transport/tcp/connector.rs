@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use super::MAX_STREAMS;
+use super::tuning::Tuning;
 use crate::base::error::{OrSystem, Result, fail};
 use crate::base::silence::Silence;
 use crate::control::Peers;
@@ -95,7 +96,8 @@ type Outgoing = Vec<(Dialer, bool)>;
 pub struct Connector {
     rank: u32,
     key: Key,
-    streams: usize,
+    /// There is one for each NIC.
+    tunings: Vec<Tuning>,
     timeout: Duration,
     host_timeout: Duration,
     pub acceptor: Acceptor,
@@ -113,7 +115,7 @@ impl Connector {
     pub fn open(
         peers: &mut Peers,
         listeners: Vec<Option<TcpListener>>,
-        streams: usize,
+        tunings: Vec<Tuning>,
         timeout: Duration,
         host_timeout: Duration,
     ) -> Result<Self> {
@@ -123,7 +125,7 @@ impl Connector {
         Ok(Self {
             rank: peers.rank(),
             key,
-            streams,
+            tunings,
             timeout,
             host_timeout,
             addresses: peers.all_gather(&own.or_cannot("read a listener's address")?)?,
@@ -156,17 +158,18 @@ impl Connector {
     }
 
     fn dial(&mut self, connection: Connection, address: SocketAddr) -> io::Result<()> {
-        let Self { rank, key, streams, .. } = *self;
+        let Self { rank, key, .. } = *self;
         let ((link, nics), own) = (connection, &self.addresses[rank as usize]);
+        let Tuning { streams, flow_control } = self.tunings[nics.own];
         // The source address tells the peer, and routes by source, which NIC to take.
         let source = own[nics.own].map(|it| it.ip()).filter(|it| it.is_ipv4() == address.is_ipv4());
         let source = source.filter(|_| own.iter().flatten().count() > 1);
         let mut outgoing = match self.outgoing.remove(&connection) {
             Some(outgoing) => outgoing,
             None => {
-                let dialers =
-                    (0..streams).map(|_| Ok((Dialer::from_source(source, address, key)?, false)));
-                dialers.collect::<io::Result<_>>()?
+                let dial =
+                    |_| Ok((Dialer::from_source(source, flow_control, address, key)?, false));
+                (0..streams).map(dial).collect::<io::Result<_>>()?
             }
         };
         for (stream, (dialer, is_done)) in (0..).zip(&mut outgoing) {

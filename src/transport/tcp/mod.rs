@@ -6,8 +6,10 @@
 mod connector;
 mod ends;
 mod frame;
+mod tuning;
 
-use std::path::Path;
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,6 +20,7 @@ use parking_lot::Mutex;
 
 use self::connector::{Connector, Streams};
 use self::ends::{Reader, Writer};
+use self::tuning::{Extent, Tuning};
 use super::attachment;
 use super::net::{Handle, Net, Nic, NicPair, Pending, RecvComm, SendComm};
 use crate::base::error::Result;
@@ -26,10 +29,6 @@ use crate::control::Peers;
 
 pub const NAME: &str = "Socket";
 const MAX_STREAMS: usize = 16;
-/// This many streams get past the limit that clouds put on one flow.
-const USUAL_STREAMS: usize = 4;
-/// Large jobs get fewer streams, so that one with a link to every rank stays near this many sockets.
-const SOCKET_BUDGET: usize = 256;
 
 pub fn is_tcp(net: &str) -> bool {
     net.eq_ignore_ascii_case(NAME)
@@ -52,7 +51,6 @@ impl Interfaces {
         let names = settings.sockets.interface_names.as_ref();
         let are_named = names.is_some_and(|names| !names.starts_with('^'));
         let addresses = oxccl_socket::local_addresses();
-        let folder_of = |interface: &Interface| Path::new("/sys/class/net").join(&interface.name);
         let describe = |(number, interface): (usize, &Interface)| {
             let (folder, is_optional) = (folder_of(interface), number > 0 && !are_named);
             let attachment = match is_optional && !may_join(&folder, &folder_of(&found[0])) {
@@ -72,42 +70,55 @@ impl Interfaces {
     }
 }
 
+fn folder_of(interface: &Interface) -> PathBuf {
+    Path::new("/sys/class/net").join(&interface.name)
+}
+
 fn number_in(folder: &Path, file: &str) -> Option<u32> {
     std::fs::read_to_string(folder.join(file)).ok()?.trim().parse().ok()
+}
+
+fn is_tunnel(interface: &Path) -> bool {
+    let kinds = [libc::ARPHRD_ETHER, libc::ARPHRD_INFINIBAND];
+    number_in(interface, "type").is_some_and(|kind| !kinds.map(u32::from).contains(&kind))
 }
 
 /// Whether an interface that nobody has named may carry data beside the `first`. Both are folders in
 /// sysfs. A tunnel or a radio may not, nor one whose speed would be a guess beside a known one.
 fn may_join(interface: &Path, first: &Path) -> bool {
-    let is_cable =
-        |kind| [libc::ARPHRD_ETHER, libc::ARPHRD_INFINIBAND].map(u32::from).contains(&kind);
-    number_in(interface, "type").is_none_or(is_cable)
+    !is_tunnel(interface)
         && !interface.join("wireless").exists()
         && (number_in(interface, "speed").is_some() || number_in(first, "speed").is_none())
 }
 
 impl Tcp {
-    /// Collective: listens on the interfaces that are `wanted`, and learns where the others do.
+    /// Collective: listens on the interfaces that are `wanted`, and learns where the others do. An interface has
+    /// `subnet_megabits` if all that it reaches is on its subnet.
     pub fn open(
         peers: &mut Peers,
         Interfaces { found: interfaces, nics }: Interfaces,
         wanted: impl Fn(usize) -> bool,
+        subnet_megabits: impl Fn(usize) -> Option<u32>,
         settings: &Settings,
         timeout: Duration,
     ) -> Result<Self> {
-        let usual = match interfaces[0].address.is_loopback() {
-            true => 1,
-            false => USUAL_STREAMS.min(SOCKET_BUDGET / peers.ranks() as usize),
+        let tuning = |(number, interface): (usize, &Interface)| {
+            let extent = match subnet_megabits(number) {
+                _ if interface.address.is_loopback() => Extent::Loopback,
+                Some(megabits) if !is_tunnel(&folder_of(interface)) => Extent::Subnet { megabits },
+                _ => Extent::Beyond,
+            };
+            Tuning::new(extent, peers.ranks(), settings.socket_streams)
         };
-        let streams = settings.socket_streams.unwrap_or(usual).clamp(1, MAX_STREAMS);
+        let tunings: Vec<_> = interfaces.iter().enumerate().map(tuning).collect();
         let listen = |(number, interface): (usize, &Interface)| {
-            wanted(number)
-                .then(|| oxccl_socket::listen(interface.address, &settings.sockets))
-                .transpose()
+            let listen = || oxccl_socket::listen(interface.address, &settings.sockets);
+            let tune = |listener: &TcpListener| tunings[number].flow_control.apply(listener);
+            wanted(number).then(|| listen().inspect(tune)).transpose()
         };
         let listeners = interfaces.iter().enumerate().map(listen).collect::<Result<_, _>>()?;
         let connector =
-            Connector::open(peers, listeners, streams, timeout, settings.sockets.host_timeout())?;
+            Connector::open(peers, listeners, tunings, timeout, settings.sockets.host_timeout())?;
         Ok(Self { nics, connector: Arc::new(connector.into()) })
     }
 

@@ -32,6 +32,10 @@ impl Attachment {
         if let Self::Subnet { address, .. } = self { Some(address) } else { None }
     }
 
+    pub fn shares_subnet(self, other: Self) -> bool {
+        self.subnet().is_some_and(|subnet| other.subnet() == Some(subnet))
+    }
+
     fn subnet(self) -> Option<Network> {
         let Self::Subnet { address, prefix_bits, .. } = self else { return None };
         let (bits, width) = match address {
