@@ -24,7 +24,7 @@ pub use bound::{Bound, bound, describe_cut};
 pub use graph::{Graph, LinkId, Node};
 pub use machine::{Machine, NvLinks};
 pub use rate::{Connection, Paths, Rate, rate, spread};
-pub use search::{Limits, Planned, plan};
+pub use search::{Limits, Planned, plan, plan_until};
 pub use startup::{MAX_PLANNED_RANKS, Planning, Verdict};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

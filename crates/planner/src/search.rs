@@ -14,7 +14,7 @@ const PATIENCE: u32 = 40;
 const MESSAGE_WORK: u64 = 256;
 
 /// What a plan may take. A limit of 0 counts as 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Limits {
     /// The most chunks to a segment.
     pub chunks: u32,
@@ -66,6 +66,16 @@ impl Planned {
 /// Plans the collective that `bound` was found for on this graph: within the tolerance if the limits
 /// allow, and otherwise as well as they do.
 pub fn plan(graph: &Graph, bound: &Bound, limits: &Limits) -> Planned {
+    plan_until(graph, bound, limits, &|| false)
+}
+
+/// The same, but once it `should_stop` the search ends with the best plan that it has or the first that it finds.
+pub fn plan_until(
+    graph: &Graph,
+    bound: &Bound,
+    limits: &Limits,
+    should_stop: &dyn Fn() -> bool,
+) -> Planned {
     let channels = limits.channels.clamp(1, MAX_CHANNELS);
     let limits = Limits { chunks: limits.chunks.max(1), channels, ..*limits };
     let routes = Routes::new(graph, MAX_ROUTES_PER_PAIR.min(channels as usize));
@@ -77,6 +87,7 @@ pub fn plan(graph: &Graph, bound: &Bound, limits: &Limits) -> Planned {
         cuts: vec![bound.proof.clone()],
         most_chunks: affordable_chunks(&routes, bound.shape, &limits),
         work: 0,
+        should_stop,
         best: None,
     };
     // A share that cannot be had is given up for one halfway to the best so far.
@@ -89,7 +100,7 @@ pub fn plan(graph: &Graph, bound: &Bound, limits: &Limits) -> Planned {
         }
         let reached = search.best.as_ref().map(|best| best.rate.per_mille_of(bound.rate));
         share = match reached {
-            Some(reached) if reached + 4 > missed || search.work >= limits.work / 10 * 9 => break,
+            Some(reached) if reached + 4 > missed || search.is_past(limits.work / 10 * 9) => break,
             Some(reached) => (reached + missed).div_ceil(2),
             None => missed.saturating_sub(1000 - missed).clamp(missed / 2, missed.max(1) - 1),
         };
@@ -126,14 +137,19 @@ struct Search<'a> {
     cuts: Vec<Cut>,
     most_chunks: u32,
     work: u64,
+    should_stop: &'a dyn Fn() -> bool,
     best: Option<Found>,
 }
 
 impl Search<'_> {
+    fn is_past(&self, deadline: u64) -> bool {
+        self.work >= deadline || (self.should_stop)()
+    }
+
     /// Tries ever more chunks for a share of the bound, in thousandths, until its work is at `deadline`.
     fn reach(&mut self, share: u64, deadline: u64) -> bool {
         let mut chunks = 1;
-        while chunks <= self.most_chunks && (self.work < deadline || self.best.is_none()) {
+        while chunks <= self.most_chunks && (!self.is_past(deadline) || self.best.is_none()) {
             let shape = Shape { chunks_per_segment: chunks, ..self.bound.shape };
             let slots = self.slots(shape, share);
             if !self.admits(&slots, chunks) {
@@ -180,7 +196,7 @@ impl Search<'_> {
             }
             let excess = packing.excess();
             (least, idle) = if excess < least { (excess, 0) } else { (least, idle + 1) };
-            if excess == 0 || idle >= PATIENCE || self.work >= deadline {
+            if excess == 0 || idle >= PATIENCE || self.is_past(deadline) {
                 return excess == 0;
             }
             packing.sweep();

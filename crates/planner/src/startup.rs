@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
+use oxccl_plan::builtin::Builtin;
 use oxccl_plan::catalog::{Entry, Verified};
 use oxccl_plan::select::{Origin, Planned, Selector, Target};
 use oxccl_plan::topology::PortPair;
@@ -93,17 +94,12 @@ impl Planning {
         let roots = if selector.ranks() <= MAX_ROOTED_RANKS { selector.ranks() } else { 0 };
         let rooted = (0..roots).flat_map(|root| [(Broadcast, root), (Reduce, root)]);
         let calls = [AllReduce, AllGather, ReduceScatter, AllToAll].map(|it| (it, 0));
-        let judged = calls
-            .into_iter()
-            .chain(rooted)
-            .filter_map(|(it, root)| judge(machine, selector, it, root));
-        let mut planning = Self { verdicts: judged.collect(), ..Self::default() };
-
-        let mut slow: Vec<_> = planning.verdicts.iter_mut().collect();
-        slow.retain(|it| it.builtin_rate.per_mille_of(it.bound.rate) < GOOD_ENOUGH);
-        let proved = prove_once(machine, limits(selector, slow.len()), &slow);
-        for (verdict, proved) in slow.into_iter().zip(proved.iter()) {
-            verdict.outcome = Outcome::NoGain;
+        let usual =
+            calls.into_iter().chain(rooted).filter_map(|(it, root)| usual(selector, it, root));
+        let mut planning = Self::default();
+        for (verdict, proved) in study_once(machine, usual.collect(), limits(selector)).iter() {
+            planning.verdicts.push(verdict.clone());
+            let verdict = planning.verdicts.last_mut().expect("it has just been added");
             let Some(Proved { verified, rate, depth, pins }) = proved else { continue };
             let entry = Entry {
                 name: NAME.into(),
@@ -127,19 +123,23 @@ impl Planning {
     }
 }
 
-/// Gives nothing where the links that are worth using do not join all ranks.
-fn judge(
-    machine: &Machine,
-    selector: &Selector,
-    collective: Collective,
-    root: u32,
-) -> Option<Verdict> {
-    let bound = bound_within(&machine.graph, collective, root, BOUND_WORK).ok()?;
+/// A built-in, and the name under which it runs.
+type Named = (Builtin, String);
+
+/// What would serve a large call.
+fn usual(selector: &Selector, collective: Collective, root: u32) -> Option<Named> {
     let count = LARGE_BYTES / DataType::I32.bytes() / selector.ranks() as usize;
     let call = Signature { root, ..Signature::new(collective, count, DataType::I32) };
     let part = selector.choose_builtin(&call, None).remove(0);
     let Origin::Builtin(builtin) = &part.origin else { return None };
-    let (steps, mut paths) = (builtin.plan(), Paths::new());
+    Some((builtin.clone(), part.name()))
+}
+
+/// Gives nothing where the links that are worth using do not join all ranks. Built-ins have many
+/// connections in common, so they share their `paths`.
+fn judge(machine: &Machine, (builtin, name): &Named, paths: &mut Paths) -> Option<Verdict> {
+    let (collective, root, steps) = (builtin.collective, builtin.root, builtin.plan());
+    let bound = bound_within(&machine.graph, collective, root, BOUND_WORK).ok()?;
     for (sender, program) in (0..).zip(&steps.programs) {
         for Link { peer, channel } in program.steps().flat_map(|(_, step)| step.outgoing()) {
             let connection = Connection { sender, receiver: peer, channel };
@@ -148,14 +148,14 @@ fn judge(
             }
         }
     }
-    let builtin_rate = rate(&machine.whole, &steps, &paths).ok()?;
-    let (builtin, outcome) = (part.name(), Outcome::GoodEnough);
-    Some(Verdict { collective, root, bound, builtin, builtin_rate, outcome })
+    let builtin_rate = rate(&machine.whole, &steps, paths).ok()?;
+    let is_slow = builtin_rate.per_mille_of(bound.rate) < GOOD_ENOUGH;
+    let outcome = if is_slow { Outcome::NoGain } else { Outcome::GoodEnough };
+    Some(Verdict { collective, root, bound, builtin: name.clone(), builtin_rate, outcome })
 }
 
-fn limits(selector: &Selector, plans: usize) -> Limits {
-    let usual =
-        Limits { tolerance_per_mille: 48, work: WORK / plans.max(1) as u64, ..Limits::default() };
+fn limits(selector: &Selector) -> Limits {
+    let usual = Limits { tolerance_per_mille: 48, work: WORK, ..Limits::default() };
     match selector.target {
         Target::Host { .. } => Limits { blocks: 64, channels: 8, ..usual },
         // Within a host, these channels have their memory already.
@@ -170,19 +170,29 @@ fn limits(selector: &Selector, plans: usize) -> Limits {
     }
 }
 
+/// The verdict on each built-in, with a plan for each that is slow.
+type Study = Arc<[(Verdict, Option<Proved>)]>;
+
 /// The ranks of a process, and its later communicators on the same machine, share the work.
-fn prove_once(machine: &Machine, limits: Limits, slow: &[&mut Verdict]) -> Arc<[Option<Proved>]> {
-    type Key = (Machine, [u32; 2], Vec<(Collective, u32)>);
-    type Plans = Arc<[Option<Proved>]>;
-    static KNOWN: LazyLock<Mutex<HashMap<Key, Plans>>> = LazyLock::new(Mutex::default);
-    let calls = slow.iter().map(|it| (it.collective, it.root)).collect();
-    let key = (machine.clone(), [limits.blocks, limits.channels], calls);
+fn study_once(machine: &Machine, builtins: Vec<Named>, limits: Limits) -> Study {
+    type Key = (Machine, Vec<Named>, Limits);
+    static KNOWN: LazyLock<Mutex<HashMap<Key, Study>>> = LazyLock::new(Mutex::default);
+    let key = (machine.clone(), builtins, limits);
     let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
     if known.len() == MAX_CACHED_MACHINES && !known.contains_key(&key) {
         known.clear();
     }
-    let mut channels = Channels::default();
-    let prove = |verdict: &&mut Verdict| {
+    known.entry(key).or_insert_with_key(|(_, builtins, _)| study(machine, builtins, limits)).clone()
+}
+
+fn study(machine: &Machine, builtins: &[Named], limits: Limits) -> Study {
+    let (mut paths, mut channels) = (Paths::new(), Channels::default());
+    let verdicts: Vec<_> =
+        builtins.iter().filter_map(|it| judge(machine, it, &mut paths)).collect();
+    let is_slow = |verdict: &&Verdict| matches!(verdict.outcome, Outcome::NoGain);
+    let plans = verdicts.iter().filter(is_slow).count().max(1);
+    let limits = Limits { work: limits.work / plans as u64, ..limits };
+    let mut prove = |verdict: &Verdict| {
         let mut planned = plan(&machine.graph, &verdict.bound, &limits);
         let pins = channels.renumber(machine, &mut planned.plan, &planned.paths)?;
         let placements = planned.placements();
@@ -190,7 +200,7 @@ fn prove_once(machine: &Machine, limits: Limits, slow: &[&mut Verdict]) -> Arc<[
             Verified::new(planned.plan, placements).expect("the planner is sound").into();
         Some(Proved { verified, rate: planned.rate, depth: planned.depth, pins })
     };
-    known.entry(key).or_insert_with(|| slow.iter().map(prove).collect()).clone()
+    verdicts.iter().map(|it| (it.clone(), Some(it).filter(is_slow).and_then(&mut prove))).collect()
 }
 
 /// The ports of each channel between two ranks of different hosts, from the lower rank to the higher.
