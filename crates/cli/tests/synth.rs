@@ -134,6 +134,14 @@ fn every_plan_gets_its_share_of_the_optimum() {
 }
 
 #[test]
+fn a_timeout_ends_planning_for_bandwidth_with_a_valid_plan() {
+    let folder = Folder::new();
+    let report = folder.run("synth dgx1 allgather --bandwidth --timeout 0.000001 -o plan.xml", 3);
+    assert!(report.contains("time ran out; that is the best plan so far"), "{report}");
+    folder.run("verify plan.xml", 0);
+}
+
+#[test]
 fn an_all_reduce_of_many_ranks_gets_the_chunks_that_it_needs() {
     let report = Folder::new().run("synth ndv4 allreduce --hosts 64 --bandwidth", 0);
     assert!(!report.contains("no plan within the tolerance"), "{report}");

@@ -51,6 +51,7 @@ impl Args {
         target: &Target,
         optimum: &Bound,
         chunks: Option<u32>,
+        should_stop: &dyn Fn() -> bool,
     ) -> (Planned, Share, bool) {
         let mut usual = Limits::default();
         if optimum.collective() == Collective::AllReduce {
@@ -67,7 +68,7 @@ impl Args {
             msccl_blocks: true,
             ..usual
         };
-        let planned = oxccl_planner::plan(&target.graph, optimum, &limits);
+        let planned = oxccl_planner::plan_until(&target.graph, optimum, &limits, should_stop);
         let share = planned.rate.per_mille_of(optimum.rate);
         (planned, Share(share), share + u64::from(limits.tolerance_per_mille) >= 1000)
     }

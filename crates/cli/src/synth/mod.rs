@@ -15,7 +15,7 @@ use std::time::Duration;
 use clap::builder::PathBufValueParser;
 use oxccl_plan::xml::{Dialect, Heading};
 use oxccl_plan::{Collective, Protocol, Shape};
-use oxccl_synth::{Bounds, Cost, Ending, Goal, Kind, Problem, Schedule, Topology};
+use oxccl_synth::{Bounds, Cost, Ending, Goal, Kind, Problem, Schedule, Topology, Watcher};
 
 use crate::completions::offering;
 use crate::destination::Destination;
@@ -156,14 +156,13 @@ fn synthesise(args: &Args, report: &mut String) -> Result<u8, Box<dyn Error>> {
     args.file.dialect.spelling(problem.pattern().collective())?;
     let output = Output::prepare(args)?;
     let goal = args.goal.goal(chunks);
-    let progress = Progress::start(args.timeout, args.quiet)?;
+    let progress = Progress::start("making greedy plans", args.timeout, args.quiet)?;
     let stitched = cluster.as_ref().filter(|_| goal == Goal::LeastSteps { chunks, rounds: None });
     let outcome = match stitched {
         Some(cluster) => problem.stitch(cluster, chunks, &progress)?,
         None => problem.search(goal, &progress)?,
     };
-    let cause = if progress.was_interrupted() { "interrupted" } else { "time ran out" };
-    drop(progress);
+    let cause = progress.finish();
 
     say(format!("{title} {}", describe_bounds(&bounds)));
     let composed = problem.pattern().collective() == Collective::AllReduce
@@ -247,7 +246,7 @@ fn write_found(
             say("for large calls, --bandwidth may do better".into());
         }
         Some(optimum) => {
-            let (_, share, _) = args.large.plan(&target, optimum, None);
+            let (_, share, _) = args.large.plan(&target, optimum, None, &|| false);
             if share.0 >= best.0 + BETTER {
                 say(format!("for large calls, --bandwidth would reach {share}"));
             }
@@ -271,10 +270,14 @@ fn plan_for_bandwidth(
         return Err(format!("--bandwidth plans an alltoall for at most {most} ranks").into());
     }
     args.file.dialect.spelling(pattern.collective())?;
+    let progress = Progress::start("packing trees", args.timeout, args.quiet)?;
     let optimum = problem.optimum();
     let optimum = optimum.ok_or(format!("--bandwidth plans NCCL's collectives, not {pattern}"))?;
     let output = Output::prepare(args)?;
-    let (planned, share, is_near) = args.large.plan(&target, optimum, args.goal.chunks);
+    let should_stop = || progress.should_stop();
+    let (planned, share, is_near) =
+        args.large.plan(&target, optimum, args.goal.chunks, &should_stop);
+    let (was_stopped, cause) = (should_stop(), progress.finish());
     let (chunks, depth) = (planned.plan.shape.chunks_per_segment, planned.depth);
     let blocks = planned.plan.programs.iter().map(|program| program.blocks.len()).max();
     let sizes = bandwidth::sizes(&planned);
@@ -289,7 +292,10 @@ fn plan_for_bandwidth(
     let blocks = count(blocks.unwrap_or(0), "thread block");
     say(format!("{name}{}, {}, {blocks}", count(chunks, "chunk"), count(depth, "hop")));
     describe_use(problem, share, &optimum.cut, &heading).into_iter().for_each(&mut *say);
-    if !is_near {
+    if !is_near && was_stopped {
+        say(format!("{cause}; that is the best plan so far"));
+        return Ok(UNFINISHED);
+    } else if !is_near {
         // A search that stayed far below the limit on chunks was ended by something else.
         let is_limited = 2 * chunks > args.goal.chunks.unwrap_or(bandwidth::MAX_CHUNKS);
         let advice = if is_limited { "; more --chunks may help" } else { "" };

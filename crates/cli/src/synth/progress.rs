@@ -25,7 +25,7 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn start(timeout: Option<Duration>, quiet: bool) -> io::Result<Self> {
+    pub fn start(activity: &str, timeout: Option<Duration>, quiet: bool) -> io::Result<Self> {
         let interrupted = Arc::new(AtomicBool::new(false));
         // A second Ctrl-C ends the process. Not so SIGTERM, which timeout(1) sends twice.
         signal_hook::flag::register_conditional_default(SIGINT, interrupted.clone())?;
@@ -37,21 +37,25 @@ impl Progress {
             ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}").expect("valid"),
         );
         spinner.enable_steady_tick(TICK);
-        let (activity, next_heartbeat) = (RefCell::default(), Cell::new(HEARTBEAT));
         let progress = Self {
             start: Instant::now(),
             timeout,
             interrupted,
             quiet,
             spinner,
-            activity,
-            next_heartbeat,
+            activity: RefCell::default(),
+            next_heartbeat: Cell::new(HEARTBEAT),
         };
-        progress.turn_to("making greedy plans".into());
+        progress.turn_to(activity.into());
         Ok(progress)
     }
 
-    pub fn was_interrupted(&self) -> bool {
+    /// Ends the display, and says what has stopped the search if anything has.
+    pub fn finish(self) -> &'static str {
+        if self.was_interrupted() { "interrupted" } else { "time ran out" }
+    }
+
+    fn was_interrupted(&self) -> bool {
         // Relaxed: the flag orders nothing else.
         self.interrupted.load(Ordering::Relaxed)
     }
