@@ -40,15 +40,8 @@ impl Selector {
     ) -> Result<Choice, PassedOver> {
         let (entry, collective) = (&planned.entry, call.collective);
         let mut choice = self.consider_named(entry, call)?;
-        if self.algorithm.is_some_and(|forced| forced.serves(collective, self.ranks())) {
-            return Err(PassedOver::Setting("OXCCL_ALGO"));
-        } else if !self.restrictions.allows_planned(collective) {
-            return Err(PassedOver::Setting("NCCL_ALGO"));
-        } else if self.target.is_gpu()
-            && !self.restrictions.allows_plans_under(collective, entry.protocol)
-        {
-            return Err(PassedOver::Setting("NCCL_PROTO"));
-        }
+        let is_allowed = self.restrictions.allows_planned(collective);
+        self.check_settings(collective, is_allowed, entry.protocol)?;
         self.check_ranks_agree(&entry.verified, call)?;
         self.check_limit(&entry.verified.footprint)?;
         let Geometry { chunk_bytes, slice_bytes, .. } = &mut choice[0].geometry;

@@ -1,11 +1,10 @@
 //! Selection among what the registry and plan tables offer.
 
 use super::{Choice, Part, PassedOver, Selector, Target};
-use crate::Signature;
 use crate::builtin::Builtin;
 use crate::catalog::Entry;
 use crate::registry::{Offer, Recipe, Rule, Scope};
-use crate::{Collective, Form, Protocol};
+use crate::{Collective, Form, Protocol, Signature};
 
 impl Selector {
     /// How `rule` would serve the call, whatever its priority.
@@ -20,20 +19,33 @@ impl Selector {
         };
         let (&Recipe { algorithm, collective, protocol, .. }, call) =
             (recipe, &call.as_all_ranks_see_it());
-        if self.algorithm.is_some_and(|forced| forced.serves(collective, self.ranks())) {
-            return Err(PassedOver::Setting("OXCCL_ALGO"));
-        } else if !self.restrictions.allows(collective, algorithm, true) {
-            return Err(PassedOver::Setting("NCCL_ALGO"));
-        } else if self.target.is_gpu()
-            && !self.restrictions.allows_plans_under(collective, protocol)
-        {
-            return Err(PassedOver::Setting("NCCL_PROTO"));
-        }
+        let is_allowed = self.restrictions.allows(collective, algorithm, true);
+        self.check_settings(collective, is_allowed, protocol)?;
         self.check_order(algorithm, call)?;
         let single = self.instantiate(call, algorithm).ok_or(PassedOver::Unserved(algorithm))?;
         let instances = recipe.instances.min(self.most_instances(call, &single, protocol));
         let part = self.part(call, Builtin { instances, ..single }, protocol)?;
         Ok(self.complete(Part { label: rule.name.clone(), ..part }, call))
+    }
+
+    /// Whether settings let something replace the usual built-in. `NCCL_ALGO` decides if it `is_allowed`.
+    pub(super) fn check_settings(
+        &self,
+        collective: Collective,
+        is_allowed: bool,
+        protocol: Protocol,
+    ) -> Result<(), PassedOver> {
+        if self.algorithm.is_some_and(|forced| forced.serves(collective, self.ranks())) {
+            Err(PassedOver::Setting("OXCCL_ALGO"))
+        } else if !is_allowed {
+            Err(PassedOver::Setting("NCCL_ALGO"))
+        } else if self.target.is_gpu()
+            && !self.restrictions.allows_plans_under(collective, protocol)
+        {
+            Err(PassedOver::Setting("NCCL_PROTO"))
+        } else {
+            Ok(())
+        }
     }
 
     fn check_scope(&self, scope: &Scope, call: &Signature) -> Result<(), PassedOver> {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use oxccl_plan::topology::{FabricFile, FabricLink, HostLayout, PortGraph, PortPair, Reach};
+use oxccl_plan::topology::{FabricFile, FabricLink, HostLayout, PortGraph, Reach};
 
 use super::{MAX_BANDWIDTH, Switch, Topology, check_ranks};
 use crate::Invalid;
@@ -38,29 +38,19 @@ impl Topology {
 
         let mut switches = Vec::<Switch>::new();
         for (own, host) in file.hosts.iter().enumerate() {
-            let out = (0..hosts.len()).map(|to| ports(&pairs[own][to], |pair| pair.from));
-            for (ports, peers) in shared_ports(out.collect()) {
-                let (from, to) =
-                    (ranks(own).collect(), peers.into_iter().flat_map(ranks).collect());
-                let (name, megabits) = describe(&graph, &ports);
-                switches.push(Switch {
-                    name: format!("{} {name} out", host.name),
-                    from,
-                    to,
-                    bandwidth: scale(megabits),
-                });
-            }
-            let into = (0..hosts.len()).map(|from| ports(&pairs[from][own], |pair| pair.to));
-            for (ports, peers) in shared_ports(into.collect()) {
-                let (from, to) =
-                    (peers.into_iter().flat_map(ranks).collect(), ranks(own).collect());
-                let (name, megabits) = describe(&graph, &ports);
-                switches.push(Switch {
-                    name: format!("{} {name} in", host.name),
-                    from,
-                    to,
-                    bandwidth: scale(megabits),
-                });
+            for (way, sends) in [("out", true), ("in", false)] {
+                let ports_for = |peer: usize| match sends {
+                    true => pairs[own][peer].iter().map(|pair| pair.0.from).collect(),
+                    false => pairs[peer][own].iter().map(|pair| pair.0.to).collect(),
+                };
+                for (ports, peers) in shared_ports((0..hosts.len()).map(ports_for).collect()) {
+                    let (near, far) =
+                        (ranks(own).collect(), peers.into_iter().flat_map(ranks).collect());
+                    let (from, to) = if sends { (near, far) } else { (far, near) };
+                    let (name, megabits) = describe(&graph, &ports);
+                    let name = format!("{} {name} {way}", host.name);
+                    switches.push(Switch { name, from, to, bandwidth: scale(megabits) });
+                }
             }
         }
         for FabricLink { from, to, .. } in &file.links {
@@ -91,10 +81,6 @@ impl Topology {
             ..Self::new(name, cluster.ranks() as usize, bandwidth, switches)?
         })
     }
-}
-
-fn ports(pairs: &[(PortPair, u32)], end: fn(PortPair) -> u32) -> BTreeSet<u32> {
-    pairs.iter().map(|pair| end(pair.0)).collect()
 }
 
 /// Takes the ports that lead to each host. Gives each such set, and all of them together, with the
