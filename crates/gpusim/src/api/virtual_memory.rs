@@ -37,7 +37,13 @@ pub(crate) struct Properties {
 
 /// A `CUmemAllocationProp` with its flags.
 #[repr(C)]
-pub(crate) struct WholeProperties(Properties, [u64; 2]);
+pub(crate) struct WholeProperties {
+    start: Properties,
+    win32_handle: u64,
+    compression: u8,
+    allows_rdma: u8,
+    rest: [u8; 6],
+}
 
 #[repr(C)]
 pub(crate) struct AccessDescription {
@@ -73,11 +79,12 @@ exports! {
         granularity.set(GRANULARITY)
     }
 
-    fn cuMemCreate(handle: Out<Handle>, len: u64, properties: Option<&Properties>, flags: u64) {
-        let (gpu, exportable) = checked(properties)?;
+    fn cuMemCreate(handle: Out<Handle>, len: u64, properties: Option<&WholeProperties>, flags: u64) {
+        let (gpu, exportable) = checked(properties.map(|it| &it.start))?;
         require(flags == 0, "the flags must be zero")?;
         require(len > 0 && len.is_multiple_of(GRANULARITY), "the size is not a multiple of the granularity")?;
-        let memory = DeviceMemory::create(gpu, len, exportable)?;
+        let mut memory = DeviceMemory::create(gpu, len, exportable)?;
+        memory.allows_rdma = properties.is_some_and(|it| it.allows_rdma != 0);
         handle.set(driver()?.physical.retain(memory.into()))
     }
 
@@ -94,7 +101,8 @@ exports! {
         let ordinal = driver.ordinal(|gpu| gpu == memory.gpu).ok_or(Code::InvalidDevice)?;
         let handle_types = if memory.is_shareable() { POSIX_DESCRIPTOR } else { 0 };
         let location = Location { kind: DEVICE, ordinal };
-        properties.set(WholeProperties(Properties { kind: PINNED, handle_types, location }, [0; 2]))
+        let (start, allows_rdma) = (Properties { kind: PINNED, handle_types, location }, memory.allows_rdma.into());
+        properties.set(WholeProperties { start, win32_handle: 0, compression: 0, allows_rdma, rest: [0; 6] })
     }
 
     fn cuMemRelease(handle: Handle) {

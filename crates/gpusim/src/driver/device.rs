@@ -77,12 +77,11 @@ pub fn attribute(machine: &Machine, gpu: Gpu, attribute: i32) -> Result<u32> {
         132 => machine.has_multicast().into(),
         // Present: overlapping copies, mapped host memory, concurrent kernels, unified addressing, stream
         // priorities, host registration with the same pointer, virtual memory and its export as a descriptor,
-        // GPUDirect RDMA and dma-buf.
-        15 | 19 | 31 | 41 | 78 | 91 | 99 | 102 | 103 | 116 | 124 => 1,
+        // GPUDirect RDMA, also with cuMem, and dma-buf.
+        15 | 19 | 31 | 41 | 78 | 91 | 99 | 102 | 103 | 110 | 116 | 124 => 1,
         // Absent: a time limit, integration, an exclusive mode, ECC, TCC, managed and pageable memory, host
-        // atomics, cooperative and cluster launches, pools, GPUDirect with cuMem, fabrics and MPS.
-        17 | 18 | 20 | 32 | 35 | 83 | 84 | 86 | 88 | 89 | 95 | 100 | 110 | 115 | 120 | 128
-        | 133 => 0,
+        // atomics, cooperative and cluster launches, pools, fabrics and MPS.
+        17 | 18 | 20 | 32 | 35 | 83 | 84 | 86 | 88 | 89 | 95 | 100 | 115 | 120 | 128 | 133 => 0,
         _ => {
             return Err(Code::InvalidValue
                 .because(format!("device attribute {attribute} is not simulated")));

@@ -271,10 +271,11 @@ impl AddressSpace {
         const PAGE: u64 = 4096;
         require(len > 0 && (start | len).is_multiple_of(PAGE), "the range is not whole pages")?;
         let mapping = self.find(start).filter(|mapping| len <= mapping.end() - start);
-        require(
-            mapping.is_some_and(|mapping| matches!(mapping.backing, Backing::Allocated(_))),
-            "the range is not within an allocation from cuMemAlloc",
-        )?;
+        let allows_rdma = mapping.is_some_and(|mapping| match &mapping.backing {
+            Backing::Virtual(memory, _) => memory.allows_rdma,
+            other => matches!(other, Backing::Allocated(_)),
+        });
+        require(allows_rdma, "the range is not within an allocation that allows GPUDirect RDMA")?;
         let mut file = pages::anonymous_file()?;
         file.write_all([start, len].map(u64::to_ne_bytes).as_flattened())?;
         Ok(file.into())

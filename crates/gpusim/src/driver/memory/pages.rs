@@ -53,6 +53,8 @@ pub struct DeviceMemory {
     pub len: u64,
     /// A name for the first byte that all processes agree on.
     pub position: u64,
+    /// Whether `cuMemCreate` in this process was asked to let NICs reach it.
+    pub allows_rdma: bool,
     /// What the virtual-memory calls name it by.
     pub(super) handle: Handle,
     map: MmapRaw,
@@ -137,7 +139,15 @@ impl DeviceMemory {
         let [magic, gpu, len, position] = header.map(u64::from_ne_bytes);
         require(has_header && magic == ALIVE, "the handle does not name live device memory")?;
         let map = MmapOptions::new().offset(offset).len(extent(len) as usize).map_raw(file)?;
-        Ok(Self { gpu: Gpu(gpu as u32), len, position, handle: Handle::unique(), map, origin })
+        Ok(Self {
+            gpu: Gpu(gpu as u32),
+            len,
+            position,
+            allows_rdma: false,
+            handle: Handle::unique(),
+            map,
+            origin,
+        })
     }
 
     pub(super) fn ipc_handle(&self) -> IpcHandle {
