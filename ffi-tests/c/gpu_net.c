@@ -11,10 +11,11 @@
 //   breaks           sends fail once a file named "broken" exists
 //   near             it hangs on the processor, at the folder 0000:99:00.0
 //   aborted          a connection may close with requests in flight
+//   rails            it has two NICs, each of which reaches only its namesake
 //   host             it serves ranks on host memory
 //
-// Like AWS's plugin, it needs a CUDA context in every call. It also has an endpoint for each thread
-// that connects, which that thread must outlast, and which must be there before any link is.
+// Like AWS's plugin, it needs a CUDA context in every call. It also has an endpoint for each NIC and
+// thread that connects, which that thread must outlast, and which must be there before any link is.
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -58,7 +59,7 @@ struct Request {
 struct Comm {
   struct Wire* wire;
   void* stream;
-  int regions, in_flight, thread;
+  int regions, in_flight, thread, device;
   unsigned direct_messages;
   struct Request requests[DEPTH];
 };
@@ -83,7 +84,12 @@ static void check_context(void) {
   CHECK(current(&context) == 0 && context != NULL);
 }
 
-static _Thread_local int has_endpoint;
+static _Thread_local int has_endpoint[2];
+
+// The bytes that each NIC has sent from host memory, and from a GPU's.
+atomic_size_t gpu_net_sent[2][2];
+
+static int device_of(const char* wire) { return wire[strlen(wire) - 1] - '0'; }
 
 // The simulator's copies stand in for DMA.
 static void copy(struct Comm* comm, const struct Region* region, void* to, void* from, size_t bytes) {
@@ -100,8 +106,9 @@ static void copy(struct Comm* comm, const struct Region* region, void* to, void*
 }
 
 static struct Comm* open_comm(const char* name) {
-  CHECK(has_endpoint || has("host"));
   struct Comm* comm = calloc(1, sizeof *comm);
+  comm->device = device_of(name);
+  CHECK(has_endpoint[comm->device] || has("host"));
   comm->thread = gettid();
   const int file = open(name, O_RDWR | O_CREAT, 0600);
   CHECK(file >= 0 && ftruncate(file, sizeof(struct Wire)) == 0);
@@ -112,11 +119,11 @@ static struct Comm* open_comm(const char* name) {
 
 static int init(void* log) { return (void)log, check_context(), SUCCESS; }
 
-static int devices(int* count) { return *count = 1, SUCCESS; }
+static int devices(int* count) { return *count = has("rails") ? 2 : 1, SUCCESS; }
 
 static int get_properties(int device, struct Properties* properties) {
   *properties = (struct Properties){
-      .name = "gpu_net0",
+      .name = device ? "gpu_net1" : "gpu_net0",
       .pci_path = has("near") ? "0000:99:00.0" : NULL,
       .guid = device,
       .kinds = HOST | (has("peermem") ? CUDA : 0) | (has("dmabuf") ? DMA_BUF : 0),
@@ -132,14 +139,15 @@ static int get_properties(int device, struct Properties* properties) {
 static int listen_on(int device, char* handle, void** listener) {
   static atomic_int count;
   check_context();
-  has_endpoint = 1;
-  sprintf(handle, "wire-%d-%d-%d", getpid(), device, count++);
+  has_endpoint[device] = 1;
+  sprintf(handle, "wire-%d-%d-%d", getpid(), count++, device);
   *listener = strdup(handle);
   return SUCCESS;
 }
 
 static int connect_to(int device, char* handle, void** comm, void* on_gpu) {
-  (void)device, (void)on_gpu, check_context();
+  (void)on_gpu, check_context();
+  CHECK(device == device_of(handle));
   if (has("unplugged")) return SYSTEM_ERROR;
   *comm = open_comm(handle);
   return SUCCESS;
@@ -167,10 +175,13 @@ static int register_memory(struct Comm* comm, char* start, size_t bytes, int kin
 
 static int register_dma_buf(struct Comm* comm, char* start, size_t bytes, int kind, uint64_t offset,
                             int file, struct Region** made) {
-  // The simulator's dma-buf holds the address and the length of its range.
-  uint64_t range[2];
+  // The simulator's dma-buf holds the address and the length of its range, which is a whole
+  // allocation. Another process maps that elsewhere.
+  uint64_t range[2], base, length;
+  int (*find)(uint64_t*, uint64_t*, char*) = driver("cuMemGetAddressRange_v2");
   CHECK(has("dmabuf") && kind == CUDA && pread(file, range, sizeof range, 0) == sizeof range);
-  CHECK(range[0] + offset == (uint64_t)start && offset + bytes <= range[1] && offset % 4096 == 0);
+  CHECK(find(&base, &length, start) == 0 && length == range[1]);
+  CHECK(base + offset == (uint64_t)start && offset + bytes <= range[1] && offset % 4096 == 0);
   return add_region(comm, start, bytes, kind, made);
 }
 
@@ -198,6 +209,7 @@ static int isend(struct Comm* comm, char* data, size_t bytes, int tag, struct Re
   *made = request(comm, number, 0, data, bytes, region);
   copy(comm, region, comm->wire->data[number % DEPTH], data, bytes);
   comm->wire->bytes[number % DEPTH] = bytes;
+  gpu_net_sent[comm->device][region->kind != HOST] += bytes;
   comm->wire->sent++;
   return SUCCESS;
 }

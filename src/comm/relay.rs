@@ -9,18 +9,25 @@ use super::submit::Submitter;
 use crate::base::process::exit::{self, Outstanding};
 use crate::base::{interrupt, log};
 use crate::control::{Manner, RankList, spawn};
+use crate::transport::{Network, Traffic};
 
 const PAUSE: Duration = Duration::from_millis(1);
 /// A destroy waits no longer, since the other ranks may in turn be waiting for it to return.
 const LONGEST_DESTROY: Duration = Duration::from_secs(5);
 const WARN_AFTER: Duration = Duration::from_secs(60);
 
-/// Whether a rank that has outlasted its destroy has ended. Relaxed: the flag is the whole message.
-struct Ended(AtomicBool);
+/// A rank that has outlasted its destroy.
+struct Staying {
+    /// Relaxed: the flag is the whole message.
+    has_ended: AtomicBool,
+    traffic: Arc<Traffic>,
+}
 
-impl Outstanding for Ended {
-    fn is_settled(&self, _: Duration) -> bool {
-        self.0.load(Ordering::Relaxed)
+impl Outstanding for Staying {
+    /// The others may in turn be waiting for this process to end, so it stays only while they use it.
+    fn is_settled(&self, waited: Duration) -> bool {
+        self.has_ended.load(Ordering::Relaxed)
+            || self.traffic.has_paused(self.traffic.patience, waited)
     }
 
     fn timeout(&self) -> Duration {
@@ -32,9 +39,7 @@ impl Submitter {
     /// Drops itself once no rank needs it as a relay. If that takes long, a thread does so, for which
     /// the process's exit waits.
     pub(super) fn relay_to_the_end(mut self) {
-        if !self.executor.network().is_some_and(|network| network.may_relay()) {
-            return;
-        }
+        let Some(traffic) = self.executor.network().and_then(Network::relayed) else { return };
         // A rank that waits for a call of this one has to learn that it will not come.
         self.membership.retire(Manner::Closed);
         // Relaxed: the flag is the whole message.
@@ -46,21 +51,22 @@ impl Submitter {
         }
         // No put may land in a window once the destroy has returned.
         self.rma = None;
-        let ended = Arc::new(Ended(false.into()));
-        exit::wait_for(Arc::<Ended>::downgrade(&ended));
+        let staying = Arc::new(Staying { has_ended: false.into(), traffic });
+        exit::wait_for(Arc::<Staying>::downgrade(&staying));
         let stay = move || {
             let has_failed = |_| self.communicator.failure().is_some();
             if let Some(others) = self.await_others(WARN_AFTER, has_failed) {
-                let own = self.communicator.rank();
+                let (own, patience) = (self.communicator.rank(), staying.traffic.patience);
                 log::scoped(|| {
                     tracing::warn!(
-                        "rank {own} relays for others, so it stays until {others} end too"
+                        "rank {own} relays for others, so it stays until {others} end too; its process \
+                         exits sooner only once nothing has passed for {patience:?} (OXCCL_TIMEOUT)"
                     )
                 });
                 self.await_others(Duration::MAX, has_failed);
             }
             drop(self);
-            ended.0.store(true, Ordering::Relaxed);
+            staying.has_ended.store(true, Ordering::Relaxed);
         };
         // Without a thread the rank leaves now, and a call that needs it says so.
         let _ = spawn("oxccl-relay", stay);

@@ -425,12 +425,10 @@ impl Executor {
     }
 
     pub fn memory_use(&self) -> MemoryUse {
-        let owned = || self.holdings.0.owned.iter();
-        let bytes = |kind| owned().filter(|m| m.is_virtual() == kind).map(|m| m.bytes).sum();
-        MemoryUse {
-            suspendable: bytes(true),
-            persistent: bytes(false) + self.symmetric.own_bytes(),
-        }
+        let owned: usize = self.holdings.0.owned.iter().map(|memory| memory.bytes).sum();
+        let arenas = self.ports.arenas.iter().map(|arena| arena.own());
+        let suspendable = arenas.filter(|it| it.is_virtual()).map(|it| it.bytes).sum();
+        MemoryUse { suspendable, persistent: owned - suspendable + self.symmetric.own_bytes() }
     }
 
     /// Whether all enqueued work has run.

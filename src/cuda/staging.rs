@@ -49,12 +49,11 @@ impl Staging {
             let mut retired = Holdings::default();
             retired.0.owned.push(outgrown);
         }
-        let unshared = Sharing { is_virtual: false, is_exported: false };
+        let bytes = bytes.max(least).next_multiple_of(GRANULE);
         let (memory, ..) =
-            DeviceMemory::create(device, bytes.max(least).next_multiple_of(GRANULE), unshared)
-                .map_err(|error| {
-                    Error::new(error.code(), format!("cannot stage buffers that overlap: {error}"))
-                })?;
+            DeviceMemory::create(device, bytes, Sharing::default()).map_err(|error| {
+                Error::new(error.code(), format!("cannot stage buffers that overlap: {error}"))
+            })?;
         holdings.0.owned.push(memory.clone());
         Ok(self.memory.insert(memory))
     }

@@ -210,8 +210,8 @@ impl Listener {
         let (attempt, ..) = self.attempt.take().expect("an attempt was proved");
         let (link, end) = (self.link, End::Recv(attempt.finish()));
         let path = &config.paths[self.path];
-        let (nic, is_vendors) = (path.nic(self.nics.own), path.net.is_vendors());
-        Ok(Some(Connected { link, end, nic, name: self.name(config), is_vendors }))
+        let ((nic, owner), is_vendors) = (path.nic(self.nics.own), path.net.is_vendors());
+        Ok(Some(Connected { link, end, nic, owner, name: self.name(config), is_vendors }))
     }
 
     fn is_proved(&mut self, config: &LinkConfig, post: &dyn Fn(SetupMessage)) -> Result<bool> {
@@ -334,8 +334,8 @@ impl Sender {
         let has_left = (self.outcome.clone())
             .map_err(|cause| Error::new(cause.code(), format!("{name} failed: {cause}")))?;
         Ok(self.attempt.take_if(|_| has_left).map(|attempt| {
-            let (end, nic) = (End::Send(attempt.finish()), path.nic(self.offer.nics.own));
-            Connected { link, end, nic, name, is_vendors: path.net.is_vendors() }
+            let (end, (nic, owner)) = (End::Send(attempt.finish()), path.nic(self.offer.nics.own));
+            Connected { link, end, nic, owner, name, is_vendors: path.net.is_vendors() }
         }))
     }
 

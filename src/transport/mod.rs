@@ -21,5 +21,6 @@ pub use network::{Connected, End, EnterContext, Gpu, Network};
 pub use pages::Pages;
 pub use path::CHANNEL_PERIOD;
 pub use plugin::report_unloaded;
+pub use relay::Traffic;
 pub use ring::{Ring, Slots};
 pub use tcp::is_tcp;

@@ -55,6 +55,8 @@ pub struct Connected {
     pub end: End,
     /// This end's. After a fallback it is not one of [`Network::nics`], and takes only host memory.
     pub nic: Nic,
+    /// The rank whose own NIC that is. Any other GPU may be too far from it for GPUDirect.
+    pub owner: Option<u32>,
     /// "the link from rank 0 to rank 1 over IB (mlx5_0)", for errors.
     pub name: String,
     pub(super) is_vendors: bool,
@@ -115,7 +117,7 @@ impl Network {
         let (mailbox, (events, inbox)) = (peers.mailbox(), mpsc::channel());
         let relays = Relays::new(&config.paths[0].graph);
         let may_relay = relays.as_ref().is_some_and(|relays| relays.may_relay(config.rank));
-        let traffic = Traffic::new(may_relay);
+        let traffic = Traffic::new(may_relay, settings.timeout);
         let relaying = Relaying::new(config.rank, mailbox.clone(), traffic.clone());
         let connecting =
             Connecting::new(config.clone(), mailbox.clone(), relaying, Box::new(deliver));
@@ -160,6 +162,11 @@ impl Network {
         self.config.paths[0].nics()
     }
 
+    /// The rank through whose NIC of that net a link from this rank leaves.
+    pub fn exit_of(&self, link: Link) -> Option<u32> {
+        self.config.paths[0].exit_of(link)
+    }
+
     /// Gives the ends of one `channel` to another `deliver`. It comes before any rank asks for one.
     pub fn divert(&self, channel: u32, deliver: impl Fn(Connected) -> Result<()> + Send + 'static) {
         // The thread ends only when it is closed.
@@ -184,9 +191,9 @@ impl Network {
         let _ = self.events.send(Event::Relay(Chain { ranks, channel, message_bytes }));
     }
 
-    /// Whether other ranks may need this one to pass their messages on.
-    pub fn may_relay(&self) -> bool {
-        self.relayed.lock().is_some()
+    /// What this rank passes on, if other ranks may need it to.
+    pub fn relayed(&self) -> Option<Arc<Traffic>> {
+        self.relayed.lock().clone()
     }
 
     /// Says that no rank needs that any more.
@@ -270,7 +277,8 @@ impl Connecting {
     fn open_endpoints(&self) -> Vec<Pending<dyn RecvComm>> {
         let (path, link) = (&self.config.paths[0], Link { peer: self.config.rank, channel: 0 });
         let listen = |own| Some(path.net.listen(NicPair { own, peer: own }, link).ok()?.1);
-        path.own().filter(|_| path.net.is_vendors()).filter_map(listen).collect()
+        let nics = path.net.is_vendors().then(|| path.own().chain(path.borrowed()));
+        nics.into_iter().flatten().filter_map(listen).collect()
     }
 
     fn serve(&mut self, inbox: &mpsc::Receiver<Event>) -> Result<()> {

@@ -39,13 +39,22 @@ impl Path {
         self.own().map(|number| &self.net.nics()[number])
     }
 
-    /// Another GPU's NIC may be too far for this one's memory, and so takes only the host's.
-    pub fn nic(&self, number: usize) -> Nic {
-        let nic = self.net.nics()[number].clone();
-        match self.own().any(|own| own == number) {
-            true => nic,
-            false => Nic { takes_cuda: false, takes_dma_buf: false, ..nic },
-        }
+    /// The numbers of the other NICs that its links take.
+    pub fn borrowed(&self) -> impl Iterator<Item = usize> {
+        let ports = (!self.graph.is_complete()).then(|| self.graph.borrowed(self.rank));
+        ports.into_iter().flatten().filter_map(|port| self.number(self.rank, port))
+    }
+
+    /// A NIC, and the rank whose own it is.
+    pub fn nic(&self, number: usize) -> (Nic, Option<u32>) {
+        let port = self.graph.nics_of(self.rank)[number];
+        (self.net.nics()[number].clone(), self.graph.owner(self.rank, port))
+    }
+
+    /// The rank through whose NIC a link from this rank leaves.
+    pub fn exit_of(&self, link: Link) -> Option<u32> {
+        let ports = self.graph.pair(self.rank, link.peer, channel_of(link))?;
+        self.graph.owner(self.rank, ports.from)
     }
 
     pub fn pin(&self, pins: impl IntoIterator<Item = (LinkId, PortPair)>) {
@@ -55,8 +64,7 @@ impl Path {
 
     /// The NICs of a link to this rank, unless no ports are known to reach each other.
     pub fn nics_from(&self, link: Link) -> Option<NicPair> {
-        let is_lane = link.channel / CHANNEL_PERIOD <= Protocol::ALL.len() as u32;
-        let channel = if is_lane { link.channel % CHANNEL_PERIOD } else { link.channel };
+        let channel = channel_of(link);
         let pinned = self.pins.lock().get(&Link { channel, ..link }).copied();
         let ports = pinned.or_else(|| self.graph.pair(link.peer, self.rank, channel))?;
         Some(NicPair {
@@ -68,6 +76,12 @@ impl Path {
     fn number(&self, rank: u32, port: u32) -> Option<usize> {
         self.graph.nics_of(rank).iter().position(|&other| other == port)
     }
+}
+
+/// The channel of a link, whatever its protocol.
+fn channel_of(link: Link) -> u32 {
+    let is_lane = link.channel / CHANNEL_PERIOD <= Protocol::ALL.len() as u32;
+    if is_lane { link.channel % CHANNEL_PERIOD } else { link.channel }
 }
 
 impl fmt::Display for Path {

@@ -103,7 +103,9 @@ fn a_gpu_uses_all_its_near_nics_and_borrows_one_only_to_reach_another_rail() {
     assert!(switched.is_regular());
     let rails = gpus(|h| (0..2).map(|n| format!("n{n} 10.{n}.0.{h} 400")).collect());
     assert_eq!([rails.reach(0, 2), rails.reach(0, 3)], [Reach::Direct, Reach::Borrowed]);
-    assert_eq!(taken(&rails, 0, 3, 0..2), "2 n0>n0");
+    assert_eq!(taken(&rails, 0, 3, 0..2), "2 n1>n1");
+    let lenders = rails.borrowed(0).into_iter().map(|port| rails.owner(0, port));
+    assert!(lenders.eq([Some(1)]) && switched.borrowed(0).is_empty());
     assert!(!rails.is_complete());
 }
 

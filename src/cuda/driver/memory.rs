@@ -27,12 +27,14 @@ const LEGACY_GRANULE: usize = 2 << 20;
 static OWN: Mutex<BTreeMap<Address, Weak<DeviceMemory>>> = Mutex::new(BTreeMap::new());
 
 /// How an allocation is made, and who will map it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Sharing {
     /// By cuMem.
     pub is_virtual: bool,
     /// To other processes.
     pub is_exported: bool,
+    /// To NICs. Plain memory always allows that.
+    pub allows_rdma: bool,
 }
 
 /// What a peer needs to map an allocation, besides the file that may come with it.
@@ -81,7 +83,7 @@ impl DeviceMemory {
         let _entered = device.enter()?;
         let (memory, ipc_handle, file) = if sharing.is_virtual {
             let memory = Self::reserve(device, bytes.next_multiple_of(granule(device)?))?;
-            let file = memory.commit(sharing.is_exported)?;
+            let file = memory.commit(sharing)?;
             (memory, None, file)
         } else {
             let (memory, lease) = Self::create_plain(device, bytes, sharing.is_exported)?;
@@ -190,10 +192,10 @@ impl DeviceMemory {
     }
 
     /// Puts new memory behind virtual addresses that have none. The file is for [`Self::import`].
-    pub fn commit(&self, is_exported: bool) -> Result<Option<OwnedFd>> {
-        let physical = Physical::create(self.device, self.bytes, false)?;
+    pub fn commit(&self, sharing: Sharing) -> Result<Option<OwnedFd>> {
+        let physical = Physical::create(self.device, self.bytes, sharing.allows_rdma)?;
         self.attach(0, self.bytes, &physical)?;
-        is_exported.then(|| physical.export()).transpose()
+        sharing.is_exported.then(|| physical.export()).transpose()
     }
 
     /// Puts another process's memory behind virtual addresses that have none.

@@ -11,7 +11,7 @@ use crate::base::error::{Error, Result};
 use crate::cuda::abi::SLOTS;
 use crate::transport::{Endpoint, Memory, Nic, RecvComm, Ring, SendComm, Slots, Span};
 
-/// Registers a FIFO's slots with a connection: those on the GPU if the net takes them, and else
+/// Registers a FIFO's slots with a connection: those on the GPU if the NIC is its own and takes them, and else
 /// those in host memory.
 ///
 /// # Safety
@@ -19,7 +19,7 @@ use crate::transport::{Endpoint, Memory, Nic, RecvComm, Ring, SendComm, Slots, S
 pub unsafe fn ring<End: Endpoint + ?Sized>(
     end: Box<End>,
     fifo: ProxyFifo,
-    nic: &Nic,
+    (nic, owner): (&Nic, Option<u32>),
     name: &str,
 ) -> Result<Ring<End, ProxyFifo>> {
     let register = |end: &mut End, fifo: &mut ProxyFifo| {
@@ -29,12 +29,13 @@ pub unsafe fn ring<End: Endpoint + ?Sized>(
             let region = unsafe { end.register(address, count as usize * stride, kind)? };
             Ok(Slots { region, address, stride, bytes: stride, count: count.into() })
         };
-        if let Some(slots) = &fifo.buffers.on_gpu {
+        if let Some(slots) = fifo.buffers.on_gpu.as_ref().filter(|it| Some(it.rank) == owner) {
             let dma_buf = slots.dma_buf.as_ref().filter(|_| nic.takes_dma_buf);
             let dma_buf = dma_buf
                 .map(|(file, offset)| Memory::DmaBuf { file: file.as_fd(), offset: *offset });
             let mut refusal: Option<Error> = None;
-            for kind in dma_buf.into_iter().chain(nic.takes_cuda.then_some(Memory::Cuda)) {
+            let by_address = (nic.takes_cuda && !slots.is_imported).then_some(Memory::Cuda);
+            for kind in dma_buf.into_iter().chain(by_address) {
                 match register(slots.address as usize, kind) {
                     Ok(slots) => return Ok(slots),
                     Err(cause) => refusal = Some(cause),
@@ -76,6 +77,10 @@ impl Sender {
 
     pub fn turn(&self) -> Option<(u32, u32)> {
         self.ring.memory().turn
+    }
+
+    pub fn pool(&self) -> usize {
+        self.ring.memory().pool
     }
 
     /// Says whether anything moved.

@@ -26,10 +26,22 @@ const ROW_BYTES: usize = BAND_BYTES / 2;
 
 #[derive(Clone)]
 pub struct GpuSlots {
+    /// The rank on whose GPU they are.
+    pub rank: u32,
     pub address: Address,
     /// The file that holds the slots, and their offset in it.
     pub dma_buf: Option<(Arc<OwnedFd>, u64)>,
+    /// Whether another process has allocated them, so that a NIC takes them only by that file.
+    pub is_imported: bool,
     pub flushes: bool,
+}
+
+impl GpuSlots {
+    /// Those that start `bytes` further on.
+    pub fn after(&self, bytes: usize) -> Self {
+        let dma_buf = self.dma_buf.clone().map(|(file, offset)| (file, offset + bytes as u64));
+        Self { address: self.address + bytes as u64, dma_buf, ..*self }
+    }
 }
 
 /// A place in pinned host memory.
@@ -65,6 +77,8 @@ pub struct ProxyFifo {
     pub buffers: Buffers,
     /// If the buffers are a pool, the link's place in the order in which links get slots.
     pub turn: Option<(u32, u32)>,
+    /// Which pool that is. The rank's own is 0, and those on other GPUs follow.
+    pub pool: usize,
 }
 
 impl ProxyFifo {

@@ -1,18 +1,25 @@
 //! Whether the NIC reaches GPU memory itself ("GPUDirect"), or messages are staged in host memory.
 
+use std::ffi::c_int;
 use std::fmt;
+use std::os::fd::{FromRawFd, OwnedFd};
 
 use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as GENERATION,
     CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED as DMA_BUF,
     CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED as GPU_DIRECT,
 };
+use cudarc::driver::sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
 use oxccl_plan::Protocol;
 use oxccl_plan::topology::Distance;
+use rustix::io::{FdFlags, fcntl_setfd};
 
+use crate::base::error::{OrSystem, Result};
 use crate::base::settings::Settings;
 use crate::base::transfer::Direction;
+use crate::cuda::driver::api;
 use crate::cuda::driver::device::Device;
+use crate::cuda::driver::memory::DeviceMemory;
 use crate::transport::Nic;
 
 /// Past a PCIe switch, most processors forward a NIC's accesses to a GPU slowly or not at all.
@@ -76,6 +83,25 @@ impl GpuDirect {
             && protocol != Protocol::LL
             && (self.sends || direction == Direction::Receive)
     }
+
+    /// The file by which a NIC takes `memory`, if it takes one.
+    pub fn dma_buf(&self, memory: &DeviceMemory) -> Option<OwnedFd> {
+        let file = self.by_dma_buf.then(|| export(memory))?;
+        file.inspect_err(|error| tracing::info!("{error}; peer memory may do instead")).ok()
+    }
+}
+
+fn export(memory: &DeviceMemory) -> Result<OwnedFd> {
+    let (_entered, mut descriptor) = (memory.device.enter()?, -1 as c_int);
+    let (place, kind) = ((&raw mut descriptor).cast(), CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
+    // SAFETY: for this handle type the driver writes a descriptor, which is then ours.
+    let file = unsafe {
+        (api().cuMemGetHandleForAddressRange)(place, memory.address, memory.bytes, kind, 0)
+            .or_cannot("make a dma-buf of GPU memory")?;
+        OwnedFd::from_raw_fd(descriptor)
+    };
+    fcntl_setfd(&file, FdFlags::CLOEXEC).or_cannot("keep GPU memory from child programs")?;
+    Ok(file)
 }
 
 impl fmt::Display for GpuDirect {

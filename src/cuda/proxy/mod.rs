@@ -8,6 +8,7 @@ mod ends;
 mod fifo;
 mod gpudirect;
 mod pool;
+mod rails;
 mod slabs;
 mod thread;
 
@@ -15,9 +16,10 @@ use std::sync::Arc;
 
 use oxccl_plan::{Link, MAX_CHANNELS, Protocol};
 
-use self::fifo::{Buffers, ProxyFifo};
+use self::fifo::{Buffers, GpuSlots, ProxyFifo};
 use self::gpudirect::GpuDirect;
 use self::pool::TRANSIT_SLOTS;
+use self::rails::Rail;
 use self::slabs::Slabs;
 use self::thread::Proxy;
 use super::abi::{Address, Port, SLOTS, Words};
@@ -43,8 +45,6 @@ const PORT_TABLE_BYTES: usize = 2 << 20;
 /// A pool has at most so many slots. That is all that the links to eight peers can use.
 const MAX_POOL_SLOTS: u32 = 64;
 
-const UNSHARED: Sharing = Sharing { is_virtual: false, is_exported: false };
-
 pub struct Remote {
     /// It is declared first, so that the network's thread outlasts the ends.
     pub proxy: Proxy,
@@ -53,6 +53,7 @@ pub struct Remote {
     slabs: Slabs,
     /// The slots that sends share, and those of receives, once there has been one.
     pools: [Option<Buffers>; 2],
+    rails: Vec<Rail>,
     rank: u32,
     ranks: u32,
     sizes: Sizes,
@@ -91,12 +92,25 @@ impl Remote {
         tracing::info!("rank {} {gpudirect}", peers.rank());
         proxy.start(device, topology.numa_node)?;
 
-        let (table, ..) = DeviceMemory::create(device, PORT_TABLE_BYTES, UNSHARED)?;
+        let (table, ..) = DeviceMemory::create(device, PORT_TABLE_BYTES, Sharing::default())?;
         held.owned.push(table.clone());
         let table = table.address..table.address + PORT_TABLE_BYTES as u64;
-        let slabs = Slabs::new(device, topology.numa_node, &gpudirect, held)?;
+        let slabs = Slabs::new(peers.rank(), device, topology.numa_node, &gpudirect, held)?;
+        let rails = rails::open(device, topology, network.graph(), &gpudirect, peers, held)?;
         let (rank, ranks, (pools, new_ports)) = (peers.rank(), peers.ranks(), Default::default());
-        Ok(Self { proxy, network, gpudirect, slabs, pools, rank, ranks, sizes, table, new_ports })
+        Ok(Self {
+            proxy,
+            network,
+            gpudirect,
+            slabs,
+            pools,
+            rails,
+            rank,
+            ranks,
+            sizes,
+            table,
+            new_ports,
+        })
     }
 
     /// Sets up one end, without waiting for the peer, and gives its port. That may be used after
@@ -136,30 +150,48 @@ impl Remote {
         lane: Lane,
         held: &mut Contents,
     ) -> Result<ProxyFifo> {
-        let Self { slabs, pools, rank, ranks, sizes, gpudirect, .. } = self;
+        let lent = self.rail_of(direction, peer, lane);
+        let Self { slabs, pools, rails, rank, ranks, sizes, gpudirect, .. } = self;
         let (protocol, counts) = (lane.protocol(), slabs.counts(held)?);
         let stride = sizes.of_end(*rank, direction, peer, lane).ring_bytes(lane) / SLOTS;
-        let uses_gpudirect = gpudirect.serves(direction, protocol);
-        let mut make = |slots| slabs.buffers(slots, stride, uses_gpudirect, held);
-        let Lane::RemoteStripe(stripe) = lane else {
-            return Ok(ProxyFifo {
-                protocol,
-                counts,
-                buffers: make([SLOTS as u32, 0])?,
-                turn: None,
-            });
+        let uses_gpudirect = lent.is_none() && gpudirect.serves(direction, protocol);
+        let mut make = |slots, lent: Option<GpuSlots>| {
+            let buffers = slabs.buffers(slots, stride, uses_gpudirect, held)?;
+            Result::<_>::Ok(Buffers { on_gpu: lent.or(buffers.on_gpu), ..buffers })
         };
-        let (pool, from, to) = match direction {
-            Direction::Send => (&mut pools[0], *rank, peer),
-            Direction::Receive => (&mut pools[1], peer, *rank),
+        let rail = lent.map(|number| &mut rails[number]);
+        let Lane::RemoteStripe(stripe) = lane else {
+            let buffers = make([SLOTS as u32, 0], rail.and_then(|it| it.carve(SLOTS * stride)))?;
+            return Ok(ProxyFifo { protocol, counts, buffers, turn: None, pool: 0 });
+        };
+        let (sends, slots) = (direction == Direction::Send, pool_slots(sizes, *ranks));
+        let (pool, slots, start) = match rail {
+            Some(Rail { pool, start, .. }) => {
+                (pool, slots.min((rails::POOL_BYTES / stride) as u32), Some(start.clone()))
+            }
+            None => (&mut pools[usize::from(!sends)], slots, None),
         };
         let buffers = match pool {
             Some(buffers) => buffers,
-            none => none.insert(make([pool_slots(sizes, *ranks), TRANSIT_SLOTS])?),
+            none => none.insert(make([slots, TRANSIT_SLOTS], start)?),
         };
+        let (from, to) = if sends { (*rank, peer) } else { (peer, *rank) };
         // Both ends of a link give it the same turn, so that in an all-to-all their slots meet.
         let turn = Some(((to + *ranks - from) % *ranks, stripe));
-        Ok(ProxyFifo { protocol, counts, buffers: buffers.clone(), turn })
+        let pool = lent.map_or(0, |number| number + 1);
+        Ok(ProxyFifo { protocol, counts, buffers: buffers.clone(), turn, pool })
+    }
+
+    /// The number of the rail on whose GPU an end's slots lie, unless that is this rank's. LL's stay in host memory.
+    fn rail_of(&self, direction: Direction, peer: u32, lane: Lane) -> Option<usize> {
+        if self.rails.is_empty()
+            || direction == Direction::Receive
+            || lane.protocol() == Protocol::LL
+        {
+            return None;
+        }
+        let lender = self.network.exit_of(Link { peer, channel: number_of(lane) })?;
+        self.rails.iter().position(|rail| rail.start.rank == lender)
     }
 
     /// Enqueues the storing of new ports, ahead of the launch at hand on `stream`.

@@ -1,21 +1,15 @@
 //! Memory for network links, carved from slabs. The first are taken at init.
 
-use std::ffi::c_int;
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use cudarc::driver::sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
-use rustix::io::{FdFlags, fcntl_setfd};
-
-use super::UNSHARED;
 use super::fifo::{Buffers, COUNT_BYTES, GpuSlots, Pinned};
 use super::gpudirect::GpuDirect;
-use crate::base::error::{OrSystem, Result};
+use crate::base::error::Result;
 use crate::cuda::abi::Address;
-use crate::cuda::driver::api;
 use crate::cuda::driver::device::Device;
 use crate::cuda::driver::host_memory::{HostMemory, Pages};
-use crate::cuda::driver::memory::DeviceMemory;
+use crate::cuda::driver::memory::{DeviceMemory, Sharing};
 use crate::cuda::retire::Contents;
 
 /// A slab holds a ring on every channel under every protocol, with the default buffers.
@@ -67,6 +61,7 @@ type HostSlab = Slab<Arc<Pages>>;
 type GpuSlab = Slab<Option<Arc<OwnedFd>>>;
 
 pub struct Slabs {
+    rank: u32,
     device: Device,
     numa_node: Option<u32>,
     gpudirect: GpuDirect,
@@ -77,6 +72,7 @@ pub struct Slabs {
 
 impl Slabs {
     pub fn new(
+        rank: u32,
         device: Device,
         numa_node: Option<u32>,
         gpudirect: &GpuDirect,
@@ -85,7 +81,7 @@ impl Slabs {
         let host = host_slab(device, numa_node, SLAB_BYTES, held)?;
         let gpu = gpudirect.is_used().then(|| gpu_slab(device, gpudirect, SLAB_BYTES, held));
         let (gpudirect, gpu) = (*gpudirect, gpu.transpose()?);
-        Ok(Self { device, numa_node, gpudirect, host, gpu, unused_counts: Vec::new() })
+        Ok(Self { rank, device, numa_node, gpudirect, host, gpu, unused_counts: Vec::new() })
     }
 
     fn pinned(&mut self, bytes: usize, held: &mut Contents) -> Result<Pinned> {
@@ -119,12 +115,13 @@ impl Slabs {
         held: &mut Contents,
     ) -> Result<Buffers> {
         let staging = self.pinned((count + extra) as usize * stride, held)?;
-        let Self { device, gpudirect, gpu, .. } = self;
+        let Self { rank, device, gpudirect, gpu, .. } = self;
         let on_gpu = gpu.as_mut().filter(|_| uses_gpudirect).map(|gpu| {
             let make = |bytes| gpu_slab(*device, gpudirect, bytes, held);
             let (file, offset, address) = gpu.carve(count as usize * stride, make)?;
             let dma_buf = file.map(|file| (file, offset as u64));
-            Result::<_>::Ok(GpuSlots { address, dma_buf, flushes: gpudirect.flushes })
+            let (rank, flushes) = (*rank, gpudirect.flushes);
+            Result::<_>::Ok(GpuSlots { rank, address, dma_buf, is_imported: false, flushes })
         });
         Ok(Buffers { count, stride, staging, on_gpu: on_gpu.transpose()? })
     }
@@ -148,23 +145,8 @@ fn gpu_slab(
     bytes: usize,
     held: &mut Contents,
 ) -> Result<GpuSlab> {
-    let (memory, ..) = DeviceMemory::create(device, bytes, UNSHARED)?;
+    let (memory, ..) = DeviceMemory::create(device, bytes, Sharing::default())?;
     held.owned.push(memory.clone());
-    let file = gpudirect.by_dma_buf.then(|| dma_buf(device, &memory)).and_then(|file| {
-        file.inspect_err(|error| tracing::info!("{error}; peer memory may do instead")).ok()
-    });
+    let file = gpudirect.dma_buf(&memory);
     Ok(Slab { backing: file.map(Arc::new), address: memory.address, bytes: memory.bytes, used: 0 })
-}
-
-fn dma_buf(device: Device, memory: &DeviceMemory) -> Result<OwnedFd> {
-    let (_entered, mut descriptor) = (device.enter()?, -1 as c_int);
-    let (place, kind) = ((&raw mut descriptor).cast(), CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
-    // SAFETY: for this handle type the driver writes a descriptor, which is then ours.
-    let file = unsafe {
-        (api().cuMemGetHandleForAddressRange)(place, memory.address, memory.bytes, kind, 0)
-            .or_cannot("make a dma-buf of GPU memory")?;
-        OwnedFd::from_raw_fd(descriptor)
-    };
-    fcntl_setfd(&file, FdFlags::CLOEXEC).or_cannot("keep GPU memory from child programs")?;
-    Ok(file)
 }

@@ -112,7 +112,7 @@ struct Links {
     /// The ends are in the order of their turns.
     senders: Vec<Sender>,
     receivers: Vec<Receiver>,
-    send_pool: Pool,
+    send_pools: Vec<Pool>,
     receive_pool: Pool,
     /// Either half of an end may come first.
     fifos: HashMap<(Direction, Link), ProxyFifo>,
@@ -122,8 +122,8 @@ struct Links {
 impl Links {
     fn new(pool_slots: u32) -> Self {
         let (senders, receivers, fifos, connections) = Default::default();
-        let [send_pool, receive_pool] = [pool_slots; 2].map(Pool::new);
-        Self { senders, receivers, send_pool, receive_pool, fifos, connections }
+        let (send_pools, receive_pool) = (vec![Pool::new(pool_slots)], Pool::new(pool_slots));
+        Self { senders, receivers, send_pools, receive_pool, fifos, connections }
     }
 
     fn serve(
@@ -185,10 +185,10 @@ impl Links {
         // A kernel asks for all its links at about once. This order keeps a round that sees only some
         // of that from giving the slots to those whose turn is last.
         for sender in self.senders.iter_mut().rev() {
-            moved |= sender.advance(&mut self.send_pool)?;
+            moved |= sender.advance(&mut self.send_pools[sender.pool()])?;
         }
         for sender in &mut self.senders {
-            moved |= sender.take_slots(&mut self.send_pool)?;
+            moved |= sender.take_slots(&mut self.send_pools[sender.pool()])?;
         }
         for receiver in self.receivers.iter_mut().rev() {
             moved |= receiver.advance(&mut self.receive_pool, is_thorough)?;
@@ -202,23 +202,26 @@ impl Links {
     /// Starts to serve an end if both of its halves are there.
     fn join(&mut self, key: (Direction, Link)) -> Result<()> {
         let has_fifo = self.fifos.contains_key(&key);
-        let Some(Connected { end, nic, name, .. }) =
+        let Some(Connected { end, nic, owner, name, .. }) =
             has_fifo.then(|| self.connections.remove(&key)).flatten()
         else {
             return Ok(());
         };
         let fifo = self.fifos.remove(&key).expect("the FIFO was just seen");
-        let turn = fifo.turn;
+        let (turn, nic) = (fifo.turn, (&nic, owner));
+        // The pools on other GPUs are all of one size.
+        let pools = self.send_pools.len().max(fifo.pool + 1);
+        self.send_pools.resize_with(pools, || Pool::new(fifo.buffers.count));
         // SAFETY: the thread ends, and drops its rings, before the executor frees any memory.
         unsafe {
             match end {
                 End::Send(end) => {
                     let place = self.senders.partition_point(|it| it.turn() <= turn);
-                    self.senders.insert(place, Sender::new(ring(end, fifo, &nic, &name)?));
+                    self.senders.insert(place, Sender::new(ring(end, fifo, nic, &name)?));
                 }
                 End::Recv(end) => {
                     let place = self.receivers.partition_point(|it| it.turn() <= turn);
-                    self.receivers.insert(place, Receiver::new(ring(end, fifo, &nic, &name)?));
+                    self.receivers.insert(place, Receiver::new(ring(end, fifo, nic, &name)?));
                 }
             }
         }

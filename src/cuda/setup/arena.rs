@@ -78,8 +78,7 @@ impl Arena {
             return Ok(());
         }
         let (_entered, own) = (device.enter()?, self.own());
-        let (file, saved) =
-            (own.commit(self.sharing.is_exported)?, std::mem::take(&mut self.saved));
+        let (file, saved) = (own.commit(self.sharing)?, std::mem::take(&mut self.saved));
         // SAFETY: the memory is new, and no peer has it yet.
         unsafe { PrivateStream::new(device)?.stream.write(own.address, &saved) }?;
         let files = peers.all_gather_fds(file.as_ref().map(OwnedFd::as_fd))?;

@@ -246,6 +246,7 @@ impl Connector<'_> {
         Sharing {
             is_virtual: self.topology.has_virtual_memory,
             is_exported: mappers.any(|pair| !self.topology.in_this_process[pair.peer as usize]),
+            allows_rdma: false,
         }
     }
 

@@ -106,7 +106,7 @@ impl Relaying {
     }
 
     fn forward(&mut self, chain: Chain) -> Result<&mut Forward> {
-        self.traffic.note();
+        self.traffic.note_move();
         let bytes = chain.message_bytes;
         Ok(match self.forwards.entry(chain) {
             Entry::Occupied(known) => known.into_mut(),
@@ -130,9 +130,10 @@ impl Relaying {
         for forward in self.forwards.values_mut() {
             moved |= forward.advance()?;
         }
-        if moved || self.traffic.is_watched() && self.forwards.values().any(Forward::holds_message)
-        {
-            self.traffic.note();
+        if moved {
+            self.traffic.note_move();
+        } else if self.traffic.is_watched() && self.forwards.values().any(Forward::holds_message) {
+            self.traffic.note_held();
         }
         Ok(moved)
     }

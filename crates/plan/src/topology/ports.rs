@@ -93,6 +93,23 @@ impl PortGraph {
         &self.ranks[rank as usize].nics
     }
 
+    /// The rank whose own a port is: `rank` if that has it, and else the first of its host that does.
+    pub fn owner(&self, rank: u32, port: u32) -> Option<u32> {
+        let host = self.cluster.host(self.port(port).host).ranks().iter().copied();
+        [rank].into_iter().chain(host).find(|&rank| self.ports_of(rank).contains(&port))
+    }
+
+    /// The ports that a rank's links take, though they are not its own.
+    pub fn borrowed(&self, rank: u32) -> BTreeSet<u32> {
+        let host = self.cluster.host_of(rank);
+        let peers = (0..self.cluster.ranks()).filter(|&peer| self.cluster.host_of(peer) != host);
+        let ends = |peer| {
+            let sending = self.pairs(rank, peer).into_iter().map(|it| it.0.from);
+            sending.chain(self.pairs(peer, rank).into_iter().map(|it| it.0.to))
+        };
+        peers.flat_map(ends).filter(|port| !self.ports_of(rank).contains(port)).collect()
+    }
+
     /// The ports that are some rank's own, on each host.
     pub fn used_ports(&self) -> impl Iterator<Item = BTreeSet<u32>> {
         let own = |ranks: &[u32]| ranks.iter().flat_map(|&it| self.ports_of(it)).copied().collect();
@@ -207,7 +224,8 @@ impl PortGraph {
         let direct = pairs(self.ports_of(from), self.ports_of(to)).map(|it| (Reach::Direct, it));
         let borrowed = || {
             let (near, far) = (unspared(from), unspared(to));
-            (pairs(self.ports_of(from), &far).or_else(|| pairs(&near, self.ports_of(to))))
+            // The sender borrows where it can, since a GPU stores in a peer's memory faster than it loads.
+            (pairs(&near, self.ports_of(to)).or_else(|| pairs(self.ports_of(from), &far)))
                 .or_else(|| pairs(&near, &far))
                 .map(|it| (Reach::Borrowed, it))
         };

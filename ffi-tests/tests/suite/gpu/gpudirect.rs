@@ -13,7 +13,7 @@ use crate::transfers::Message;
 const INTO: &str = "moved messages into GPU memory";
 const OUT_OF: &str = "moved messages out of GPU memory";
 
-static PLUGIN: LazyLock<PathBuf> = LazyLock::new(|| {
+pub static PLUGIN: LazyLock<PathBuf> = LazyLock::new(|| {
     let plugin = Path::new(env!("CARGO_TARGET_TMPDIR")).join("libgpu_net.so");
     if !Job::is_inside() {
         let mut cc = Command::new("cc");

@@ -19,6 +19,7 @@ mod nvls;
 mod ordering;
 mod planned;
 mod plans;
+mod rails;
 pub mod registered;
 mod sharing;
 mod shots;

@@ -52,6 +52,13 @@ fn threads_without_shared_memory() {
     assert!(outcome.unwrap().output.contains("through Socket (lo)"));
 }
 
+/// Takes a process's number, as text.
+pub fn await_exit(process: &[u8]) {
+    while std::fs::exists(format!("/proc/{}", str::from_utf8(process).unwrap())).unwrap() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
 fn sockets() -> usize {
     let files = std::fs::read_dir("/proc/self/fd").unwrap();
     let targets = files.filter_map(|file| file.unwrap().path().read_link().ok());

@@ -8,7 +8,8 @@ use oxccl_ffi_tests::api::*;
 use oxccl_ffi_tests::namespaces::{Networks, traffic_of};
 use oxccl_ffi_tests::*;
 
-use super::{across, random_work};
+use super::{across, await_exit, random_work};
+use crate::startup::set;
 use crate::transfers::Message;
 
 const BYTES: usize = 1 << 20;
@@ -69,6 +70,23 @@ fn any_work_is_exact_on_hosts_in_a_ring() {
         random_work(&rank, 30, 1 << 20);
         rank.destroy();
     });
+}
+
+#[test]
+fn a_relays_process_ends_though_the_others_wait_for_that() {
+    across(&[1; 3]).on_fabric(&Networks::new(3, 20).and(&[0, 1], 400).and(&[1, 2], 400)).launch(
+        |worker| {
+            let processes = worker.exchange(std::process::id().to_string().as_bytes());
+            if worker.index == 1 {
+                set("OXCCL_TIMEOUT", "5");
+            }
+            let rank = Rank::join(worker);
+            if worker.index != 1 {
+                await_exit(&processes[1]);
+            }
+            rank.destroy();
+        },
+    );
 }
 
 #[test]
