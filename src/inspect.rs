@@ -11,7 +11,8 @@ pub mod control {
     #[cfg(fuzzing)]
     pub use crate::control::fuzz;
     pub use crate::control::{
-        JoinRequest, LaunchInfo, Peers, RankList, RankStatus, Status, UniqueId, statuses,
+        Cause, CauseKind, Diagnosis, JoinRequest, LaunchInfo, Peers, RankList, RankStatus, Status,
+        Title, UniqueId, Wait, statuses,
     };
 }
 

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::{Communicator, Init};
 use crate::base::error::{Code, Error, Result, fail};
-use crate::control::{JoinRequest, Membership, SplitKey, UniqueId};
+use crate::control::{Identity, JoinRequest, Membership, SplitKey, UniqueId};
 use crate::cuda;
 
 const GROW: &str = "grow";
@@ -18,7 +18,7 @@ const SPLIT: &str = "split";
 
 /// The source of ids for one communicator's children. It is the same on all its ranks.
 pub struct Lineage {
-    hash: u64,
+    pub identity: Arc<Identity>,
     /// It is weak, since this may outlive the state.
     membership: Weak<Membership>,
     /// How many ids each purpose has had. Only the ranks that take part in a purpose count it.
@@ -26,14 +26,13 @@ pub struct Lineage {
 }
 
 impl Lineage {
-    pub fn new(membership: &Arc<Membership>) -> Self {
-        let (hash, membership) = (membership.hash(), Arc::downgrade(membership));
-        Self { hash, membership, issued: Mutex::default() }
+    pub fn new(membership: &Arc<Membership>, identity: Arc<Identity>) -> Self {
+        Self { identity, membership: Arc::downgrade(membership), issued: Mutex::default() }
     }
 
     /// The hash tells this communicator from all others.
     pub fn hash(&self) -> u64 {
-        self.hash
+        self.identity.id
     }
 
     pub(super) fn membership(&self) -> Result<Arc<Membership>> {

@@ -15,7 +15,7 @@ use super::prepare::Planner;
 use super::selection::selector;
 use super::submit::Submitter;
 use super::threads::{INIT_THREAD, START_THREAD, concurrently};
-use super::{Communicator, Intent, planning};
+use super::{Communicator, Intent, naming, planning};
 use crate::base::call::rank_count;
 use crate::base::error::{Code, Error, OrSystem, Result, fail};
 use crate::base::log;
@@ -149,6 +149,7 @@ impl Init {
         let communicator = &self.communicator.clone();
         let joining = self.settings.clone().or_else(|_| Settings::for_joining())?;
         let stays_out = self.result().is_none();
+        let parent = self.relatives.as_ref().map(|relatives| relatives.parent.clone());
         let wait = self
             .relatives
             .and_then(|relatives| relatives.wait(&self.request.id, communicator.is_blocking()));
@@ -169,13 +170,21 @@ impl Init {
                 settings = Settings::from_env()?;
                 settings.fill_in(preferences);
             }
-            let state = set_up(communicator, device, &mut peers, settings)?;
-            // No rank may succeed unless all do.
-            peers.all_gather(&())?;
-            Ok(state)
+            let mut state = set_up(communicator, device, &mut peers, settings)?;
+            // This exchange comes last, so that no rank succeeds unless all do.
+            let identity = naming::introduce(
+                communicator,
+                parent.as_deref(),
+                self.request.thread,
+                &mut peers,
+            )?;
+            if let Some(trace) = &mut state.submitter.trace {
+                trace.introduce(&identity, peers.rank(), peers.ranks(), device);
+            }
+            Ok((state, identity))
         });
-        let mut state = ready.inspect_err(|error| peers.report(error))?;
-        let lineage = Lineage::new(&state.submitter.membership);
+        let (mut state, identity) = ready.inspect_err(|error| peers.report(error))?;
+        let lineage = Lineage::new(&state.submitter.membership, identity);
         // The communicator may hold its mailbox, so this must not hold the communicator.
         let own = Arc::downgrade(communicator);
         peers.mailbox().on_failure(move |error| _ = own.upgrade().map(|own| own.on_failure(error)));
@@ -216,8 +225,7 @@ fn set_up(
 ) -> Result<State> {
     let (rank, ranks) = (peers.rank(), peers.ranks());
     // This precedes an exchange, so that no rank can have ended before the last has the file open.
-    let (hash, name) = (peers.membership().hash(), settings.name.as_deref());
-    let open = |path| Trace::open(path, hash, name, rank, ranks, device);
+    let open = |path| Trace::open(path, peers.membership().hash(), rank, device);
     let trace = settings.trace.as_deref().and_then(open);
     transport::report_unloaded(&settings);
     let mut loaded = plans::load(&settings.plan_sources, ranks);

@@ -12,6 +12,7 @@ mod handle;
 mod init;
 mod lifecycle;
 pub mod loaded;
+mod naming;
 mod operators;
 mod overlaps;
 mod planning;

@@ -81,6 +81,7 @@ fn submit_together<S: DerefMut<Target = Submitter>>(
     })?;
     for (mut own, batch) in on_gpus {
         own.close_refusals(batch);
+        own.note_launch(batch);
         outcome = outcome.and(own.end(enqueued.clone()));
     }
 
@@ -150,6 +151,14 @@ impl Submitter {
         if !batch.exchange.rma.is_empty() {
             history.start_one_sided(batch.exchange.rma.len());
         }
+    }
+
+    /// Kernels record a call only as it starts, so this tells what is still queued, and where.
+    fn note_launch(&mut self, batch: Batch<'_>) {
+        let stream = self.executor.gpu().and_then(|gpu| gpu.last_stream());
+        let transfers = batch.exchange.transfers.len() + batch.exchange.rma.len();
+        let counts = [batch.collectives().count(), transfers].map(|count| count as u64);
+        self.membership.history().callers.note_launch(stream, counts);
     }
 
     /// A GPU's history lags behind its calls, unless it is idle.

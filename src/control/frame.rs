@@ -57,7 +57,7 @@ mod tests {
         let status = |ranks, gone| {
             let (positions, gone) = (Vec::new(), vec![gone]);
             Message::Statuses(vec![Status {
-                communicator: 0,
+                identity: Arc::default(),
                 ranks,
                 positions,
                 gone,

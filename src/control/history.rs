@@ -11,6 +11,7 @@ use std::sync::{Arc, OnceLock};
 use oxccl_plan::{Collective, DataType, PlanChoice, ReduceOp, Signature};
 use serde::{Deserialize, Serialize};
 
+use super::callers::{Callers, thread_name};
 use crate::base::transfer::Direction;
 
 /// How many of the latest collectives can be compared and named.
@@ -106,6 +107,7 @@ pub struct History {
     /// If there is one, it replaces the counts and slots.
     journal: OnceLock<Box<dyn Journal>>,
     signals: OnceLock<Arc<dyn SignalJournal>>,
+    pub callers: Callers,
 }
 
 impl History {
@@ -158,6 +160,11 @@ impl History {
         for counter in [&self.calls, &self.transfers] {
             counter.finished.store(counter.started.load(Relaxed), Relaxed);
         }
+    }
+
+    /// The calling thread is blocked in the rank's host call.
+    pub fn note_sleep(&self) {
+        self.callers.note_sleep(thread_name(), self.progress());
     }
 
     /// Has the rank's calls read from `journal`. None has been made yet.

@@ -4,10 +4,13 @@
 //! process. The rest is what other threads hold. `docs/startup.md` describes the protocol.
 
 mod address;
+mod callers;
 mod children;
+mod diagnosis;
 mod frame;
 pub mod history;
 mod hosts;
+mod identity;
 mod launcher;
 mod logic;
 mod mailbox;
@@ -20,7 +23,9 @@ mod thread;
 mod unique_id;
 
 pub use children::Children;
+pub use diagnosis::{Cause, CauseKind, Diagnosis, Wait};
 pub use history::History;
+pub use identity::{Identity, Proposal, Title};
 pub use launcher::LaunchInfo;
 #[cfg(fuzzing)]
 pub use logic::fuzz;

@@ -11,13 +11,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::address::{Address, Contact};
+use super::callers::thread_name;
 use super::logic::{
     CheckIn, Files, Gathered, JoinConfig, Meeting, Node, Notice, RefusedInit, Reporter, Request,
     RootKind, SplitKey,
 };
 use super::membership::LeaveOnDrop;
 use super::thread::{self, ActorSpec, Lease};
-use super::{Key, Mailbox, Membership, UniqueId};
+use super::{Identity, Key, Mailbox, Membership, Proposal, UniqueId};
 use crate::base::error::{Code, Error, OrSystem, Result, fail};
 use crate::base::settings::Settings;
 
@@ -53,12 +54,6 @@ impl JoinRequest {
             false => self.id.report_refusal(self.rank, reason),
         }
     }
-}
-
-/// Ranks in containers may have equal ids, and a fork's child has its parent's random numbers.
-fn thread_name() -> u64 {
-    thread_local!(static RANDOM: u64 = Key::random().map_or(0, |key| key.tag()));
-    RANDOM.with(|random| random ^ u64::from(std::process::id()))
 }
 
 impl UniqueId {
@@ -127,6 +122,7 @@ impl Peers {
             key = key.derive(&gathered(next(&|| Ok(()))?)?.values.concat());
         }
         let membership = Arc::new(Membership { mailbox, roster, history, refusals, children, key });
+        membership.mailbox().ask(Request::Introduce(Identity::plain(membership.hash()).into()));
         Ok(Self { rank, notices, aborted, failure_is_shared: false, membership })
     }
 
@@ -172,6 +168,14 @@ impl Peers {
     pub fn all_gather<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> Result<Vec<T>> {
         self.contribute(encode(value)?, Files::new());
         decode(&self.collect(|| ())?)
+    }
+
+    /// Collective: ends init, and settles what the communicator and its ranks are called.
+    pub fn introduce(&mut self, own: &Proposal) -> Result<Arc<Identity>> {
+        let identity = Arc::new(Identity::agreed(self.membership.hash(), &self.all_gather(own)?));
+        self.membership.history.callers.note_end_of_init();
+        self.membership.mailbox().ask(Request::Introduce(identity.clone()));
+        Ok(identity)
     }
 
     /// Opens collective work after init. It fails if a rank does other work, or waits in a collective

@@ -132,6 +132,11 @@ impl Sequence {
         enqueued
     }
 
+    /// Gives the id of the last launch's stream, unless a graph is involved.
+    pub fn last_stream(&self) -> Option<u64> {
+        self.last_stream.filter(|_| self.capture.is_none() && !self.has_event_nodes)
+    }
+
     /// Whether there may be replays that `last_launch` does not follow.
     pub fn may_miss_replays(&self) -> bool {
         !self.mixes_graphs && self.graphs.iter().any(|graph| graph.hold.strong_count() > 0)

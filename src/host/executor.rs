@@ -64,8 +64,13 @@ impl Executor {
         let region = Region::share(peers, layout, apart)?;
         let remote = uses_network.then(|| Remote::open(peers, settings, layout.message_bytes));
         let links = Links::new(region, remote.transpose()?);
-        let watch =
-            Watch { crowded: survey.is_crowded, uses_network, aborted, timeout: settings.timeout };
+        let watch = Watch {
+            crowded: survey.is_crowded,
+            uses_network,
+            aborted,
+            timeout: settings.timeout,
+            history: peers.membership().history().clone(),
+        };
         Ok(Self {
             links,
             layout,

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::links::Links;
 use super::wait::Backoff;
 use crate::base::error::{Result, fail};
+use crate::control::History;
 
 pub struct Watch {
     /// Whether there are more ranks than cores for them.
@@ -14,6 +15,7 @@ pub struct Watch {
     pub uses_network: bool,
     pub aborted: Arc<AtomicBool>,
     pub timeout: Option<Duration>,
+    pub history: Arc<History>,
 }
 
 impl Watch {
@@ -51,6 +53,7 @@ impl Watch {
     #[cold]
     pub fn check(&self, stalled: Duration) -> Result<()> {
         self.check_abort()?;
+        self.history.note_sleep();
         crate::base::interrupt::poll(stalled)?;
         if let Some(timeout) = self.timeout.filter(|&timeout| stalled >= timeout) {
             fail!(Timeout, "the call made no progress for {timeout:?} (OXCCL_TIMEOUT)");

@@ -14,6 +14,7 @@ use crate::base::event::Event;
 use crate::base::log;
 use crate::base::process::signals::write_without_signals;
 use crate::base::process::system;
+use crate::control::Identity;
 use crate::cuda::{Device, Lap, Stopwatch};
 use record::{Record, Track};
 
@@ -42,13 +43,10 @@ impl Trace {
     pub fn open(
         pattern: &str,
         communicator: u64,
-        name: Option<&str>,
         rank: u32,
-        ranks: u32,
         device: Option<Device>,
     ) -> Option<Self> {
-        let (host, process) = (system::host_name(), std::process::id());
-        let path = log::expand(pattern, &host, process);
+        let path = log::expand(pattern, &system::host_name(), std::process::id());
         let warn = |cause: &_| {
             log::warn_once(format!(
                 "cannot open OXCCL_TRACE {path:?}, so there is no trace: {cause}"
@@ -63,29 +61,38 @@ impl Trace {
         });
         // Viewers want ids that are positive, fit 31 bits and differ between all rows.
         let group = (communicator >> 34) as u32 + 1;
-        let mut trace = Self {
-            path,
-            file,
-            track: Track { group, row: group + 1 + 2 * rank },
-            stopwatch,
-            calls: 0,
-            open: None,
-        };
+        let track = Track { group, row: group + 1 + 2 * rank };
+        Some(Self { path, file, track, stopwatch, calls: 0, open: None })
+    }
 
-        let named = name.map(|name| format!(" ({name})")).unwrap_or_default();
+    /// Names the rank's rows for viewers, and says the same in fields for `oxccl trace`.
+    pub fn introduce(
+        &mut self,
+        identity: &Identity,
+        rank: u32,
+        ranks: u32,
+        device: Option<Device>,
+    ) {
+        let (host, process) = (system::host_name(), std::process::id());
+        let (id, global_rank) = (format!("{:016x}", identity.id), identity.global_rank(rank));
+        let named = identity.name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
+        let global = identity.global_ranks().map(|_| format!(" (global rank {global_rank})"));
+        let global = global.unwrap_or_default();
         let label = |key, track, name: String| Record::new('M', key, track).text("name", &name);
+        let fields = Record::new('M', "oxccl_rank", self.track).text("communicator", &id);
+        let fields = fields.number("ranks", ranks).number("global_rank", global_rank);
         let mut labels = vec![
+            label("process_name", self.track, format!("communicator {id}{named} of {ranks} ranks")),
             label(
-                "process_name",
-                trace.track,
-                format!("communicator {communicator:016x}{named} of {ranks} ranks"),
+                "thread_name",
+                self.track,
+                format!("rank {rank}, process {process} on {host}{global}"),
             ),
-            label("thread_name", trace.track, format!("rank {rank}, process {process} on {host}")),
+            identity.name.iter().fold(fields, |fields, name| fields.text("name", name)),
         ];
-        let on_gpu = |device: Device| format!("rank {rank}, GPU {}", device.ordinal());
-        labels.extend(device.map(|device| label("thread_name", trace.gpu_track(), on_gpu(device))));
-        trace.write(labels);
-        Some(trace)
+        let on_gpu = |device: Device| format!("rank {rank}, GPU {}{global}", device.ordinal());
+        labels.extend(device.map(|device| label("thread_name", self.gpu_track(), on_gpu(device))));
+        self.write(labels);
     }
 
     #[cold]

@@ -65,6 +65,9 @@ impl Node {
 
 impl Actor for Node {
     fn handle(&mut self, event: Event, world: &mut World) {
+        if let Stage::Joiner(joiner) = &self.0 {
+            world.siblings.joiners.remove(&joiner.key());
+        }
         match (&mut self.0, event) {
             (Stage::Member(member), event) => member.handle(event, world),
             (
@@ -76,7 +79,10 @@ impl Actor for Node {
                 joiner.early.drain(..).for_each(|event| member.handle(event, world));
                 self.0 = Stage::Member(Box::new(member));
             }
-            (Stage::Joiner(joiner), event) => joiner.handle(event, world),
+            (Stage::Joiner(joiner), event) => {
+                joiner.handle(event, world);
+                world.siblings.joiners.extend((!joiner.is_done).then(|| joiner.key()));
+            }
         }
     }
 
@@ -112,6 +118,10 @@ struct Joiner {
 }
 
 impl Joiner {
+    fn key(&self) -> (u64, u64) {
+        (self.config.check_in.thread, self.config.check_in.contact.tag)
+    }
+
     fn handle(&mut self, event: Event, world: &mut World) {
         match event {
             Event::Received(connection, Message::Refusal(error)) => {

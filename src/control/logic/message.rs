@@ -14,6 +14,7 @@ use crate::control::address::{Contact, Roster};
 use crate::control::children::Attendance;
 use crate::control::history::Entry;
 use crate::control::refusals::{Gap, Series};
+use crate::control::status::Place;
 use crate::control::{RankStatus, Status};
 
 /// Descriptors, each with the rank that it belongs to. They cross only connections within a host.
@@ -65,6 +66,9 @@ pub enum Message {
         files: Files,
     },
 
+    /// It has a connection of its own.
+    Errand(Errand),
+
     /// `oxccl status` asks a process about all its communicators but these.
     StatusRequest {
         known: Vec<u64>,
@@ -94,10 +98,21 @@ impl Message {
                 News::Refused(word) => word.forfeit.iter().all(is_failure),
                 _ => true,
             }),
+            Self::Errand(errand) => errand.status.iter().all(|status| status.makes_sense()),
             Self::Statuses(statuses) => statuses.iter().all(Status::makes_sense),
             _ => true,
         }
     }
+}
+
+/// Fetches the status of another communicator, by way of the ranks that lead there.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Errand {
+    /// The next is the last.
+    pub ahead: Vec<Place>,
+    pub behind: Vec<Place>,
+    /// It is there on the way back.
+    pub status: Option<Box<Status>>,
 }
 
 /// One message of a [`Mailbox`](crate::control::Mailbox).
@@ -286,9 +301,17 @@ impl Question {
 pub struct Answer {
     pub question: Question,
     pub position: RankStatus,
+    /// The receives from, the sends to and the signals to each rank that it has started.
+    pub offered: PerRank<[u64; 3]>,
+    /// How many of those of each rank its unfinished work takes, or zero.
+    pub awaited: PerRank<[u64; 3]>,
     /// The rank's entry for the call that was asked about.
     pub entry: Option<Entry>,
     /// Whether the rank has a stall to warn of.
-    pub is_stalled: bool,
+    pub wants_warning: bool,
+    /// Whether it has a timeout to explain.
+    pub has_timed_out: bool,
     pub children: Attendance,
+    /// The child of the blocking split that it waits in.
+    pub split: Option<u64>,
 }

@@ -15,6 +15,7 @@ mod per_rank;
 mod poll;
 mod refused_init;
 mod root;
+mod siblings;
 #[cfg(any(test, fuzzing))]
 #[cfg_attr(fuzzing, allow(dead_code, reason = "tests use the rest"))]
 mod simulation;
@@ -26,7 +27,7 @@ use std::time::{Duration, Instant};
 
 pub use joining::{JoinConfig, Node, RootKind};
 pub use message::{
-    CheckIn, Files, Gathered, Mail, Manner, Meeting, Message, RefusedInit, SplitKey,
+    CheckIn, Errand, Files, Gathered, Mail, Manner, Meeting, Message, RefusedInit, SplitKey,
 };
 pub use refused_init::Reporter;
 pub use root::Root;
@@ -34,8 +35,9 @@ pub use root::Root;
 pub use simulation::fuzz;
 
 use super::address::{Contact, Roster};
-use super::{Children, History, Refusals, Status};
+use super::{Children, History, Identity, Refusals, Status};
 use crate::base::error::{Error, Result};
+use siblings::Siblings;
 
 /// How long a wait lasts before it draws a warning.
 const STALL_WARNING: Duration = Duration::from_secs(60);
@@ -93,8 +95,12 @@ pub enum Request {
     /// Fails the exchanges that this rank will now miss. The other ranks get a moment to come to
     /// the same error by themselves.
     GiveUp(Error),
-    /// Polls all ranks, which [`Notice::Status`] then answers.
+    /// Says what the communicator and its ranks are called.
+    Introduce(Arc<Identity>),
+    /// Polls all ranks and follows their waits, which [`Notice::Statuses`] then answers.
     Status,
+    /// Another member of the process hands this on.
+    Carry(Errand),
     /// The rank was refused a call, or has begun to wait for a child.
     CheckRefusals,
     /// The rank is still waiting for a meeting to open, and its history shows all its calls.
@@ -122,7 +128,8 @@ pub enum Notice {
     Retired(u32),
     Failed(Error),
     Warning(String),
-    Status(Status),
+    /// The rank's own communicator comes first, and then those that it waits for.
+    Statuses(Vec<Status>),
 }
 
 pub enum Action {
@@ -131,6 +138,8 @@ pub enum Action {
     Send(ConnectionId, Message),
     Close(ConnectionId),
     Notify(Notice),
+    /// Goes to the actor of this process that has this tag.
+    Ask(u64, Request),
 }
 
 pub trait Actor: Send {
@@ -144,11 +153,12 @@ pub struct World {
     pub now: Instant,
     pub actions: Vec<Action>,
     connections: u64,
+    siblings: Siblings,
 }
 
 impl World {
     pub fn new(now: Instant) -> Self {
-        Self { now, actions: Vec::new(), connections: 0 }
+        Self { now, actions: Vec::new(), connections: 0, siblings: Siblings::default() }
     }
 
     pub fn new_connection(&mut self) -> ConnectionId {

@@ -1,6 +1,7 @@
 //! A value for each rank, in the room that a rank's own links take.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -18,14 +19,22 @@ impl<T: Serialize + DeserializeOwned + PartialEq + Default> PerRank<T> {
         Self(runs.iter().fold(Vec::new(), append), PhantomData)
     }
 
+    fn starts(&self) -> impl Iterator<Item = (u32, T)> {
+        let mut rest = &self.0[..];
+        std::iter::from_fn(move || {
+            let start;
+            (start, rest) = postcard::take_from_bytes(rest).ok()?;
+            Some(start)
+        })
+    }
+
     /// With no values at all, each rank has the default.
     pub fn get(&self, rank: u32) -> T {
-        let (mut found, mut rest) = (T::default(), &self.0[..]);
-        while let Ok(((first, value), later)) = postcard::take_from_bytes::<(u32, T)>(rest)
-            && first <= rank
-        {
-            (found, rest) = (value, later);
-        }
-        found
+        self.starts().take_while(|(first, _)| *first <= rank).last().unwrap_or_default().1
+    }
+
+    pub fn runs(&self, ranks: u32) -> impl Iterator<Item = (Range<u32>, T)> {
+        let ends = self.starts().skip(1).map(move |(first, _)| first.min(ranks)).chain([ranks]);
+        self.starts().zip(ends).map(|((first, value), end)| (first..end, value))
     }
 }

@@ -45,9 +45,9 @@ impl Poll {
         left.chain(answered).filter(|(_, entry)| Some(entry.number) == self.question.call).collect()
     }
 
-    /// Of all ranks with a stall to warn of, only this one does.
-    pub fn reporter(&self) -> Option<u32> {
-        self.answers.values().find(|answer| answer.is_stalled).map(|answer| answer.position.rank)
+    /// Of all ranks that have something to report, only this one does.
+    pub fn reporter(&self, has_report: fn(&Answer) -> bool) -> Option<u32> {
+        self.answers.values().find(|answer| has_report(answer)).map(|answer| answer.position.rank)
     }
 }
 

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::*;
+use crate::control::Proposal;
 use crate::control::address::Address;
 use crate::control::hosts::HostId;
 
@@ -106,27 +107,50 @@ impl Simulation {
 
     pub fn start(&mut self, rank: u32, edit: impl FnOnce(&mut CheckIn)) {
         let ranks = self.processes.len() as u32 - 1;
-        let contact = |place: u32| {
-            let host = HostId(u128::from(place / self.ranks_per_host).to_le_bytes());
-            let tcp = Some(([127, 0, 0, 1], 1).into());
-            Contact { address: Address { host, process: place.into(), tcp }, tag: place.into() }
-        };
-        let (split, timeout) = (SplitKey::default(), INIT_TIMEOUT);
-        let mut check_in = CheckIn {
-            rank,
-            ranks,
-            contact: contact(rank),
-            split,
-            timeout,
-            error: None,
-            thread: rank.into(),
-        };
+        let mut check_in = self.check_in(rank, ranks, self.contact(rank));
         edit(&mut check_in);
-        let (root, root_kind) = (contact(ranks), self.root_kind);
-        let config =
-            JoinConfig { root, root_kind, check_in, host_name: String::new(), process_id: rank };
-        self.processes[rank as usize].actor = Some(Box::new(Node::new(config, self.world.now)));
-        self.give(rank as usize, Event::Tick);
+        self.start_node(self.contact(ranks), check_in);
+    }
+
+    fn contact(&self, place: u32) -> Contact {
+        let host = HostId(u128::from(place / self.ranks_per_host).to_le_bytes());
+        let tcp = Some(([127, 0, 0, 1], 1).into());
+        Contact { address: Address { host, process: place.into(), tcp }, tag: place.into() }
+    }
+
+    /// The one thread of a process has the process's number.
+    fn check_in(&self, rank: u32, ranks: u32, contact: Contact) -> CheckIn {
+        let (split, timeout, thread) = (SplitKey::default(), INIT_TIMEOUT, contact.address.process);
+        CheckIn { rank, ranks, contact, split, timeout, error: None, thread }
+    }
+
+    fn start_node(&mut self, root: Contact, check_in: CheckIn) {
+        let (place, process_id) =
+            (check_in.contact.tag as usize, check_in.contact.address.process as u32);
+        let (root_kind, host_name) = (self.root_kind, "host".into());
+        let config = JoinConfig { root, root_kind, check_in, host_name, process_id };
+        self.processes[place].actor = Some(Box::new(Node::new(config, self.world.now)));
+        self.give(place, Event::Tick);
+    }
+
+    /// Makes a further communicator in the processes of these ranks of the first, and gives its members'
+    /// places. They come after the first root, so [`Self::ranks`] is of no use afterwards.
+    pub fn add_communicator(&mut self, id: u64, global_ranks: &[u32]) -> Vec<u32> {
+        let (root, ranks) = (self.processes.len() as u32, global_ranks.len() as u32);
+        self.processes.extend((0..=ranks).map(|_| Process::default()));
+        self.processes[root as usize].actor = Some(Box::new(Root::new(0)));
+        let places: Vec<_> = (root + 1..=root + ranks).collect();
+        for (rank, (&place, &global)) in (0..).zip(places.iter().zip(global_ranks)) {
+            let contact = Contact { tag: place.into(), ..self.contact(global) };
+            self.start_node(self.contact(root), self.check_in(rank, ranks, contact));
+        }
+        self.settle();
+        let proposal = |&rank: &u32| Proposal { from_launcher: Some(rank), ..Proposal::default() };
+        let proposals: Vec<_> = global_ranks.iter().map(proposal).collect();
+        let identity = Arc::new(Identity::agreed(id, &proposals));
+        places.iter().for_each(|&place| self.ask(place, Request::Introduce(identity.clone())));
+        self.settle();
+        places
     }
 
     /// Gives the ranks that were started and still run, or have ended by themselves.
@@ -294,6 +318,7 @@ impl Simulation {
                 }
             }
             Action::Close(connection) => self.close(place, connection),
+            Action::Ask(tag, request) => self.ask(tag as u32, request),
             Action::Notify(notice) => {
                 if self.gives_up && matches!(notice, Notice::Gathered(Err(_))) {
                     self.ask(place as u32, Request::Leave(Manner::Closed));
@@ -357,7 +382,7 @@ impl Process {
             Notice::Gone(_) | Notice::Retired(_) => {}
             Notice::Failed(error) => assert!(self.failure.replace(error).is_none()),
             Notice::Warning(warning) => self.warnings.push(warning),
-            Notice::Status(status) => self.statuses.push(status),
+            Notice::Statuses(statuses) => self.statuses.extend(statuses),
         }
     }
 }

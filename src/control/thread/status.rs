@@ -10,22 +10,22 @@ use rustix::io::retry_on_intr;
 use super::connection::Connection;
 use super::socket::{NAME_PREFIX, Stream, process_id};
 use crate::control::logic::Message;
-use crate::control::{Key, Status};
+use crate::control::{Diagnosis, Key, Status};
 
 /// Only the Unix socket takes this tag, and there the kernel checks the user. So its key is no secret.
 pub const TAG: u64 = u64::from_le_bytes(*b"oxccl:st");
 /// How long a process has to answer the challenge. Its polls get longer.
 const CHALLENGE_TIMEOUT: Duration = Duration::from_secs(1);
-const TIMEOUT: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(6);
 
 pub fn key() -> Key {
     Key::from_phrase("status")
 }
 
 /// Gives the status of each communicator that has a rank in one of `processes`, or in any process if that is
-/// empty. Also gives the processes that did not answer. A process goes by its id in this PID
-/// namespace, or by its own if it has none here.
-pub fn statuses(processes: &[u32]) -> io::Result<(Vec<Status>, Vec<u32>)> {
+/// empty, and of those that they wait for. Also gives the processes that did not answer. A process goes
+/// by its id in this PID namespace, or by its own if it has none here.
+pub fn statuses(processes: &[u32]) -> io::Result<(Diagnosis, Vec<u32>)> {
     let sockets = std::fs::read("/proc/net/unix")?;
     let sockets = String::from_utf8_lossy(&sockets);
     let names = sockets.split('\n').filter_map(|row| row.split_once(&format!(" @{NAME_PREFIX}")));
@@ -37,14 +37,14 @@ pub fn statuses(processes: &[u32]) -> io::Result<(Vec<Status>, Vec<u32>)> {
         let Ok(stream) = Stream::to_process(name).and_then(Stream::of_own_user) else { continue };
         let process = stream.credentials.process.unwrap_or(process_id(name));
         if processes.is_empty() || processes.contains(&process) {
-            match ask(stream, all.iter().map(|status| status.communicator).collect()) {
+            match ask(stream, all.iter().map(|status| status.identity.id).collect()) {
                 Ok(statuses) => all.extend(statuses),
                 Err(cause) if cause.kind() == ErrorKind::TimedOut => silent.push(process),
                 Err(_) => {}
             }
         }
     }
-    Ok((all, silent))
+    Ok((Diagnosis::new(all), silent))
 }
 
 fn ask(stream: Stream, known: Vec<u64>) -> io::Result<Vec<Status>> {

@@ -68,6 +68,13 @@ pub fn enqueue(ranks: &mut [Rank<'_>]) -> Result<Result<()>> {
     }))
 }
 
+impl Executor {
+    /// Gives the id of the stream that [`enqueue`] last used, unless a graph is involved.
+    pub fn last_stream(&self) -> Option<u64> {
+        self.sequence.last_stream()
+    }
+}
+
 fn destination((executor, _): &Rank<'_>) -> (Device, Option<Capture>) {
     (executor.device, executor.sequence.capture)
 }

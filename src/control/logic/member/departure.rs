@@ -47,6 +47,7 @@ impl Member {
         if let Some(error) = self.watch.take_open_investigation() {
             self.fail_everywhere(error, world);
         }
+        world.siblings.members.remove(&(self.process(), self.place()));
         self.end_exchange(Err(gone(self.rank, manner, "during set-up")), world);
         let departure = Departure::Left(self.record(manner).into());
         self.mesh.mark_gone(self.rank, &departure);

@@ -1,7 +1,9 @@
 //! A rank that knows all addresses: it exchanges, carries mail, and hears of every departure, death
 //! and failure.
 
+mod account;
 mod departure;
+mod inquiry;
 mod meetings;
 mod refusals;
 mod watch;
@@ -19,8 +21,9 @@ use super::{
 };
 use crate::base::error::{Code, Error};
 use crate::control::address::Roster;
-use crate::control::{Children, History, RankList, Refusals};
+use crate::control::{Children, History, Identity, RankList, Refusals};
 use departure::{Departures, Leaving};
+use inquiry::Inquiries;
 use refusals::RefusalWatch;
 use watch::Watch;
 
@@ -30,6 +33,7 @@ const GRACE: Duration = Duration::from_millis(500);
 pub struct Member {
     rank: u32,
     roster: Arc<Roster>,
+    identity: Arc<Identity>,
     history: Arc<History>,
     refusals: Arc<Refusals>,
     children: Arc<Children>,
@@ -42,6 +46,7 @@ pub struct Member {
     meeting: Option<Meeting>,
     outbox: Outbox,
     watch: Watch,
+    inquiries: Inquiries,
     refusal_watch: RefusalWatch,
     departures: Departures,
     /// How many exchanges can ever complete, and why no more.
@@ -91,6 +96,7 @@ impl Member {
         let mut member = Self {
             rank,
             roster,
+            identity: Arc::default(),
             history,
             refusals,
             children: own_children,
@@ -101,6 +107,7 @@ impl Member {
             meeting: None,
             outbox: Outbox::default(),
             watch: Watch::new(world.now),
+            inquiries: Inquiries::default(),
             refusal_watch: RefusalWatch::default(),
             departures: Departures::default(),
             last_exchange: None,
@@ -157,7 +164,12 @@ impl Member {
     pub fn wake_at(&self) -> Option<Instant> {
         let graces =
             [&self.pending_failure, &self.unreached].map(|grace| grace.as_ref().map(|(at, _)| *at));
-        let parts = [self.mesh.wake_at(), self.outbox.wake_at(), self.watch_wakes_at()];
+        let parts = [
+            self.mesh.wake_at(),
+            self.outbox.wake_at(),
+            self.watch_wakes_at(),
+            self.inquiries.wake_at(),
+        ];
         let staying =
             earliest(parts.into_iter().chain(graces).chain([self.refusal_watch.check_at]));
         self.leaving.as_ref().map(Leaving::wake_at).or(staying)
@@ -184,7 +196,9 @@ impl Member {
                 self.hear(News::Failure(failure.into()), None, world);
             }
             Request::Investigate(error) => self.watch.investigate(error, world),
+            Request::Introduce(identity) => self.introduce(identity, world),
             Request::Status => self.watch.want_status(),
+            Request::Carry(errand) => self.carry(errand, world),
             Request::CheckRefusals => self.refusal_watch.check_soon(world),
             Request::Wait(meeting) => self.meeting = Some(meeting),
             Request::Retire(manner) => self.retire(manner, world),
@@ -235,6 +249,10 @@ impl Member {
                 }
                 batch.into_iter().for_each(|mail| world.notify(Notice::Mail(from, mail)));
                 world.send_and_close(connection, Message::Received);
+            }
+            (Message::Errand(errand), None) => {
+                world.send_and_close(connection, Message::Received);
+                self.carry(errand, world);
             }
             (Message::Refusal(error), None) => {
                 world.close(connection);
@@ -363,6 +381,8 @@ impl Member {
         if dead.len() > 1 {
             error = Error::new(error.code(), format!("{error}; in all, {dead} are dead or lost"));
         }
+        let timed_out_at = (error.code() == Code::Timeout).then_some(world.now);
+        self.as_sibling(world).into_iter().for_each(|own| own.timed_out_at = timed_out_at);
         self.last_exchange = Some((0, error.clone()));
         world.notify(Notice::Failed(error.clone()));
         self.failure = Some(error);

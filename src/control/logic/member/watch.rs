@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Member;
+use super::inquiry::{self, Purpose};
 use crate::base::error::{Code, Error};
 use crate::control::history::{Entry, Progress};
-use crate::control::logic::message::{Answer, Departure, News, Question, Record};
+use crate::control::logic::message::{Answer, News, Question, Record};
 use crate::control::logic::poll::{Poll, digests_up_to, first_difference};
-use crate::control::logic::{ConnectionId, Message, Notice, STALL_WARNING, World, earliest};
-use crate::control::status::{RankStatus, Status, disagreement};
+use crate::control::logic::{ConnectionId, Message, STALL_WARNING, World, earliest};
+use crate::control::status::disagreement;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// Once a rank has left, any call may be one that waits for it in vain.
@@ -26,7 +27,8 @@ const ECHO_TIMEOUT: Duration = INVESTIGATION_TIMEOUT.saturating_add(Duration::fr
 const MAX_REPEATS: u8 = 2;
 /// Two ranks that suspect different calls can each cut the other's poll short, without end.
 const MAX_OTHER_POLLS: u8 = 8;
-const MAX_PARTNERS: usize = 8;
+/// The rank that follows a timeout to its cause ends this much sooner than those that wait for it.
+const REPORTERS_LEAD: Duration = Duration::from_millis(250);
 
 pub struct Watch {
     look_at: Instant,
@@ -35,8 +37,8 @@ pub struct Watch {
     has_warned: bool,
     /// The latest round of news of a stall, and when it came.
     stall: Option<(u64, Instant)>,
-    poll: Poll,
-    wants_warning: bool,
+    pub poll: Poll,
+    pub wants_warning: bool,
     wants_status: bool,
     /// Whether a poll is to show if the rank waits for one that has vanished.
     misses_vanished: bool,
@@ -105,6 +107,10 @@ impl Watch {
         self.look_at = world.now;
     }
 
+    pub fn has_timed_out(&self) -> bool {
+        self.investigation.as_ref().is_some_and(|it| it.error.code() == Code::Timeout)
+    }
+
     pub fn take_open_investigation(&mut self) -> Option<Error> {
         self.investigation
             .take()
@@ -145,6 +151,7 @@ impl Member {
                 self.conclude(world);
             }
         }
+        self.close_inquiries(world);
         let is_over = |investigation: &mut Investigation| {
             investigation.closes_at <= world.now || self.failure.is_some()
         };
@@ -161,6 +168,8 @@ impl Member {
         self.watch.look_at = world.after(if all_take_part { LOOK_EVERY } else { LOOK_OFTEN });
         let (progress, still_for) = self.observe(world);
         self.offer_digest(world);
+        let is_at_meeting = self.waits_at().is_some();
+        self.as_sibling(world).into_iter().for_each(|own| own.is_at_meeting = is_at_meeting);
         if self.history.is_interrupted() {
             return;
         }
@@ -189,7 +198,7 @@ impl Member {
     }
 
     /// The rank's progress, and for how long that has not changed.
-    fn observe(&mut self, world: &World) -> ([Progress; 2], Duration) {
+    pub(super) fn observe(&mut self, world: &World) -> ([Progress; 2], Duration) {
         let progress = self.history.progress();
         if progress != self.watch.seen.0 {
             (self.watch.seen, self.watch.has_warned) = ((progress, world.now), false);
@@ -257,6 +266,7 @@ impl Member {
                 Some(self.history.progress()[0].finished + 1)
             }
             _ if watch.wants_status
+                || !self.inquiries.arrived.is_empty()
                 || is_sound
                     && (watch.wants_warning
                         || watch.is_exchange_overdue
@@ -272,23 +282,7 @@ impl Member {
 
     /// Opens a poll with this rank's answer.
     fn answer(&mut self, question: Question, world: &mut World) {
-        let ([calls, transfers], still_for) = self.observe(world);
-        let peers = if transfers.is_busy() { 0..self.roster.ranks() } else { 0..0 };
-        let partners = peers.filter(|&peer| self.history.has_partner(peer));
-        let position = RankStatus {
-            rank: self.rank,
-            host: self.config.host_name.clone(),
-            process: self.config.process_id,
-            exchanges: self.exchange.contributed,
-            calls,
-            last_call: self.history.last().map(|entry| entry.signature),
-            partners: partners.take(MAX_PARTNERS).collect(),
-            still_for_seconds: still_for.as_secs(),
-        };
-        let entry = question.call.and_then(|call| self.history.entry(call));
-        let is_stalled = self.watch.wants_warning;
-        let children = self.children.attendance();
-        let answer = Arc::new(Answer { question, position, entry, is_stalled, children });
+        let answer = Arc::new(self.account(question, world));
         self.watch.poll = Poll::open(question, world);
         self.watch.poll.answers.insert(self.rank, answer.clone());
         self.mesh.forget(|news| matches!(news, News::Answer(_)));
@@ -308,8 +302,9 @@ impl Member {
 
     fn conclude(&mut self, world: &mut World) {
         if std::mem::take(&mut self.watch.wants_status) {
-            world.notify(Notice::Status(self.status()));
+            self.inquire(Purpose::Status, &self.status(), world.after(inquiry::TIMEOUT), world);
         }
+        self.return_errands(world);
         // Another rank may have concluded first, but its failure ends no split.
         if std::mem::take(&mut self.watch.doubts_meeting)
             && let Some(error) = self.blame_absentee(&self.watch.poll)
@@ -329,11 +324,14 @@ impl Member {
         {
             return self.announce(error, world);
         }
-        if let Some(reporter) = self.watch.poll.reporter() {
+        if let Some(reporter) = self.watch.poll.reporter(|answer| answer.wants_warning) {
             if reporter == self.rank {
-                let warning =
-                    format!("nothing has finished for {STALL_WARNING:?}: {}", self.status());
-                world.notify(Notice::Warning(warning));
+                self.inquire(
+                    Purpose::Warning,
+                    &self.status(),
+                    world.after(inquiry::TIMEOUT),
+                    world,
+                );
             }
             (self.watch.wants_warning, self.watch.has_warned) = (false, true);
         }
@@ -387,22 +385,22 @@ impl Member {
                 investigation.closes_at.min(world.after(INVESTIGATION_TIMEOUT / 2));
             return;
         }
-        let error = match investigation.error.clone() {
-            error if error.code() != Code::Timeout => error,
-            error => Error::new(Code::Timeout, format!("{error}: {}", self.status())),
-        };
-        self.fail_everywhere(error, world);
-    }
-
-    fn status(&self) -> Status {
-        let answers = &self.watch.poll.answers;
-        let is_gone = |(rank, _): &(&u32, &Departure)| !answers.contains_key(rank);
-        Status {
-            communicator: u64::from_le_bytes(self.roster.nonce()),
-            ranks: self.roster.ranks(),
-            positions: answers.values().map(|answer| answer.position.clone()).collect(),
-            gone: self.mesh.gone.iter().filter(is_gone).map(|(&rank, _)| rank).collect(),
-            failure: self.failure.as_ref().map(Error::to_string),
+        let (error, closes_at) = (investigation.error.clone(), investigation.closes_at);
+        if error.code() != Code::Timeout {
+            return self.fail_everywhere(error, world);
+        }
+        // If there are waits to follow, one rank does so for all that have timed out.
+        let (status, reporter) = (self.status(), self.watch.poll.reporter(|it| it.has_timed_out));
+        if reporter.is_none_or(|rank| rank == self.rank) || status.holds().is_empty() {
+            self.inquire(
+                Purpose::Timeout(error.clone()),
+                &status,
+                closes_at - REPORTERS_LEAD,
+                world,
+            );
+        }
+        if let Some(investigation) = &mut self.watch.investigation {
+            investigation.error = inquiry::explained(&error, vec![status]);
         }
     }
 }

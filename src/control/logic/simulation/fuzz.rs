@@ -11,10 +11,10 @@ use oxccl_plan::{Collective, DataType, Signature};
 use super::{Health, INIT_TIMEOUT, Simulation};
 use crate::base::error::{Code, Error};
 use crate::base::transfer::Direction::{Receive, Send};
-use crate::control::frame;
 use crate::control::logic::{
     ClosureKind, ConnectionId, Event, Files, Manner, Message, Request, RootKind, SplitKey,
 };
+use crate::control::{Diagnosis, frame};
 
 const MAX_ORDERS: usize = 100;
 /// How long all of a script's waits may take together.
@@ -275,7 +275,7 @@ impl<'a> Job<'a> {
                 // This reads them as `oxccl status` does.
                 Ok(Some(Message::Statuses(statuses))) => statuses.iter().for_each(|status| {
                     assert!(status.stragglers().len() <= status.ranks as usize, "{status}");
-                    assert!(status.to_string().len() < 1 << 20);
+                    assert!(Diagnosis::new(vec![status.clone()]).report().len() < 1 << 20);
                 }),
                 Ok(Some(message)) => {
                     self.simulation.give(place, Event::Received(connection, message))

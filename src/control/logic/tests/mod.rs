@@ -1,4 +1,5 @@
 mod departures;
+mod diagnosis;
 
 use std::time::Duration;
 
@@ -445,7 +446,10 @@ fn a_stall_draws_one_warning_that_names_the_straggler() {
     simulation.run_for(59 * SECOND);
     assert!(warnings(&simulation).is_empty());
     simulation.run_for(600 * SECOND);
-    let expected = "nothing has finished for 60s: waiting for rank 5; ranks [0-4, 6, 7] are in call 50 \
+    let expected = "nothing has finished for 60s: the root cause is global rank 5 (process 5 on host), \
+                    which has not made its call: global rank 0 waits in call 50 (allreduce of 7 f32) \
+                    of communicator 0000000000000000 for global rank 5. In communicator \
+                    0000000000000000 of 8 ranks: waiting for rank 5; ranks [0-4, 6, 7] are in call 50 \
                     (allreduce of 7 f32); rank 5 is idle after call 49 (allreduce of 1024 f32)";
     assert_eq!(warnings(&simulation), [expected]);
     assert_none_fails(&simulation);

@@ -189,7 +189,14 @@ impl Reactor {
                     .for_each(|listener| self.listen_or_starve(listener, Some(tag)));
             }
             Command::Listen(listener) => self.listen_or_starve(listener, None),
-            Command::Ask(tag, request) => self.events.push_back((tag, Event::Asked(request))),
+            Command::Ask(tag, request) => {
+                if let (Request::Introduce(identity), Some(hosted)) =
+                    (&request, self.actors.get_mut(&tag))
+                {
+                    hosted.communicator = Some(identity.id);
+                }
+                self.events.push_back((tag, Event::Asked(request)));
+            }
             Command::Leave(tag, waiter) => {
                 let hosted = self.actors.get_mut(&tag);
                 hosted
@@ -223,6 +230,9 @@ impl Reactor {
                     Action::Send(id, message) => self.send(id, message),
                     Action::Close(id) => self.close(id),
                     Action::Notify(notice) => self.notify(tag, notice),
+                    Action::Ask(tag, request) => {
+                        self.events.push_back((tag, Event::Asked(request)))
+                    }
                 }
             }
             if is_done {
@@ -233,12 +243,9 @@ impl Reactor {
 
     fn notify(&mut self, tag: u64, notice: Notice) {
         let Some(hosted) = self.actors.get_mut(&tag) else { return };
-        if let Notice::Joined { roster, .. } = &notice {
-            hosted.communicator = Some(u64::from_le_bytes(roster.nonce()));
-        }
         match notice {
             Notice::Warning(warning) => log::scoped(|| tracing::warn!("{warning}")),
-            Notice::Status(status) => self.take_status(tag, Some(status)),
+            Notice::Statuses(statuses) => self.take_statuses(tag, &statuses),
             notice => (hosted.spec.sink)(notice),
         }
     }
@@ -247,7 +254,7 @@ impl Reactor {
         let owned = self.owned.range((tag, ConnectionId(0))..=(tag, ConnectionId(u64::MAX)));
         owned.map(|&(_, id)| id).collect::<Vec<_>>().into_iter().for_each(|id| self.close(id));
         self.listeners.retain(|(_, owner)| *owner != Some(tag));
-        self.take_status(tag, None);
+        self.take_statuses(tag, &[]);
         self.exit_waiters
             .extend(self.actors.remove(&tag).into_iter().flat_map(|gone| gone.exit_waiters));
     }

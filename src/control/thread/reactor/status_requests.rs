@@ -25,11 +25,15 @@ impl Reactor {
         self.answer_status_requests();
     }
 
-    /// Takes a member's report, or `None` if the member has ended.
-    pub(super) fn take_status(&mut self, tag: u64, status: Option<Status>) {
+    /// Takes a member's report, which is empty if the member has ended.
+    pub(super) fn take_statuses(&mut self, tag: u64, report: &[Status]) {
         for StatusRequest { awaited, statuses, .. } in &mut self.status_requests {
             if awaited.extract_if(.., |other| *other == tag).count() > 0 {
-                statuses.extend(status.clone());
+                for status in report {
+                    if statuses.iter().all(|known| known.identity.id != status.identity.id) {
+                        statuses.push(status.clone());
+                    }
+                }
             }
         }
         self.answer_status_requests();
