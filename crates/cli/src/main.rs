@@ -14,6 +14,7 @@ mod size;
 mod status;
 mod synth;
 mod topo;
+mod trace;
 mod verify;
 
 use std::error::Error;
@@ -36,6 +37,7 @@ enum Command {
     Run(run::Args),
     Info(info::Args),
     Status(status::Args),
+    Trace(trace::Args),
     Topo(topo::Args),
     #[command(subcommand)]
     Plans(plans::Command),
@@ -59,6 +61,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(&args),
         Command::Info(args) => info::run(&args),
         Command::Status(args) => status::run(&args),
+        Command::Trace(args) => trace::run(&args),
         Command::Topo(args) => topo::run(&args),
         Command::Plans(command) => plans::run(&command),
         Command::Synth(args) => synth::run(&args),

@@ -41,7 +41,7 @@ pub fn process_ids(worker: &Worker) -> Vec<u32> {
     all.into_iter().map(|bytes| u32::from_ne_bytes(bytes.try_into().unwrap())).collect()
 }
 
-fn await_file(name: &str) {
+pub fn await_file(name: &str) {
     while !fs::exists(name).unwrap() {
         thread::sleep(Duration::from_millis(5));
     }

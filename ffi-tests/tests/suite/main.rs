@@ -41,6 +41,7 @@ mod selection;
 mod settings;
 mod signals;
 mod sizes;
+mod stalls;
 mod startup;
 mod trace;
 mod transfers;

@@ -17,7 +17,7 @@ const UNSET: i32 = i32::MIN;
 
 /// The layout of NCCL 2.27, up to the name.
 #[repr(C)]
-struct NamedConfig {
+pub struct NamedConfig {
     size: usize,
     magic_and_version: [u32; 2],
     blocking: i32,
@@ -27,16 +27,22 @@ struct NamedConfig {
     name: *const c_char,
 }
 
+impl NamedConfig {
+    pub fn new(blocking: i32, name: &CStr) -> Self {
+        Self {
+            size: size_of::<Self>(),
+            magic_and_version: [0xcafe_beef, 22700],
+            blocking,
+            cluster_and_ctas: [UNSET; 3],
+            net_name: null(),
+            share_and_class: [UNSET; 2],
+            name: name.as_ptr(),
+        }
+    }
+}
+
 fn init(worker: &Worker, blocking: i32, name: &CStr) -> (Code, Rank) {
-    let config = NamedConfig {
-        size: size_of::<NamedConfig>(),
-        magic_and_version: [0xcafe_beef, 22700],
-        blocking,
-        cluster_and_ctas: [UNSET; 3],
-        net_name: null(),
-        share_and_class: [UNSET; 2],
-        name: name.as_ptr(),
-    };
+    let config = NamedConfig::new(blocking, name);
     let (id, mut comm, config) = (worker.unique_id(), null_mut(), (&raw const config).cast());
     let (rank, ranks) = (worker.index as i32, worker.ranks as i32);
     (call!(ncclCommInitRankConfig(&mut comm, ranks, id, rank, config)), Rank::at(worker, comm))

@@ -25,7 +25,8 @@ use library::{Buffer, Communicator};
 use stated::Stated;
 use table::{Measurement, Row};
 use team::Team;
-use workload::{Operation, Workload};
+pub use workload::Operation;
+use workload::Workload;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 

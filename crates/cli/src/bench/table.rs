@@ -61,7 +61,7 @@ impl fmt::Display for Row<'_> {
         write!(f, "{bytes:12} {count:13} {data_type:>9} {operator:>6} {root:5}")?;
         for Measurement { seconds, wrong, .. } in &self.measurements {
             let (micros, bandwidth) = (seconds * 1e6, bytes as f64 / seconds / 1e9);
-            let bus = bandwidth * workload.bus_factor();
+            let bus = bandwidth * workload.operation.bus_factor(workload.ranks);
             write!(f, " {micros:10.2} {bandwidth:7.2} {bus:7.2} {wrong:6}")?;
         }
         write!(f, "  {}  {}", self.algorithm, self.protocol.map_or("-", Protocol::name))

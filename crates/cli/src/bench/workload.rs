@@ -19,6 +19,19 @@ pub enum Operation {
     SendRecv,
 }
 
+impl Operation {
+    /// What nccl-tests multiplies the algorithm's bandwidth by, to get that of the busiest link.
+    pub fn bus_factor(self, ranks: u32) -> f64 {
+        let others = f64::from(ranks - 1) / f64::from(ranks);
+        match self {
+            Self::Collective(Collective::AllReduce) => 2.0 * others,
+            Self::Collective(Collective::Broadcast | Collective::Reduce | Collective::Custom)
+            | Self::SendRecv => 1.0,
+            Self::Collective(_) => others,
+        }
+    }
+}
+
 impl FromStr for Operation {
     type Err = &'static str;
 
@@ -107,19 +120,6 @@ impl Workload {
 
     pub fn is_rooted(&self) -> bool {
         self.shape().is_some_and(|shape| shape.collective.is_rooted())
-    }
-
-    /// What nccl-tests multiplies the algorithm's bandwidth by, to get that of the busiest link.
-    pub fn bus_factor(&self) -> f64 {
-        let others = f64::from(self.ranks - 1) / f64::from(self.ranks);
-        match self.operation {
-            Operation::Collective(Collective::AllReduce) => 2.0 * others,
-            Operation::Collective(
-                Collective::Broadcast | Collective::Reduce | Collective::Custom,
-            )
-            | Operation::SendRecv => 1.0,
-            Operation::Collective(_) => others,
-        }
     }
 
     pub fn fill_input(&self, rank: u32, input: &mut [u8]) {
