@@ -66,7 +66,8 @@ struct Counter {
 
 impl Counter {
     fn read(&self) -> Progress {
-        let finished = self.finished.load(Relaxed);
+        // Acquire: a call that counts as finished also counts as started.
+        let finished = self.finished.load(Acquire);
         // Acquire: pairs with the store that counts a call, for what was recorded of it.
         Progress { started: self.started.load(Acquire), finished }
     }
@@ -143,7 +144,8 @@ impl History {
         if !self.is_busy_with(traffic) {
             traffic.settled.store(count, Relaxed);
         }
-        traffic.last.store(number, Relaxed);
+        // Release: a reader that finds the transfer outstanding also finds what was settled before it.
+        traffic.last.store(number, Release);
         // Release: a reader never counts this transfer as finished by the number of the one before.
         traffic.count.store(count + 1, Release);
         self.transfers.started.store(number, Release);
@@ -158,7 +160,8 @@ impl History {
     #[inline]
     pub fn finish(&self) {
         for counter in [&self.calls, &self.transfers] {
-            counter.finished.store(counter.started.load(Relaxed), Relaxed);
+            // Release: see `Counter::read`.
+            counter.finished.store(counter.started.load(Relaxed), Release);
         }
     }
 
@@ -229,7 +232,8 @@ impl History {
     }
 
     fn is_busy_with(&self, traffic: &Traffic) -> bool {
-        traffic.last.load(Relaxed) > self.transfers.finished.load(Relaxed)
+        // Acquire: see `start_transfer`.
+        traffic.last.load(Acquire) > self.transfers.finished.load(Relaxed)
     }
 
     /// `None` before that call has started, and once it has left the window.

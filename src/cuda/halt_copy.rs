@@ -21,8 +21,8 @@ pub struct HaltCopy {
     pub landed: Arc<Event>,
     /// Its stream calls can block, so the monitor's thread makes them.
     pub sender: OnceLock<Thread>,
-    // Relaxed, for all three: the communicator's lock, an event or waking the sender orders each.
     is_sent: AtomicBool,
+    // Relaxed, for both: the communicator's lock, an event or waking the sender orders each.
     may_start_late: AtomicBool,
     pub has_exited: AtomicBool,
 }
@@ -55,6 +55,7 @@ impl HaltCopy {
 
     /// Enqueues the transfer for a halted rank, once, if any kernel could need it.
     pub fn send(&self, halt_word: &AtomicU64, last_launch: &Event) -> Result<()> {
+        // Relaxed: only the sender's thread sets it.
         if self.is_sent.load(Ordering::Relaxed) || self.is_idle(last_launch)? {
             return Ok(());
         }
@@ -65,11 +66,13 @@ impl HaltCopy {
         // SAFETY: the low half of the word is its cause, and neither end is freed before the event.
         unsafe { own.stream.write_later(gate, halt_word.as_ptr().cast(), size_of::<u32>()) }?;
         own.stream.record(&self.landed)?;
-        self.is_sent.store(true, Ordering::Relaxed);
+        // Release: the event is recorded before anyone asks it, as one that is not counts as done.
+        self.is_sent.store(true, Ordering::Release);
         Ok(())
     }
 
     pub fn has_landed(&self) -> Result<bool> {
-        Ok(self.is_sent.load(Ordering::Relaxed) && self.landed.is_done()?)
+        // Acquire: pairs with `send`.
+        Ok(self.is_sent.load(Ordering::Acquire) && self.landed.is_done()?)
     }
 }

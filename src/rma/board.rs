@@ -275,9 +275,9 @@ impl SignalJournal for Board {
         };
         let [finished, started] = match self.path(peer) {
             Path::Direct => [sections.arrivals(peer, self.rank); 2],
-            // Relaxed: each is a whole message.
+            // Acquire: a signal that counts as delivered also counts as posted.
             _ => [&sections.tally(peer).delivered, &sections.tally(peer).posted]
-                .map(|count| count.load(Relaxed)),
+                .map(|count| count.load(Acquire)),
         };
         let arrived = sections.arrivals(self.rank, peer);
         let waits = sections.counters(self.rank, peer).iter().any(Counter::is_awaited);

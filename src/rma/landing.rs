@@ -5,8 +5,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::fence;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, TryRecvError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -15,6 +14,7 @@ use super::queue::{MESSAGE_BYTES, Message};
 use super::{Gpu, Lease, Rank, nap};
 use crate::base::error::{OrSystem, Result, catch, fail};
 use crate::base::log;
+use crate::base::process::system::fence_for_devices;
 use crate::control;
 
 /// An inbox that stays full for this long is not waited for. Its kernel may be queued behind one that
@@ -145,7 +145,7 @@ impl Landing {
         // Relaxed: the fence orders it.
         heads.filter(|it| it.message().window == window).for_each(|it| it.bytes.store(0, Relaxed));
         // Either a kernel finds the message empty, or the caller finds the kernel's mark.
-        fence(SeqCst);
+        fence_for_devices();
     }
 }
 

@@ -11,8 +11,8 @@ mod proxy;
 pub mod queue;
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
@@ -26,6 +26,7 @@ pub use self::host::run_group;
 use self::proxy::{Event, Proxy, ProxyThread};
 use crate::base::error::{Result, fail};
 use crate::base::interrupt;
+use crate::base::process::system::fence_for_devices;
 use crate::base::rma::RmaCall;
 use crate::base::settings::Settings;
 use crate::base::window::{Window, Windows};
@@ -102,7 +103,7 @@ impl Rank {
         // Relaxed: the fence orders it.
         listings.iter().for_each(|listing| listing.store(0, Relaxed));
         // Either a kernel finds the listing gone, or this finds the kernel's mark.
-        fence(SeqCst);
+        fence_for_devices();
         let offsets: Vec<_> = listings.iter().map(|listing| sections.offset_of(listing)).collect();
         let started = Instant::now();
         for peer in self.board.team.clone() {

@@ -92,10 +92,11 @@ impl Outgoing {
                 break;
             }
             let done = head.message();
-            // Relaxed: the count below publishes both.
+            // Relaxed: the count of freed slots publishes it.
             head.ticket.store(0, Relaxed);
             let tally = rank.board.sections()?.tally(done.peer);
-            tally.delivered.fetch_add((done.signal != 0).into(), Relaxed);
+            // Release: the signal was counted as posted before.
+            tally.delivered.fetch_add((done.signal != 0).into(), Release);
             // Release: nothing reads the slot any more.
             outbox.counts().freed.store(message + 1, Release);
             self.underway.pop_front();

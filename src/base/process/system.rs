@@ -4,6 +4,7 @@
 //! infallible.
 
 use std::ffi::CStr;
+use std::sync::atomic::{Ordering, fence};
 
 /// The name is empty if the kernel does not give it.
 pub fn host_name() -> String {
@@ -30,6 +31,17 @@ pub fn memory_bytes() -> u64 {
         system
     };
     if system.totalram == 0 { u64::MAX } else { system.totalram * u64::from(system.mem_unit) }
+}
+
+/// Orders all accesses before it ahead of all after it, as a GPU sees them too. On Arm, Rust's fence
+/// is only for the inner shareable domain, which has the processors but need not have devices.
+pub fn fence_for_devices() {
+    fence(Ordering::SeqCst);
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a barrier changes no data.
+    unsafe {
+        std::arch::asm!("dmb osh", options(nostack, preserves_flags));
+    }
 }
 
 pub fn is_amd() -> bool {
