@@ -6,6 +6,7 @@ use std::ptr::{NonNull, null_mut};
 
 use rustix::mm::{Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use rustix::mm::{madvise, mmap, mmap_anonymous, mprotect, mremap_fixed, munmap};
+use rustix::param::page_size;
 
 use crate::base::error::{OrSystem, Result};
 
@@ -70,15 +71,18 @@ impl Mapping {
         Ok(mapping)
     }
 
-    /// Has pages that the file gets from now on come from a NUMA node. A kernel may refuse, as in
-    /// containers without `CAP_SYS_NICE`, and they then lie anywhere.
-    pub fn prefer_node(&self, node: usize) {
+    /// Has the pages that the file gets from now on at these `offsets` come from a NUMA node, whoever
+    /// touches them. A page that an end of the range cuts goes with what follows it. A kernel may
+    /// refuse, as in containers without `CAP_SYS_NICE`, and they then lie anywhere.
+    pub fn prefer_node(&self, offsets: Range<usize>, node: usize) {
+        let [first, end] = [offsets.start, offsets.end].map(|at| at - at % page_size());
+        let (start, bytes) = (self.at(first), end - first);
         let mut mask = [0u64; MAX_NUMA_NODES / 64];
         let Some(word) = mask.get_mut(node / 64) else { return };
         *word = 1 << (node % 64);
         let (mode, bits) = (libc::MPOL_PREFERRED as usize, MAX_NUMA_NODES + 1);
         // SAFETY: the policy changes no content, and the kernel reads one bit fewer than it is told.
-        unsafe { libc::syscall(libc::SYS_mbind, self.start, self.bytes, mode, &mask, bits, 0) };
+        unsafe { libc::syscall(libc::SYS_mbind, start, bytes, mode, &mask, bits, 0) };
     }
 
     /// Keeps the mapping out of core dumps, which would fill in a sparse file.

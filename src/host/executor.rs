@@ -61,7 +61,7 @@ impl Executor {
         let (ranks, hosts) = (peers.ranks(), peers.hosts().host_count());
         let (layout, uses_network) =
             (layout(settings, ranks, hosts), regions(settings, ranks, hosts) > 1);
-        let region = Region::share(peers, layout, apart)?;
+        let region = Region::share(peers, survey, layout, apart)?;
         let remote = uses_network.then(|| Remote::open(peers, settings, layout.message_bytes));
         let links = Links::new(region, remote.transpose()?);
         let watch = Watch {

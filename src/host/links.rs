@@ -78,8 +78,8 @@ type Local<End> = Numbered<(End, u32)>;
 pub struct Links {
     senders: Local<Sender>,
     receivers: Local<Receiver>,
-    /// The key names a pool.
-    spares: Numbered<Spares, usize>,
+    /// The key names a pool. Links that keep their buffers have no spares, under no name.
+    spares: Numbered<Spares, Option<usize>>,
     borrowed: Borrowed,
     region: Region,
     /// How many jobs have begun that all ranks make. It wraps.
@@ -151,14 +151,16 @@ impl Links {
         let open = || {
             // SAFETY: as above.
             let receiver = unsafe { self.region.open_receiver(local_rank, link.channel) }?;
-            receiver.contribute_to(&mut self.spares[spares]);
+            if self.region.exchanges_with(local_rank, link.channel).is_some() {
+                receiver.contribute_to(&mut self.spares[spares]);
+            }
             Ok((receiver, spares))
         };
         self.receivers.find_or_open(link, open).map(Place::Link)
     }
 
     fn spares_for(&mut self, local_rank: usize, channel: u32) -> Result<u32> {
-        let pool = self.region.pool_with(local_rank, channel);
+        let pool = self.region.exchanges_with(local_rank, channel);
         self.spares.find_or_open(pool, || Ok(Spares::default()))
     }
 

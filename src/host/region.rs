@@ -25,6 +25,7 @@ use crate::base::error::Result;
 use crate::base::mapping::{MAP_ALIGNMENT, Mapping};
 use crate::base::shared_file::{back, create_file, may_stay_sparse, punch};
 use crate::control::Peers;
+use crate::topology::Survey;
 
 /// The channel of sends and receives, after all that a plan may use.
 pub const TRANSFER_CHANNEL: u32 = MAX_CHANNELS;
@@ -50,6 +51,8 @@ pub struct Region {
     file: OwnedFd,
     /// The ranks that share it, in ascending order. A rank's place here is its *local rank*.
     ranks: Vec<u32>,
+    /// The NUMA node of each local rank.
+    nodes: Vec<Option<u32>>,
     local_rank: usize,
     layout: Layout,
     /// A doorbell for each rank, the count of those that have left, and an alarm for each.
@@ -66,7 +69,7 @@ pub struct Region {
 impl Region {
     /// Collective: the lowest rank of each host makes a file and hands it round. Ranks that are
     /// kept `apart` have one each.
-    pub fn share(peers: &mut Peers, layout: Layout, apart: bool) -> Result<Self> {
+    pub fn share(peers: &mut Peers, survey: &Survey, layout: Layout, apart: bool) -> Result<Self> {
         let rank = peers.rank();
         let ranks = if apart { vec![rank] } else { peers.local_ranks().to_vec() };
         let (local_rank, local_ranks) = (ranks.partition_point(|&other| other < rank), ranks.len());
@@ -82,6 +85,7 @@ impl Region {
         Ok(Self {
             file,
             shared_as: is_crowded.then(|| (peers.membership().hash(), ranks[0])),
+            nodes: ranks.iter().map(|&rank| survey.node_of(rank)).collect(),
             ranks,
             local_rank,
             layout,
@@ -116,7 +120,7 @@ impl Region {
     /// # Safety
     /// Each end is opened at most once, and is not used after the region is dropped.
     pub unsafe fn open_sender(&mut self, peer: usize, channel: u32) -> Result<Sender> {
-        let address = self.address(self.plane.site(self.local_rank, peer), peer, channel)?;
+        let address = self.address(self.local_rank, peer, channel)?;
         // SAFETY: the memory is this link's alone, and the caller vouches for the rest.
         Ok(unsafe { Sender::new(address) })
     }
@@ -124,7 +128,7 @@ impl Region {
     /// # Safety
     /// As for [`Self::open_sender`].
     pub unsafe fn open_receiver(&mut self, peer: usize, channel: u32) -> Result<Receiver> {
-        let address = self.address(self.plane.site(peer, self.local_rank), peer, channel)?;
+        let address = self.address(peer, self.local_rank, channel)?;
         // SAFETY: the memory is this link's alone, and the caller vouches for the rest.
         Ok(unsafe { Receiver::new(address, self.ranks[peer]) })
     }
@@ -133,8 +137,13 @@ impl Region {
         self.ranks.len()
     }
 
-    /// Names the pool of this rank's links with `peer`, a local rank, by its offset in the file.
-    pub fn pool_with(&self, peer: usize, channel: u32) -> usize {
+    /// Names the pool in which this rank's links with `peer`, a local rank, exchange their buffers.
+    /// Links between NUMA nodes keep theirs, so that every buffer stays on its reader's node.
+    pub fn exchanges_with(&self, peer: usize, channel: u32) -> Option<usize> {
+        (self.nodes[peer] == self.nodes[self.local_rank]).then(|| self.pool_offset(peer, channel))
+    }
+
+    fn pool_offset(&self, peer: usize, channel: u32) -> usize {
         self.plane_offset(channel) + self.plane.site(self.local_rank, peer).pool_offset
     }
 
@@ -144,12 +153,18 @@ impl Region {
         self.header.bytes() + plane as usize * self.plane.bytes()
     }
 
-    fn address(&mut self, site: Site, peer: usize, channel: u32) -> Result<LinkAddress> {
-        let Site { pool_bytes, links, link, .. } = site;
-        let (plane_offset, offset) = (self.plane_offset(channel), self.pool_with(peer, channel));
+    fn address(&mut self, from: usize, to: usize, channel: u32) -> Result<LinkAddress> {
+        let Site { pool_bytes, links, link, .. } = self.plane.site(from, to);
+        let peer = if from == self.local_rank { to } else { from };
+        let (plane_offset, offset) = (self.plane_offset(channel), self.pool_offset(peer, channel));
+        let (within, bytes) = (link as usize * self.layout.bytes(), self.layout.bytes());
+        if let Some(node) = self.nodes[to] {
+            // The file keeps the policy. Setting it through a lasting mapping would split that in three.
+            map(&self.file, offset, pool_bytes)?.prefer_node(within..within + bytes, node as usize);
+        }
         if !self.is_sparse {
             // Every buffer starts in some link, whose ends have both been here.
-            back(&self.file, offset + link as usize * self.layout.bytes(), self.layout.bytes())?;
+            back(&self.file, offset + within, bytes)?;
         }
         let start = if self.shared_as.is_some() { plane_offset } else { offset };
         let mapping = match self.mappings.entry(start) {

@@ -22,7 +22,7 @@ impl Cores {
     }
 
     /// Reads a list in the kernel's format, such as `0-15,32`.
-    fn parse(list: &str) -> Option<Self> {
+    pub(super) fn parse(list: &str) -> Option<Self> {
         let range = |part: &str| {
             let (first, last) = part.split_once('-').unwrap_or((part, part));
             Some(first.parse().ok()?..last.parse::<u16>().ok()?.checked_add(1)?)
@@ -30,7 +30,11 @@ impl Cores {
         list.split(',').map(range).collect::<Option<_>>().map(Self)
     }
 
-    fn iter(&self) -> impl Iterator<Item = usize> {
+    pub(super) fn contains_all(&self, others: &Self) -> bool {
+        others.iter().all(|core| self.0.iter().any(|range| range.contains(&(core as u16))))
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = usize> {
         self.0.iter().cloned().flatten().map(usize::from)
     }
 }

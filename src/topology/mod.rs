@@ -7,6 +7,7 @@
 mod cores;
 mod gpu;
 mod hardware;
+mod locality;
 mod routing;
 mod survey;
 mod sysfs;

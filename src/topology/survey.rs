@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::cores::{Cores, crowding};
 use super::gpu::{GpuInfo, Route};
+use super::locality::Locality;
+use super::sysfs::Sysfs;
 use crate::base::error::Result;
 use crate::base::settings::Settings;
 use crate::control::Peers;
@@ -19,9 +21,16 @@ const GENERIC: &str = "generic";
 
 /// What each rank tells the others about itself.
 #[derive(Serialize, Deserialize)]
-struct RankInfo {
+pub(super) struct RankInfo {
     cores: Cores,
+    locality: Locality,
     gpu: Option<Arc<GpuInfo>>,
+}
+
+impl RankInfo {
+    pub(super) fn new(cores: Cores, sysfs: &Sysfs, gpu: Option<GpuInfo>) -> Self {
+        Self { locality: Locality::of(&cores, sysfs), cores, gpu: gpu.map(Arc::new) }
+    }
 }
 
 /// Where a communicator's ranks are, and what joins them. Selection and routing both follow from it.
@@ -44,8 +53,7 @@ pub struct Survey {
 impl Survey {
     /// Collective. Either all ranks have a `gpu`, or all work on host memory.
     pub fn exchange(peers: &mut Peers, settings: &Settings, gpu: Option<GpuInfo>) -> Result<Self> {
-        let ranks =
-            peers.all_gather(&RankInfo { cores: Cores::allowed(), gpu: gpu.map(Arc::new) })?;
+        let ranks = peers.all_gather(&RankInfo::new(Cores::allowed(), &Sysfs::at("/sys"), gpu))?;
         let mut survey = Self::new(peers.hosts().clone(), ranks, settings);
         // Containers count as hosts of their own, yet share the cores of one kernel.
         let (kernel_of, mut kernels) = (|rank| peers.address(rank).host.kernel(), BTreeMap::new());
@@ -67,13 +75,14 @@ impl Survey {
         let gpus: Vec<_> = gpus.into_iter().map(Arc::new).collect();
         let info = |rank| {
             let turn = (cluster.position_of(rank) as usize).checked_rem(gpus.len());
-            RankInfo { cores: Cores::default(), gpu: turn.map(|turn| gpus[turn].clone()) }
+            let (cores, locality) = Default::default();
+            RankInfo { cores, locality, gpu: turn.map(|turn| gpus[turn].clone()) }
         };
         let ranks = (0..cluster.ranks()).map(info).collect();
         Self::new(cluster, ranks, settings)
     }
 
-    fn new(cluster: Cluster, ranks: Vec<RankInfo>, settings: &Settings) -> Self {
+    pub(super) fn new(cluster: Cluster, ranks: Vec<RankInfo>, settings: &Settings) -> Self {
         let (detour, medium) = match settings.shared_memory_disabled {
             true => (Route::Network, Medium::Loopback),
             false => (Route::Host, Medium::SharedMemory),
@@ -94,9 +103,15 @@ impl Survey {
                 survey.fabric.nvlinks = fewest;
             }
         } else {
-            survey.cluster = survey.cluster.without_rails();
+            let socket_of = |rank: u32| survey.ranks[rank as usize].locality.socket;
+            survey.cluster = survey.cluster.without_rails().with_sockets(socket_of);
         }
         survey
+    }
+
+    /// The NUMA node that a rank is bound to, if its machine has several.
+    pub fn node_of(&self, rank: u32) -> Option<u32> {
+        self.ranks[rank as usize].locality.node
     }
 
     /// The route that a rank on a GPU tries first to each rank. Both ends must allow it.

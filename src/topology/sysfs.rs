@@ -12,6 +12,18 @@ impl Sysfs {
         Self(root.into())
     }
 
+    /// The NUMA nodes, as the kernel lists them.
+    pub fn nodes(&self) -> String {
+        text(&self.0.join("devices/system/node/online"))
+    }
+
+    /// The number of a core's socket, and the list of all cores there.
+    pub fn socket_of(&self, core: usize) -> Option<(u32, String)> {
+        let folder = self.0.join(format!("devices/system/cpu/cpu{core}/topology"));
+        let number = text(&folder.join("physical_package_id")).parse().ok()?;
+        Some((number, text(&folder.join("core_siblings_list"))))
+    }
+
     /// The cores of a NUMA node, as the kernel lists them.
     pub fn cores_of(&self, node: u32) -> String {
         text(&self.0.join(format!("devices/system/node/node{node}/cpulist")))

@@ -6,6 +6,8 @@ use oxccl_plan::cost::Medium;
 use oxccl_plan::topology::{BusId, Cluster, Description, Distance, Gpu, Place, Remote};
 use tempfile::TempDir;
 
+use super::cores::Cores;
+use super::survey::RankInfo;
 use super::sysfs::Sysfs;
 use super::*;
 use crate::base::process::system;
@@ -180,4 +182,53 @@ fn selection_sees_nvlink_only_where_a_ring_keeps_off_pcie() {
     let medium = |buses: &[u32]| survey(&hardware, buses, None).fabric.local;
     assert_eq!([&[4, 6][..], &[4, 6, 4, 6], &[11, 11], &[11]].map(medium), [Medium::NvLink; 4]);
     assert_eq!([&[4, 6, 21, 31][..], &[4, 21], &[4, 6, 11]].map(medium), [Medium::Pcie; 3]);
+}
+
+/// Two sockets of two nodes, each with two cores and their second threads. Node 4 has only memory.
+fn two_sockets() -> Tree {
+    let tree = Tree(TempDir::new().unwrap());
+    let list = |first: u32, count| {
+        format!("{first}-{},{}-{}", first + count - 1, first + 8, first + count + 7)
+    };
+    tree.write("devices/system/node/online", "0-4");
+    tree.write("devices/system/node/node4/cpulist", "");
+    for core in 0..16 {
+        let (node, socket) = (core % 8 / 2, core % 8 / 4);
+        tree.write(&format!("devices/system/node/node{node}/cpulist"), &list(2 * node, 2));
+        let folder = format!("devices/system/cpu/cpu{core}/topology");
+        tree.write(&format!("{folder}/physical_package_id"), &socket.to_string());
+        tree.write(&format!("{folder}/core_siblings_list"), &list(4 * socket, 4));
+    }
+    tree
+}
+
+#[test]
+fn ranks_have_a_node_and_a_socket_as_far_as_they_are_bound() {
+    let found = |tree: &Tree, lists: &str| {
+        let info =
+            |list| RankInfo::new(Cores::parse(list).unwrap(), &Sysfs::at(tree.0.path()), None);
+        let ranks: Vec<_> = lists.split(' ').map(info).collect();
+        let count = ranks.len() as u32;
+        let survey = Survey::new(Cluster::one_host(count), ranks, &Settings::default());
+        let sockets = survey.cluster.by_socket().map_or(&[][..], Cluster::hosts).iter();
+        let sockets: Vec<_> = sockets.map(|socket| socket.ranks()).collect();
+        let node = |rank| survey.node_of(rank).map_or("-".into(), |node| node.to_string());
+        format!("{} {sockets:?}", String::from_iter((0..count).map(node)))
+    };
+    let tree = two_sockets();
+    for (lists, expected) in [
+        ("0-1,8-9 2-3 4 15", "0123 [[0, 1], [2, 3]]"),
+        ("0 4 2 6", "0213 [[0, 2], [1, 3]]"),
+        ("0-3 0-3 4-7", "--- [[0, 1], [2]]"),
+        // With one socket, or one rank on each, there is no level between the ranks and their host.
+        ("0 1 2", "001 []"),
+        ("0 4", "02 []"),
+        ("0 2 4 3-4", "012- []"),
+    ] {
+        assert_eq!(found(&tree, lists), expected, "{lists}");
+    }
+    tree.write("devices/system/node/online", "0");
+    tree.write("devices/system/cpu/cpu4/topology/physical_package_id", "-1");
+    assert_eq!(found(&tree, "0 1 4"), "--- []");
+    assert_eq!(found(&Tree(TempDir::new().unwrap()), "0 1 4"), "--- []");
 }

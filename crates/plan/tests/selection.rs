@@ -8,7 +8,7 @@ use oxccl_plan::select::{
     BlockLimits, Lists, Origin, Part, PassedOver, Restrictions, Selector, Target,
 };
 use oxccl_plan::topology::{Cluster, Machine};
-use oxccl_plan::{Capacity, Collective, Placement, Plan, Protocol, ReduceOp};
+use oxccl_plan::{Capacity, Collective, Operand, Placement, Plan, Protocol, ReduceOp};
 use oxccl_plan::{DataType, Signature};
 
 const RANKS: u32 = 4;
@@ -204,6 +204,47 @@ fn across_hosts_large_calls_spare_the_network_and_small_ones_its_messages() {
             assert!(expected.contains(&&*name), "{name} for {collective} of {bytes}, {fabric:?}");
         }
     }
+}
+
+#[test]
+fn large_calls_cross_between_sockets_as_little_as_they_can() {
+    use Collective::{AllGather, AllReduce, Broadcast, ReduceScatter};
+    let fabric = Fabric::new(Medium::SharedMemory);
+    let alternating =
+        |cluster: Cluster| cluster.without_rails().with_sockets(|rank| Some(rank % 2));
+    let selector = on_hosts(alternating(Cluster::one_host(6)), fabric);
+    let unbound = on_hosts(Cluster::one_host(6), fabric);
+    // What crosses, both ways together, as a multiple of the call's size.
+    let crossing = |selector: &Selector, collective, bytes: usize| {
+        let call = floats(collective, bytes / floats(collective, 1).bytes(6) as usize);
+        let part = &selector.choose(&call).unwrap()[0];
+        let Origin::Builtin(builtin) = &part.origin else { panic!("there is no plan") };
+        let mut chunks = 0;
+        for rank in 0..6 {
+            for step in builtin.program(rank).blocks.iter().flat_map(|block| &block.steps) {
+                let crosses = |to: &&_| matches!(to, Operand::Link(it) if it.peer % 2 != rank % 2);
+                chunks += step.destinations.iter().filter(crosses).count();
+            }
+        }
+        (chunks * part.geometry.chunk_bytes) as f64 / bytes as f64
+    };
+    for (collective, bytes, before, after) in [
+        (AllReduce, 3 << 20, 6.0, 2.0),
+        (AllGather, 3 << 20, 3.0, 1.0),
+        (ReduceScatter, 3 << 20, 3.0, 1.0),
+        (Broadcast, 3 << 20, 3.0, 1.0),
+        (Broadcast, 12 << 20, 5.0, 1.0),
+    ] {
+        let found = [&unbound, &selector].map(|it| crossing(it, collective, bytes));
+        assert_eq!(found, [before, after], "{collective} of {bytes}");
+    }
+    assert_eq!(picked(&selector, AllReduce, 96 << 10), "twoshot");
+    let estimate = |it: &Selector| it.time(&it.choose(&floats(AllReduce, 3 << 18)).unwrap()[0]);
+    assert!(estimate(&selector) < 1.5 * estimate(&unbound));
+
+    // Across hosts the network is the level that counts, and rings still follow the sockets.
+    let cluster = alternating(Cluster::regular(2, 4));
+    assert_eq!((cluster.by_socket(), cluster.ring(0, 0, 0)), (None, vec![0, 2, 1, 3, 4, 6, 5, 7]));
 }
 
 #[test]

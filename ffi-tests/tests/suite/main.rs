@@ -25,6 +25,7 @@ mod memcheck;
 mod memory;
 mod mismatches;
 mod network;
+mod numa;
 mod numbers;
 mod one_sided;
 mod operations;

@@ -48,7 +48,7 @@ impl HostMemory {
     pub fn create(device: Device, bytes: usize, node: Option<u32>) -> Result<(Self, OwnedFd)> {
         let file = create_file("oxccl")?;
         let mapping = map(file.as_fd(), 0, bytes)?;
-        node.inspect(|&node| mapping.prefer_node(node as usize));
+        node.inspect(|&node| mapping.prefer_node(0..mapping.bytes(), node as usize));
         back_unused(&file, 0, mapping.bytes())?;
         Ok((Self::pin(device, mapping)?, file))
     }

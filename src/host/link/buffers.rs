@@ -130,11 +130,15 @@ impl Spares {
         self.circle.splice(coldest..coldest, new);
     }
 
-    /// Keeps a buffer that has just been read, and gives the coldest in exchange.
+    /// Keeps a buffer that has just been read, and gives the coldest in exchange. With no spares,
+    /// it gives the same one back.
     #[inline(always)]
     pub(super) fn keep(&mut self, read: Held) -> u32 {
         self.warmest = if self.warmest + 1 < self.circle.len() { self.warmest + 1 } else { 0 };
-        std::mem::replace(&mut self.circle[self.warmest], read).number
+        self.circle
+            .get_mut(self.warmest)
+            .map_or(read, |coldest| std::mem::replace(coldest, read))
+            .number
     }
 
     /// Exchanges a sender's buffer for the last one kept, if that is still unused.

@@ -21,6 +21,9 @@ const LL128_HOP_SURCHARGE: f64 = 1.3;
 /// The rate above is that of so many links.
 const H100_NVLINKS: u32 = 18;
 
+/// What the links between two sockets carry each way.
+const SOCKET_RATE: f64 = 40.0 * GB;
+
 /// What NVLink carries in the time of one crossing.
 pub const CROSSING_BYTES: usize = (CROSSING_TIME * NVLINK_RATE) as usize;
 /// What NVLink carries in the time of one fence.
@@ -74,6 +77,11 @@ impl Fabric {
             nvlinks: H100_NVLINKS,
             crowding: 1.0,
         }
+    }
+
+    /// What joins the ranks of one host, if its sockets count as hosts.
+    pub(crate) fn between_sockets(&self) -> Self {
+        Self { network: self.local, nics: 1, nic_rate: SOCKET_RATE, ..*self }
     }
 
     fn joins_gpus(&self) -> bool {

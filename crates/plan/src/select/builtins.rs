@@ -22,6 +22,8 @@ const FLAT_TREE_BYTES: usize = 64 * KIB;
 /// A ring or chain takes a hop per rank, which pays once each rank's share is this large. It is
 /// 1 MiB, which takes as long as the hop's fence.
 const RING_SHARE_BYTES: usize = FENCE_BYTES.next_power_of_two();
+/// From here, two more hops cost a few hundredths of a call, and spare the links between sockets.
+const BY_SOCKET_BYTES: usize = 256 * KIB;
 const LL_BYTES: usize = 256 * KIB;
 /// Over NVLink, LL's shots go further: as far as one round takes between all pairs of 8 ranks.
 const SHOT_SHARE_BYTES: usize = 128 * KIB;
@@ -169,7 +171,14 @@ impl Selector {
         if algorithm.descriptor().chosen == Chosen::OnSwitch && !self.can_switch(call) {
             return None;
         }
-        let cluster = algorithm.serves(collective, self.ranks()).then(|| self.cluster.clone())?;
+        algorithm.serves(collective, self.ranks()).then_some(())?;
+        // What spares the network among hosts spares the links among the sockets of one.
+        let has_levels = matches!(
+            algorithm,
+            Algorithm::Hierarchical | Algorithm::Tree { .. } | Algorithm::DoubleTree
+        );
+        let cluster =
+            self.cluster.by_socket().filter(|_| has_levels).unwrap_or(&self.cluster).clone();
         let algorithm = self.with_width(algorithm, call);
         Some(Builtin { algorithm, collective, cluster, root, instances: 1 })
     }
@@ -262,7 +271,10 @@ impl Selector {
             Medium::NvLink if call.collective.is_rooted() => bytes > NVLINK_CHAIN_BYTES,
             _ => bytes / ranks >= RING_SHARE_BYTES,
         };
+        let by_socket = self.cluster.by_socket().is_some_and(|it| it.smallest_host() > 1)
+            && Algorithm::Hierarchical.serves(call.collective, self.ranks());
         match call.collective {
+            _ if by_socket && bytes >= BY_SOCKET_BYTES => Algorithm::Hierarchical,
             // Between two ranks, every algorithm sends the same bytes.
             _ if ranks <= 2 => self.fewest_hops(call.collective),
             Collective::AllReduce if all_pairs && self.suits_one_shot(call) => Algorithm::OneShot,

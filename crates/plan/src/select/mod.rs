@@ -258,11 +258,14 @@ impl Selector {
     }
 
     fn link_time(&self, part: &Part) -> f64 {
-        let load = match &part.origin {
-            Origin::Plan(entry) => Load::of(&entry.verified.plan, &self.cluster),
-            Origin::Builtin(builtin) => builtin.load(),
+        let (load, fabric) = match &part.origin {
+            Origin::Plan(entry) => (Load::of(&entry.verified.plan, &self.cluster), self.fabric),
+            Origin::Builtin(builtin) if Some(&builtin.cluster) == self.cluster.by_socket() => {
+                (builtin.load(), self.fabric.between_sockets())
+            }
+            Origin::Builtin(builtin) => (builtin.load(), self.fabric),
         };
-        load.time(&self.fabric, part.protocol, &part.geometry)
+        load.time(&fabric, part.protocol, &part.geometry)
     }
 
     pub fn choose(&self, call: &Signature) -> Result<Choice, Unserved> {

@@ -12,6 +12,8 @@ pub struct Host {
     ranks: Vec<u32>,
     /// It is indexed by position, and is `None` if every pair is joined alike.
     wiring: Option<Arc<Wiring>>,
+    /// The socket of each position. It is empty unless all are known.
+    sockets: Vec<u32>,
 }
 
 impl Host {
@@ -48,7 +50,12 @@ impl Host {
     pub fn ring(&self, number: u32, first: u32) -> Vec<u32> {
         let mut ring = match &self.wiring {
             Some(wiring) => wiring.ring(number).iter().map(|&at| self.rank_at(at)).collect(),
-            None => self.ranks.clone(),
+            None => {
+                // A ring enters and leaves each socket once.
+                let mut positions = Vec::from_iter(0..self.ranks.len());
+                positions.sort_by_key(|&at| self.sockets.get(at));
+                Vec::from_iter(positions.into_iter().map(|at| self.ranks[at]))
+            }
         };
         let start = ring.iter().position(|&rank| rank == self.rank_at(first));
         ring.rotate_left(start.expect("a ring has every rank"));
@@ -82,6 +89,7 @@ struct Placement {
     places: Vec<(u32, u32)>,
     /// Whether each position has a NIC of its own, as GPUs do, or all ranks of a host use all.
     has_rails: bool,
+    by_socket: Option<Cluster>,
 }
 
 impl Cluster {
@@ -91,14 +99,14 @@ impl Cluster {
         let mut numbers = HashMap::new();
         for (rank, label) in (0..).zip(labels) {
             let number = *numbers.entry(label).or_insert_with(|| {
-                hosts.push(Host { ranks: Vec::new(), wiring: None });
+                hosts.push(Host { ranks: Vec::new(), wiring: None, sockets: Vec::new() });
                 hosts.len() - 1
             });
             places.push((number as u32, hosts[number].size()));
             hosts[number].ranks.push(rank);
         }
         assert!(!places.is_empty(), "a cluster has a rank");
-        Self(Arc::new(Placement { hosts, places, has_rails: true }))
+        Self(Arc::new(Placement { hosts, places, has_rails: true, by_socket: None }))
     }
 
     pub fn one_host(ranks: u32) -> Self {
@@ -125,6 +133,28 @@ impl Cluster {
     pub fn without_rails(mut self) -> Self {
         Arc::make_mut(&mut self.0).has_rails = false;
         self
+    }
+
+    /// Notes the socket of each rank, on the hosts where all ranks have one.
+    pub fn with_sockets(mut self, socket_of: impl Fn(u32) -> Option<u32>) -> Self {
+        let Placement { hosts, by_socket, .. } = Arc::make_mut(&mut self.0);
+        for host in hosts.iter_mut() {
+            let sockets = host.ranks.iter().map(|&rank| socket_of(rank));
+            host.sockets = sockets.collect::<Option<_>>().unwrap_or_default();
+        }
+        let is_a_level = |it: &Self| it.host_count() > 1 && it.largest_host() > 1;
+        *by_socket = match &hosts[..] {
+            [host] if !host.sockets.is_empty() => {
+                Some(Self::new(&host.sockets).without_rails()).filter(is_a_level)
+            }
+            _ => None,
+        };
+        self
+    }
+
+    /// The ranks of a lone host as if each socket were a host, if that groups some and parts others.
+    pub fn by_socket(&self) -> Option<&Self> {
+        self.0.by_socket.as_ref()
     }
 
     /// Whether it matters at which position data enters and leaves a host.
