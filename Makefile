@@ -2,6 +2,7 @@
 #                            the Python package, in place
 # make demo                  verifies a plan and runs it, on host memory and on simulated GPUs
 # make test [ONLY=FILTER]    formatting, lints and all tests; or only the tests that match
+# make test-arm              only the tests of the aarch64 build, under emulation
 # make bindings              generates the Rust declarations again, after a change to a header
 # make fuzz [FUZZ=TARGET]    each fuzz target, for ten minutes
 # make campaign [TRIALS=N]   over a thousand jobs with a fault in each; or the one with that seed
@@ -109,6 +110,7 @@ install: build
 	install -d '$(ROOT)/lib/pkgconfig'
 	{ echo 'prefix=$(FULL_PREFIX)'; cat tools/packaging/nccl.pc.in; } > '$(ROOT)/lib/pkgconfig/nccl.pc'
 
+include tools/arm/arm.mk
 include bench/bench.mk ffi-tests/tools.mk tools/fuzz/fuzz.mk tools/ibverbs/ibverbs.mk \
         tools/loom/loom.mk nccl-tests-compat/client.mk nccl-tests-compat/kit/kit.mk python/python.mk
 

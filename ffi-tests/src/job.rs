@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 use crate::api::{self, UniqueId};
 use crate::namespaces::{self, Namespaces, Networks};
-use crate::process::POLL;
+use crate::process::{POLL, command_for};
 use crate::{Containers, Device, Rank, built, cuda_toolkit, run_to_success, skip};
 
 /// Which of the test's jobs this process belongs to.
@@ -50,7 +50,7 @@ impl Executor {
 
     /// A command that runs `program` with this executor. `simulator` are arguments for `gpusim`.
     pub fn command(self, simulator: &[String], program: &Path) -> Command {
-        let mut command = Command::new(program);
+        let mut command = command_for(program);
         if self == Self::Cuda && env::var_os(HARDWARE).is_none() {
             command = Command::new(built("gpusim"));
             command.args(simulator).arg("--").arg(program);
@@ -281,7 +281,7 @@ impl Job {
     }
 
     fn run_process(&self, index: usize, namespaces: Option<&Namespaces>) {
-        let mut command = Command::new(env::current_exe().unwrap());
+        let mut command = command_for(&env::current_exe().unwrap());
         if self.containers.are_wanted() {
             command = self.containers.wrap(index, &command);
         }

@@ -70,7 +70,8 @@ pub fn repository() -> &'static Path {
 pub fn built(name: &str) -> PathBuf {
     // Tests run from `target/PROFILE/deps`.
     let test = std::env::current_exe().unwrap();
-    let path = test.ancestors().nth(3).unwrap().join("release").join(name);
+    let profile = std::env::var_os(process::EMULATOR).map_or("release", |_| "emulated");
+    let path = test.ancestors().nth(3).unwrap().join(profile).join(name);
     assert!(path.exists(), "{} is missing; run `make build`", path.display());
     path
 }

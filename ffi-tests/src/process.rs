@@ -2,10 +2,21 @@
 
 use std::io::{Read, Seek};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 pub(crate) const POLL: Duration = Duration::from_millis(2);
+/// If the tests are built for another processor, this names the program that runs them.
+pub(crate) const EMULATOR: &str = "OXCCL_TEST_EMULATOR";
+
+/// A command for a program that was built for the same processor as the tests.
+pub(crate) fn command_for(program: &Path) -> Command {
+    let Some(emulator) = std::env::var_os(EMULATOR) else { return Command::new(program) };
+    let mut command = Command::new(emulator);
+    command.arg(program);
+    command
+}
 
 /// Runs `command`, which must succeed within `deadline`, and returns all that it printed.
 ///

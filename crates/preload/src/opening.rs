@@ -42,8 +42,8 @@ macro_rules! jump_by {
         naked_asm!(
             ".cfi_startproc",
             "stp x0, x1, [sp, #-32]!",
-            "stp x2, x30, [sp, #16]",
             ".cfi_adjust_cfa_offset 32",
+            "stp x2, x30, [sp, #16]",
             ".cfi_offset x30, -8",
             "mov x0, sp",
             "bl {route}",

@@ -12,6 +12,7 @@ mod exports;
 mod extras;
 mod failures;
 mod family;
+mod float_mode;
 mod gpu;
 mod groups;
 mod harness;

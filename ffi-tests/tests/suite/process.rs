@@ -183,35 +183,6 @@ fn a_thread_with_a_small_stack_loads_a_plan_and_makes_every_call() {
     );
 }
 
-#[cfg(target_arch = "x86_64")]
-#[test]
-fn the_programs_floating_point_mode_changes_no_result_and_is_kept() {
-    /// Flushes subnormals, rounds towards zero, and traps on all but inexact results.
-    const MODE: u32 = 0xf040;
-    const STATUS_FLAGS: u32 = 0x3f;
-    fn swap_mode(mode: u32) -> u32 {
-        let mut before = 0;
-        // SAFETY: the test computes with no float while the mode is set.
-        unsafe {
-            std::arch::asm!("stmxcsr [{}]", "ldmxcsr [{}]", in(reg) &mut before, in(reg) &mode)
-        };
-        before
-    }
-    let [one, most, infinity] = [1.0, f32::MAX, f32::INFINITY].map(f32::to_bits);
-    // Each rank's input, and the sum: of subnormals, rounded up, and overflowing.
-    let [first, second, sums] =
-        [[1, one, most], [2, (0.75 * f32::EPSILON).to_bits(), most], [3, one + 1, infinity]];
-    job(2).hosts(&[1, 1]).launch(|worker| {
-        let usual = (worker.index == 1).then(|| swap_mode(MODE));
-        let (rank, mut values) = (Rank::join(worker), [first, second][worker.index]);
-        let at = values.as_mut_ptr().cast();
-        ok!(ncclAllReduce(at, at, 3, Type::F32 as i32, Op::Sum as i32, rank.comm, null_mut()));
-        rank.destroy();
-        assert!(usual.is_none_or(|usual| swap_mode(usual) & !STATUS_FLAGS == MODE));
-        assert_eq!(values, sums);
-    });
-}
-
 on_both_executors! {
     fn a_forked_child_cannot_use_its_copy_and_harms_nobody_by_aborting_it(executor) {
         Job::new(executor, 2).deadline(Duration::from_secs(60)).run(|rank| {

@@ -9,6 +9,8 @@ mod kernels;
 mod mean;
 mod minifloat;
 mod narrow;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 #[cfg(test)]
 mod tests;
 #[cfg(target_arch = "x86_64")]
@@ -73,6 +75,8 @@ static LEVELS: &[Level] = &[
     x86::AVX512,
     #[cfg(target_arch = "x86_64")]
     x86::AVX2,
+    #[cfg(target_arch = "aarch64")]
+    neon::NEON,
     Level {
         name: "portable",
         is_supported: || true,
