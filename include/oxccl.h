@@ -123,6 +123,42 @@ ncclResult_t oxcclAlltoAllByDim(const void* sendbuff, void* recvbuff, int ndims,
 /* No rank gets past this until all have reached it. On GPUs it is the streams that wait. */
 ncclResult_t oxcclBarrier(ncclComm_t comm, cudaStream_t stream);
 
+/* ---- Requests ---- */
+
+/* Sends and receives on a host communicator that return at once, and go on while the program does
+ * something else. Any thread may post or wait, also while another is in a collective. They never meet
+ * ncclSend or ncclRecv, are no part of a group, and hold up no other call.
+ *
+ * A receive takes the first message with its tag from `peer`, or from any rank. Messages from one
+ * rank keep their order. If the message is longer than the receive or their labels differ, the
+ * receive fails with ncclInvalidArgument and the message is dropped. A send is over once its buffer is
+ * free. A buffer stays untouched until its request is over, and a receive's overlaps no other's.
+ *
+ * A request that needs a rank which has left or died fails alone; the others outlast that, and a
+ * failed collective too. Finalizing or destroying `comm` waits for the sends and ends the receives.
+ * Aborting or revoking it ends both. */
+typedef unsigned long long oxcclRequest_t;
+#define OXCCL_REQUEST_NULL 0
+#define OXCCL_ANY_RANK (-1)
+
+ncclResult_t oxcclPostSend(const void* sendbuff, size_t bytes, unsigned int label, int peer,
+                           long long tag, ncclComm_t comm, oxcclRequest_t* request);
+ncclResult_t oxcclPostRecv(void* recvbuff, size_t bytes, unsigned int label, int peer,
+                           long long tag, ncclComm_t comm, oxcclRequest_t* request);
+
+/* Waits for about `seconds` at most: 0 only tests, and a negative time sets no limit.
+ *
+ * Once the request is over, this sets it to OXCCL_REQUEST_NULL and returns how it went. On success it
+ * gives the other rank and the message's length; either pointer may be null. Otherwise the request
+ * stays posted, and the result is ncclInProgress, or the error of OXCCL_TIMEOUT or an interrupt check. */
+ncclResult_t oxcclRequestWait(ncclComm_t comm, oxcclRequest_t* request, double seconds, int* peer,
+                              size_t* bytes);
+
+/* As oxcclReportRefusal, for a post. If `peer` waits for it with this tag, and this rank does not
+ * repeat it within 3 s, the peer's request fails with the reason. */
+ncclResult_t oxcclReportRefusedPost(ncclComm_t comm, oxcclCallKind_t kind, int peer, long long tag,
+                                    const char* reason);
+
 /* ---- Trees ---- */
 
 #define OXCCL_MAX_ARITY 15

@@ -36,7 +36,7 @@ mod transport;
 
 pub use api::{
     AbortHandle, Communicator, Cuda, DeviceBuffer, Element, Halo, Host, LaunchInfo, Memory, Op,
-    UniqueId,
+    Request, UniqueId,
 };
 #[doc(inline)]
 pub use base::error::{Code, Error, Result};

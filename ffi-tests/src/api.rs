@@ -131,6 +131,9 @@ crate::c_functions!(Nccl {
     ) -> Code;
     fn oxcclHaloExchange(Address, Address, Sizes, c_int, Ranks, Ranks, Sizes, Sizes, Comm, Stream) -> Code;
     fn oxcclAlltoAllByDim(Address, Address, c_int, Sizes, c_int, c_int, c_int, Comm, Stream) -> Code;
+    fn oxcclPostSend(*const u8, usize, u32, c_int, i64, Comm, *mut u64) -> Code;
+    fn oxcclPostRecv(*mut u8, usize, u32, c_int, i64, Comm, *mut u64) -> Code;
+    fn oxcclRequestWait(Comm, *mut u64, f64, *mut c_int, *mut usize) -> Code;
     fn oxcclBarrier(Comm, Stream) -> Code;
     fn oxcclTreeBroadcast(Address, Address, usize, c_int, c_int, c_int, Comm, Stream) -> Code;
     fn oxcclTreeReduce(Address, Address, usize, c_int, c_int, c_int, c_int, Comm, Stream) -> Code;

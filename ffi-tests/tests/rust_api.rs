@@ -179,3 +179,23 @@ fn a_thread_that_fails_ends_the_others_and_is_the_one_reported() {
         assert_eq!(panic.unwrap_err().downcast_ref(), Some(&7_u8));
     });
 }
+
+#[test]
+fn a_request_goes_on_once_it_is_dropped_and_checks_the_type() {
+    let body = |comm: &mut Communicator| {
+        let (own, other) = (comm.rank(), 1 - comm.rank());
+        drop(comm.post_send(vec![own as u32; 1 << 20], other, 0)?);
+        comm.barrier()?;
+        let (data, from) = comm.post_recv(vec![9_u32; 1 << 21], Some(other), 0)?.wait()?;
+        assert!(from == other && data == vec![other as u32; 1 << 20]);
+
+        let mut receive = comm.post_recv(vec![0_f32], Some(own), 1)?;
+        assert!(!receive.wait_for(Duration::ZERO)?);
+        comm.post_send(vec![1_i32], own, 1)?.wait()?;
+        let sentence =
+            format!("rank {own} sent another type or label with tag 1 than the receive has");
+        assert_refused(receive.wait(), &sentence);
+        comm.barrier()
+    };
+    in_a_job(Executor::Host, || drop(Communicator::in_threads([Host; 2], body).unwrap()));
+}

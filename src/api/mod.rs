@@ -7,6 +7,7 @@ mod element;
 mod launch;
 mod memory;
 mod operations;
+mod requests;
 
 pub use communicator::{AbortHandle, Communicator};
 pub use device_buffer::DeviceBuffer;
@@ -14,3 +15,4 @@ pub use element::{Element, Op};
 pub use launch::{LaunchInfo, UniqueId};
 pub use memory::{Cuda, Host, Memory};
 pub use operations::Halo;
+pub use requests::Request;

@@ -14,6 +14,7 @@ pub mod log;
 pub mod mapping;
 pub mod parameters;
 pub mod process;
+pub mod request;
 pub mod rma;
 pub mod settings;
 pub mod shared_file;

@@ -39,6 +39,7 @@ impl Communicator {
     fn finish(&self, state: &mut State) -> Result<()> {
         state.phase = Phase::Finalized;
         state.submitter.drain_unseen()?;
+        self.close_requests("finalized")?;
         state.submitter.membership.retire(Manner::Finalized);
         Ok(())
     }

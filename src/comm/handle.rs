@@ -23,6 +23,7 @@ use crate::base::settings::Preferences;
 use crate::base::window::Windows;
 use crate::control::History;
 use crate::cuda::{AbortHandle, Device};
+use crate::host::Requests;
 use crate::rma::Exposure;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -86,6 +87,8 @@ pub struct Communicator {
     pub(super) on_gpu: OnceLock<OnGpu>,
     /// There is one if the communicator takes one-sided calls.
     pub(super) exposure: OnceLock<Exposure>,
+    /// Only a communicator on host memory has them.
+    pub(super) requests: OnceLock<Arc<Requests>>,
     pub(super) state: Mutex<Option<Box<State>>>,
 }
 
@@ -118,6 +121,7 @@ impl Communicator {
             registering: false.into(),
             on_gpu: OnceLock::new(),
             exposure: OnceLock::new(),
+            requests: OnceLock::new(),
             state: Mutex::new(None),
         })
     }
@@ -229,15 +233,18 @@ impl Communicator {
         &self,
         suits: impl Fn(Phase) -> bool,
     ) -> Result<MappedMutexGuard<'_, State>> {
-        if self.fork_depth != forks::depth() {
-            return Err(inherited());
-        }
+        self.check_not_inherited()?;
         let state = self.state.lock();
         if let Some(failure) = self.failure.get() {
             return Err(self.fail(failure.clone()));
         }
         MutexGuard::try_map(state, |state| state.as_deref_mut().filter(|state| suits(state.phase)))
             .map_err(|state| self.refusal(state.as_ref().map(|state| state.phase)))
+    }
+
+    #[inline(always)]
+    pub(super) fn check_not_inherited(&self) -> Result<()> {
+        if self.fork_depth == forks::depth() { Ok(()) } else { Err(inherited()) }
     }
 
     #[cold]

@@ -38,6 +38,9 @@ impl Communicator {
                 self.registrations.export_through(exporter);
             }
         }
+        if let Some(host) = executor.host() {
+            self.requests.get_or_init(|| host.requests().clone());
+        }
         self.history.get_or_init(|| Arc::downgrade(membership.history()));
         *place = Some(Box::new(state));
         self.lineage.get_or_init(|| lineage);
@@ -126,6 +129,7 @@ impl Communicator {
         let state = self.state.lock().take().filter(|_| self.failure().is_none());
         let drained = state.map_or(Ok(()), |mut state| {
             state.submitter.drain()?;
+            self.close_requests("destroyed").map_err(|error| self.fail(error))?;
             let State { cache, submitter, .. } = *state;
             drop(cache);
             submitter.relay_to_the_end();
@@ -155,7 +159,8 @@ impl Communicator {
     }
 
     fn retire(&self, reason: Error, manner: Manner) {
-        self.halt(self.fail(reason));
+        self.halt(self.fail(reason.clone()));
+        self.own_requests().inspect(|requests| requests.end(reason));
         self.membership().inspect(|membership| membership.retire(manner));
         if let Some(kernels) = self.kernels() {
             // Whoever takes the lock after this finds the failure. One that has it may yet launch.
@@ -183,6 +188,7 @@ impl Communicator {
             && self.failure().is_none()
             && failure.code() == Code::InvalidUsage;
         self.halt(self.fail_unseen(failure.clone()).clone());
+        self.own_requests().inspect(|requests| requests.note_failure(failure.clone()));
         if loses_results {
             let rank = self.rank();
             log::scoped(|| {

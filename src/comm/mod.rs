@@ -20,6 +20,7 @@ mod prepare;
 mod refusals;
 mod registrations;
 mod relay;
+mod requests;
 mod rma;
 mod selection;
 mod submit;

@@ -27,6 +27,8 @@ pub const NCCL_WIN_REQUIRED_ALIGNMENT: u32 = 4096;
 pub const NCCL_SUSPEND_MEM: u32 = 1;
 pub const OXCCL_DEVICE_HOST: i32 = -1;
 pub const OXCCL_DEVICE_DEFAULT: i32 = -2;
+pub const OXCCL_REQUEST_NULL: u32 = 0;
+pub const OXCCL_ANY_RANK: i32 = -1;
 pub const OXCCL_MAX_ARITY: u32 = 15;
 pub const OXCCL_MAX_DIMS: u32 = 32;
 #[repr(C)]
@@ -258,6 +260,7 @@ pub type oxcclCallKind_t = ::std::os::raw::c_uint;
 pub type oxcclInterruptCheck_t = ::std::option::Option<
     unsafe extern "C" fn(user: *mut ::std::os::raw::c_void) -> ::std::os::raw::c_int,
 >;
+pub type oxcclRequest_t = ::std::os::raw::c_ulonglong;
 pub type oxcclProgressCallback_t = ::std::option::Option<
     unsafe extern "C" fn(
         doneElements: usize,

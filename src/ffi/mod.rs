@@ -16,6 +16,7 @@ mod library;
 mod msccl;
 mod operations;
 mod parameters;
+mod requests;
 mod rma;
 mod unsupported;
 mod windows;

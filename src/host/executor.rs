@@ -15,8 +15,9 @@ use super::link::Layout;
 use super::links::Links;
 use super::loans::{Lendable, heap};
 use super::reducer::Reducer;
-use super::region::Region;
+use super::region::{REQUEST_CHANNEL, Region};
 use super::remote::Remote;
+use super::requests::{self, Requests};
 use super::run::{Cursor, Run};
 use super::transfer::Transfers;
 use super::views::copy_locally;
@@ -38,6 +39,8 @@ struct CacheLine(#[expect(dead_code, reason = "reached through pointers")] [u8; 
 
 /// One rank of a host communicator.
 pub struct Executor {
+    /// They end first, as their links belong to the network of the others.
+    requests: requests::Owner,
     links: Links,
     layout: Layout,
     /// A schedule's number is the index.
@@ -63,7 +66,6 @@ impl Executor {
             (layout(settings, ranks, hosts), regions(settings, ranks, hosts) > 1);
         let region = Region::share(peers, survey, layout, apart)?;
         let remote = uses_network.then(|| Remote::open(peers, settings, layout.message_bytes));
-        let links = Links::new(region, remote.transpose()?);
         let watch = Watch {
             crowded: survey.is_crowded,
             uses_network,
@@ -71,7 +73,12 @@ impl Executor {
             timeout: settings.timeout,
             history: peers.membership().history().clone(),
         };
+        let remote = remote.transpose()?;
+        let of_requests = remote.as_ref().map(|remote| remote.split_off(REQUEST_CHANNEL));
+        let of_requests = Links::new(region.for_requests(), of_requests);
+        let links = Links::new(region, remote);
         Ok(Self {
+            requests: Requests::open(peers, of_requests, layout, watch.clone()),
             links,
             layout,
             codes: vec![],
@@ -80,6 +87,10 @@ impl Executor {
             lendable: None,
             watch,
         })
+    }
+
+    pub fn requests(&self) -> &Arc<Requests> {
+        &self.requests.0
     }
 
     pub fn network(&self) -> Option<&Network> {

@@ -118,7 +118,7 @@ impl Links {
     }
 
     pub fn network(&self) -> Option<&Network> {
-        self.remote.as_ref().map(|remote| &remote.network)
+        self.remote.as_ref().map(|remote| &*remote.network)
     }
 
     pub fn region(&self) -> &Region {

@@ -19,6 +19,7 @@ pub mod reduce;
 mod reducer;
 mod region;
 mod remote;
+mod requests;
 mod run;
 mod small;
 mod transfer;
@@ -28,6 +29,7 @@ mod watch;
 
 pub use executor::{Executor, capacity_for, run_group};
 pub(crate) use loans::heap;
+pub use requests::Requests;
 pub use views::copy_locally;
 
 /// What came of one attempt to advance some work.

@@ -8,6 +8,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::ops::Deref;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -29,6 +30,9 @@ use crate::topology::Survey;
 
 /// The channel of sends and receives, after all that a plan may use.
 pub const TRANSFER_CHANNEL: u32 = MAX_CHANNELS;
+pub const REQUEST_CHANNEL: u32 = TRANSFER_CHANNEL + 1;
+/// A rank has one view of the region for its blocking calls, and one for its requests.
+const VIEWS: usize = 2;
 /// A process maps whole planes if it has so many ranks, and one in so many of the host's. The address
 /// space for each of them is then still in proportion to a rank's links.
 const CROWD: usize = 8;
@@ -44,19 +48,36 @@ fn map(file: &OwnedFd, offset: usize, bytes: usize) -> Result<Mapping> {
 }
 
 fn alarm_offset(local_ranks: usize, local_rank: usize) -> usize {
-    (local_ranks + 1) * size_of::<Doorbell>() + local_rank * size_of::<Alarm>()
+    (VIEWS * local_ranks + 1) * size_of::<Doorbell>() + local_rank * size_of::<Alarm>()
+}
+
+/// A rank's own doorbell, which it can sleep on without holding its region.
+pub struct KeptDoorbell {
+    header: Arc<Mapping>,
+    offset: usize,
+}
+
+impl Deref for KeptDoorbell {
+    type Target = Doorbell;
+
+    fn deref(&self) -> &Doorbell {
+        // SAFETY: the header has a doorbell there, and zeroes are a valid one.
+        unsafe { self.header.at(self.offset).cast().as_ref() }
+    }
 }
 
 pub struct Region {
-    file: OwnedFd,
+    file: Arc<OwnedFd>,
     /// The ranks that share it, in ascending order. A rank's place here is its *local rank*.
     ranks: Vec<u32>,
     /// The NUMA node of each local rank.
     nodes: Vec<Option<u32>>,
     local_rank: usize,
     layout: Layout,
-    /// A doorbell for each rank, the count of those that have left, and an alarm for each.
-    header: Mapping,
+    /// A doorbell for each view, the count of the views that have ended, and an alarm for each rank.
+    header: Arc<Mapping>,
+    /// The doorbells of this kind of view start at this one.
+    first_doorbell: usize,
     plane: Plane,
     /// It is there if whole planes are mapped, and not pools.
     shared_as: Option<Name>,
@@ -83,17 +104,34 @@ impl Region {
         let is_here = |other: &&u32| peers.address(**other).process == peers.address(rank).process;
         let is_crowded = ranks.iter().filter(is_here).count() >= CROWD.max(local_ranks / CROWD);
         Ok(Self {
-            file,
+            file: file.into(),
             shared_as: is_crowded.then(|| (peers.membership().hash(), ranks[0])),
             nodes: ranks.iter().map(|&rank| survey.node_of(rank)).collect(),
             ranks,
             local_rank,
             layout,
-            header,
+            header: header.into(),
+            first_doorbell: 0,
             plane: Plane::new(local_ranks, layout.bytes()),
             mappings: HashMap::new(),
             is_sparse: may_stay_sparse(),
         })
+    }
+
+    /// Makes the rank's second view, which opens the links of [`REQUEST_CHANNEL`] and no others.
+    pub fn for_requests(&self) -> Self {
+        Self {
+            file: self.file.clone(),
+            ranks: self.ranks.clone(),
+            header: self.header.clone(),
+            first_doorbell: self.ranks.len(),
+            mappings: HashMap::new(),
+            ..*self
+        }
+    }
+
+    pub fn keep_doorbell(&self) -> KeptDoorbell {
+        KeptDoorbell { header: self.header.clone(), offset: self.doorbell_offset(self.local_rank) }
     }
 
     pub fn local_rank_of(&self, rank: u32) -> Option<usize> {
@@ -148,8 +186,8 @@ impl Region {
     }
 
     fn plane_offset(&self, channel: u32) -> usize {
-        // Transfers come first, so that the file is only as long as plans make it.
-        let plane = (channel + 1) % (TRANSFER_CHANNEL + 1);
+        // Transfers and requests come first, so that the file is only as long as plans make it.
+        let plane = (channel + 2) % (REQUEST_CHANNEL + 1);
         self.header.bytes() + plane as usize * self.plane.bytes()
     }
 
@@ -184,8 +222,12 @@ impl Region {
         Ok(LinkAddress { pool, link, other_end: self.doorbell_of(peer) })
     }
 
+    fn doorbell_offset(&self, local_rank: usize) -> usize {
+        (self.first_doorbell + local_rank) * size_of::<Doorbell>()
+    }
+
     fn doorbell_of(&self, local_rank: usize) -> NonNull<Doorbell> {
-        self.header.at(local_rank * size_of::<Doorbell>()).cast()
+        self.header.at(self.doorbell_offset(local_rank)).cast()
     }
 
     fn alarm(&self, local_rank: usize) -> &Alarm {
@@ -195,7 +237,7 @@ impl Region {
 
     fn departed(&self) -> &AtomicU32 {
         // SAFETY: the header has one more aligned place than it has doorbells.
-        unsafe { self.doorbell_of(self.ranks.len()).cast().as_ref() }
+        unsafe { self.header.at(VIEWS * self.ranks.len() * size_of::<Doorbell>()).cast().as_ref() }
     }
 }
 
@@ -203,7 +245,7 @@ impl Drop for Region {
     /// The last rank to leave frees the pages, which forked children would otherwise keep alive.
     fn drop(&mut self) {
         // AcqRel: every rank's last use of its links precedes the freeing.
-        if self.departed().fetch_add(1, Ordering::AcqRel) as usize + 1 == self.ranks.len() {
+        if self.departed().fetch_add(1, Ordering::AcqRel) as usize + 1 == VIEWS * self.ranks.len() {
             punch(&self.file, 0, isize::MAX.cast_unsigned());
         }
     }

@@ -15,13 +15,15 @@ use super::views::{Walk, copy_along};
 use crate::base::error::Result;
 use crate::base::transfer::{Direction, Transfer};
 
-struct Queue {
+/// The transfers of one link.
+pub struct Queue {
     /// A sender or a receiver, as the transfers' direction says.
     end: Place,
     direction: Direction,
     transfers: VecDeque<Transfer>,
     /// So many bytes of the first transfer have moved.
     moved: usize,
+    lends: bool,
 }
 
 pub struct Transfers {
@@ -37,12 +39,7 @@ impl Transfers {
             queue.push_back(*transfer);
         }
         let queues = by_link.into_iter().map(|((direction, peer), transfers)| {
-            let link = Link { peer, channel: TRANSFER_CHANNEL };
-            let end = match direction {
-                Direction::Send => links.open_sender(link)?,
-                Direction::Receive => links.open_receiver(link)?,
-            };
-            Ok(Queue { end, direction, transfers, moved: 0 })
+            Queue::open(Link { peer, channel: TRANSFER_CHANNEL }, direction, transfers, links)
         });
         Ok(Self { queues: queues.collect::<Result<_>>()?, layout })
     }
@@ -67,6 +64,36 @@ fn may_lend(send: &Transfer, layout: Layout) -> bool {
 }
 
 impl Queue {
+    #[inline]
+    pub fn open(
+        link: Link,
+        direction: Direction,
+        transfers: VecDeque<Transfer>,
+        links: &mut Links,
+    ) -> Result<Self> {
+        let end = match direction {
+            Direction::Send => links.open_sender(link)?,
+            Direction::Receive => links.open_receiver(link)?,
+        };
+        Ok(Self { end, direction, transfers, moved: 0, lends: true })
+    }
+
+    pub fn without_loans(self) -> Self {
+        Self { lends: false, ..self }
+    }
+
+    /// Moves at most one message, and drives this link alone, so that a failure is its own.
+    pub fn advance_alone(&mut self, links: &mut Links, layout: Layout) -> Result<Progress> {
+        let moved = !self.transfers.is_empty() && self.advance(links, layout, false)?;
+        let own = Progress { moved, finished: self.is_over(links) };
+        match (self.direction, self.end) {
+            (Direction::Send, Place::Remote(sender)) => {
+                Ok(own.and(links.remote_mut().drive_one(sender)?))
+            }
+            _ => Ok(own),
+        }
+    }
+
     fn is_over(&self, links: &mut Links) -> bool {
         match (self.direction, self.end) {
             _ if !self.transfers.is_empty() => false,
@@ -93,7 +120,7 @@ impl Queue {
                 if !links.sender_mut(sender).has_room() {
                     return Ok(false);
                 }
-                let lendable = may_lend(&transfer, layout)
+                let lendable = (self.lends && may_lend(&transfer, layout))
                     .then(|| heap::locate(local.addr(), bytes))
                     .flatten();
                 let lend =

@@ -9,6 +9,7 @@ use super::wait::Backoff;
 use crate::base::error::{Result, fail};
 use crate::control::History;
 
+#[derive(Clone)]
 pub struct Watch {
     /// Whether there are more ranks than cores for them.
     pub crowded: bool,
@@ -55,6 +56,10 @@ impl Watch {
         self.check_abort()?;
         self.history.note_sleep();
         crate::base::interrupt::poll(stalled)?;
+        self.check_timeout(stalled)
+    }
+
+    pub fn check_timeout(&self, stalled: Duration) -> Result<()> {
         if let Some(timeout) = self.timeout.filter(|&timeout| stalled >= timeout) {
             fail!(Timeout, "the call made no progress for {timeout:?} (OXCCL_TIMEOUT)");
         }

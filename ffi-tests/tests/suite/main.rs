@@ -37,6 +37,7 @@ mod programs;
 mod properties;
 mod refusals;
 mod registry;
+mod requests;
 mod sandbox;
 mod scale;
 mod selection;

@@ -47,6 +47,28 @@ impl<T> Ends<T> {
     }
 }
 
+/// Gives what the network's thread does with an end that has connected.
+fn delivery(
+    senders: &Ends<Sender>,
+    receivers: &Ends<Receiver>,
+    message_bytes: usize,
+) -> impl Fn(Connected) -> Result<()> + Send + 'static {
+    let (senders, receivers) = (senders.connected.clone(), receivers.connected.clone());
+    move |Connected { link, end, name, .. }| {
+        match end {
+            End::Send(comm) => {
+                let sender = Sender::new(comm, name, message_bytes)?;
+                senders.lock().insert(link, sender);
+            }
+            End::Recv(comm) => {
+                let receiver = Receiver::new(comm, name, link.peer, message_bytes)?;
+                receivers.lock().insert(link, receiver);
+            }
+        }
+        Ok(())
+    }
+}
+
 pub struct Remote {
     senders: Ends<Sender>,
     receivers: Ends<Receiver>,
@@ -54,29 +76,23 @@ pub struct Remote {
     busy: Vec<u32>,
     message_bytes: usize,
     /// It is declared last, so that its thread outlasts the ends.
-    pub network: Network,
+    pub network: Arc<Network>,
 }
 
 impl Remote {
     /// Collective.
     pub fn open(peers: &mut Peers, settings: &Settings, message_bytes: usize) -> Result<Self> {
         let (senders, receivers) = (Ends::new(), Ends::new());
-        let (for_senders, for_receivers) = (senders.connected.clone(), receivers.connected.clone());
-        let deliver = move |Connected { link, end, name, .. }| {
-            match end {
-                End::Send(comm) => {
-                    let sender = Sender::new(comm, name, message_bytes)?;
-                    for_senders.lock().insert(link, sender);
-                }
-                End::Recv(comm) => {
-                    let receiver = Receiver::new(comm, name, link.peer, message_bytes)?;
-                    for_receivers.lock().insert(link, receiver);
-                }
-            }
-            Ok(())
-        };
-        let network = Network::open(peers, settings, None, deliver)?;
+        let deliver = delivery(&senders, &receivers, message_bytes);
+        let network = Network::open(peers, settings, None, deliver)?.into();
         Ok(Self { network, senders, receivers, busy: Vec::new(), message_bytes })
+    }
+
+    /// Hands the links of one `channel` to another owner. It comes before the end of init.
+    pub fn split_off(&self, channel: u32) -> Self {
+        let (senders, receivers, message_bytes) = (Ends::new(), Ends::new(), self.message_bytes);
+        self.network.divert(channel, delivery(&senders, &receivers, message_bytes));
+        Self { network: self.network.clone(), senders, receivers, busy: Vec::new(), message_bytes }
     }
 
     pub fn open_sender(&mut self, link: Link) -> Result<u32> {
@@ -143,12 +159,24 @@ impl Remote {
     pub fn drive(&mut self) -> Result<Progress> {
         let mut moved = false;
         for place in (0..self.busy.len()).rev() {
-            let sender = self.senders.get(self.busy[place]).expect("it has sent");
-            moved |= sender.drive()?;
-            if sender.ring.is_idle() {
-                self.busy.swap_remove(place);
-            }
+            moved |= self.drive_at(place)?.moved;
         }
         Ok(Progress { moved, finished: self.busy.is_empty() })
+    }
+
+    /// The same for one sender.
+    pub fn drive_one(&mut self, sender: u32) -> Result<Progress> {
+        let place = self.busy.iter().position(|&busy| busy == sender);
+        place.map_or(Ok(Progress::FINISHED), |place| self.drive_at(place))
+    }
+
+    #[inline]
+    fn drive_at(&mut self, place: usize) -> Result<Progress> {
+        let sender = self.senders.get(self.busy[place]).expect("it has sent");
+        let progress = Progress { moved: sender.drive()?, finished: sender.ring.is_idle() };
+        if progress.finished {
+            self.busy.swap_remove(place);
+        }
+        Ok(progress)
     }
 }
