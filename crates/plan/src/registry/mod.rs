@@ -129,6 +129,11 @@ impl fmt::Display for Rule {
 
 /// Sorts rules from the order of their registration into that in which selection tries them.
 pub fn rank(rules: &mut [Rule]) {
-    rules.sort_by_key(|rule| rule.priority);
+    rank_by(rules, |rule| rule.priority);
+}
+
+/// The same for whatever stands for rules.
+pub fn rank_by<T>(rules: &mut [T], priority: impl FnMut(&T) -> i32) {
+    rules.sort_by_key(priority);
     rules.reverse();
 }

@@ -9,6 +9,7 @@ mod fabric_file;
 mod file;
 mod layout;
 mod machine;
+mod named;
 mod pci;
 mod ports;
 mod reference;
@@ -21,6 +22,7 @@ pub use fabric_file::{FabricError, FabricFile, FabricHost, FabricLink, FabricPor
 pub use file::Description;
 pub use layout::HostLayout;
 pub use machine::{Gpu, Machine, Nic, Remote};
+pub use named::Pattern;
 pub use pci::{BusId, Distance, Place};
 pub use ports::{Port, PortGraph, PortPair, Reach, SPARE_RATIO};
 pub use relays::Relays;

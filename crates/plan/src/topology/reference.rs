@@ -1,18 +1,11 @@
 //! The machine types that plans are written for, and how a machine's GPUs map onto theirs.
 
-use super::{BusId, Gpu, Machine, Nic, Place, Remote};
+use super::{BusId, Gpu, Machine, Nic, Pattern, Place, Remote};
 
-/// NVLinks between the GPUs of a DGX-1, as (GPU, GPU, links).
-#[rustfmt::skip]
-const DGX1: [(u32, u32, u32); 16] = [
-    (0, 1, 2), (1, 3, 2), (3, 2, 2), (2, 6, 2), (6, 7, 2), (7, 5, 2), (5, 4, 2), (4, 0, 2),
-    (0, 2, 1), (0, 3, 1), (1, 2, 1), (1, 5, 1), (3, 7, 1), (4, 6, 1), (4, 7, 1), (5, 6, 1),
-];
 const GPUS: u32 = 8;
 
 fn dgx1_links(a: u32, b: u32) -> u32 {
-    let joins = |&&(x, y, _): &&_| (x, y) == (a, b) || (y, x) == (a, b);
-    DGX1.iter().find(joins).map_or(0, |&(_, _, links)| links)
+    Pattern::Dgx1.bandwidth(GPUS as usize, a as usize, b as usize)
 }
 
 impl Machine {

@@ -1,14 +1,9 @@
 //! The topologies that have names.
 
+use oxccl_plan::topology::Pattern;
+
 use super::{Switch, Topology, check_ranks};
 use crate::{Invalid, bare, ensure};
-
-/// The DGX-1's GPUs lie on two cycles: one of double NVLinks, one of single ones.
-const DGX1_DOUBLE: [usize; 8] = [0, 1, 3, 2, 6, 7, 5, 4];
-const DGX1_SINGLE: [usize; 8] = [0, 2, 1, 5, 6, 4, 7, 3];
-const AMD4_CYCLE: [usize; 4] = [0, 1, 3, 2];
-/// One of the two groups of four within which links are faster.
-const AMD8_GROUP: [usize; 4] = [0, 2, 3, 5];
 
 impl Topology {
     pub const NAMES: [&str; 12] = [
@@ -44,15 +39,8 @@ impl Topology {
             count.ok_or_else(|| Invalid(format!("a {name} needs a rank count: give -n")))?;
         ensure!(ranks.is_none_or(|ranks| ranks == count), "{name} has {count} ranks: leave out -n");
         check_ranks(count)?;
-        let bandwidth = |a: usize, b: usize| match name {
-            "dgx1" | "ndv2" => 2 * on_cycle(&DGX1_DOUBLE, a, b) + on_cycle(&DGX1_SINGLE, a, b),
-            "amd4" => on_cycle(&AMD4_CYCLE, a, b),
-            "amd8" => 5 + u32::from(AMD8_GROUP.contains(&a) == AMD8_GROUP.contains(&b)),
-            "ring" => [1, count - 1].contains(&a.abs_diff(b)).into(),
-            "line" => (a.abs_diff(b) == 1).into(),
-            "star" => (a == 0 || b == 0).into(),
-            _ => 1,
-        };
+        let pattern = Pattern::named(name);
+        let bandwidth = |a, b| pattern.map_or(1, |pattern| pattern.bandwidth(count, a, b));
         let port =
             |rank| Switch::port(&format!("rank {rank}"), vec![rank], (0..count).collect(), 1);
         let switches = match name {
@@ -72,9 +60,4 @@ impl Topology {
             _ => None,
         }
     }
-}
-
-fn on_cycle(cycle: &[usize], a: usize, b: usize) -> u32 {
-    let mut sides = cycle.iter().zip(cycle.iter().cycle().skip(1));
-    sides.any(|side| side == (&a, &b) || side == (&b, &a)).into()
 }
