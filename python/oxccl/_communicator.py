@@ -13,7 +13,6 @@ from oxccl._elements import BYTE, Element, Operator
 from oxccl._errors import INVALID_USAGE, ArgumentError, Error
 from oxccl._handle import DEFAULT_DEVICE, HOST, Handle, Unique, c_int, c_size, is_exiting_on_error
 from oxccl._library import call, check, library, together
-from oxccl._native import Export
 from oxccl._refusals import Kind, refusable, report
 
 Array = TypeVar("Array")
@@ -415,7 +414,7 @@ class Communicator(Unique):
 
         shape = source.word_shape()
         tensor = source.address, target.address, len(shape), shape, source.element.code
-        callback = (0, 0) if progress is None else (Export.PROGRESS, id(report_progress))
+        callback = progress is not None, id(report_progress)
         self._handle.set_label(source.element.label())
         try:
             self._run(name, stream, *tensor, *terms, *callback)
@@ -437,7 +436,7 @@ class Communicator(Unique):
     def _refuse(self, name: str, stream: Any) -> None:
         """Joins a chunked call's agreement with an impossible shape, so that no rank waits."""
         with contextlib.suppress(ArgumentError):
-            self._run(name, stream, 0, 0, -1, 0, BYTE, 0, 0, 0, 0)
+            self._run(name, stream, 0, 0, -1, 0, BYTE, 0, 0, False, 0)
 
     def _report_refusal(self, error: Exception, kind: Kind, peer: int) -> None:
         report(self._handle.address, error, kind, peer)

@@ -10,15 +10,11 @@ from typing import Any, NoReturn
 
 from oxccl._errors import INVALID_ARGUMENT, ArgumentError
 from oxccl._library import IN_PROGRESS, call, check, export, library
-from oxccl._native import Export
+from oxccl._native import is_handling_signal
 
 HOST = -1
 DEFAULT_DEVICE = -2
 ID_BYTES = 128
-
-
-class _UniqueId(ctypes.Structure):
-    _fields_ = (("bytes", ctypes.c_ubyte * ID_BYTES),)
 
 
 class _Config(ctypes.Structure):
@@ -41,7 +37,7 @@ def unique_id() -> bytes:
 
     This process must live until the ranks have joined.
     """
-    made = _UniqueId()
+    made = (ctypes.c_ubyte * ID_BYTES)()
     call("ncclGetUniqueId", made)
     return bytes(made)
 
@@ -94,10 +90,8 @@ class Handle(Unique):
     def join(cls, name: bytes, rank: int, size: int, device: int) -> "Handle":
         if len(name) != ID_BYTES:
             raise ArgumentError(f"a unique id has {ID_BYTES} bytes, not {len(name)}")
-        # The id goes by value, which takes ctypes' own call.
-        init, config = library().oxcclCommInitRank, ctypes.byref(_NON_BLOCKING)
-        place = c_int("size", size), _UniqueId.from_buffer_copy(name), c_int("rank", rank)
-        return cls(lambda made: check(init(ctypes.byref(made), *place, device, config)))
+        place = c_int("size", size), bytes(name), c_int("rank", rank)
+        return cls(lambda made: call("oxcclCommInitRank", made, *place, device, _NON_BLOCKING))
 
     @classmethod
     def from_env(cls, device: int) -> "Handle":
@@ -127,12 +121,6 @@ class Handle(Unique):
         call(name, self.address, answer)
         return answer.value
 
-    def has_left(self, rank: int) -> bool:
-        """Whether that rank is known to have left or died. Once this one has ended, none is."""
-        answer = ctypes.c_int()
-        export("oxcclCommHasLeft")(self.address, rank, ctypes.addressof(answer))
-        return bool(answer.value)
-
     def set_label(self, label: int) -> None:
         """Later calls match only those of other ranks that have this label."""
         # It fails only for a communicator that has ended, which the next call reports.
@@ -147,7 +135,7 @@ class Handle(Unique):
 
         Ending a communicator twice does nothing.
         """
-        if Export.is_handling_signal():
+        if is_handling_signal():
             self.abort()
             return 0
         code: int = library().ncclCommDestroy(ctypes.c_void_p(self.address))
@@ -156,7 +144,7 @@ class Handle(Unique):
     def abort(self) -> None:
         """Ends any call that waits. Any thread may do this."""
         abort, address = library().ncclCommAbort, ctypes.c_void_p(self.address)
-        if Export.is_handling_signal():
+        if is_handling_signal():
             # Aborting waits for the call to end, and the handler runs inside that call.
             threading.Thread(target=abort, args=(address,), daemon=True).start()
         else:

@@ -3,12 +3,12 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from oxccl._errors import INVALID_ARGUMENT, ArgumentError, Error
-from oxccl._native import Export
+from oxccl._native import Library
 
 PREFIX = Path(__file__).parent
 """The folder with `bin`, `include` and `lib`, laid out as `make install` does it."""
@@ -28,16 +28,20 @@ def library() -> ctypes.CDLL:
 
 
 @functools.cache
-def export(name: str) -> Export:
-    def address(name: str) -> int:
-        return ctypes.cast(library()[name], ctypes.c_void_p).value or 0
+def _functions() -> Library:
+    return Library(lambda name: ctypes.cast(library()[name], ctypes.c_void_p).value or 0)
 
-    return Export(address(name), address("oxcclSetInterruptCheck"))
+
+@functools.cache
+def export(name: str) -> Callable[..., int]:
+    """The C function, which checks its arguments against its declaration and gives its code."""
+    function: Callable[..., int] = getattr(_functions(), name)
+    return function
 
 
 def call(name: str, *arguments: Any) -> None:
-    """Each argument is an `int`, or a ctypes object, which is passed by reference."""
-    check(export(name)(*[a if type(a) is int else ctypes.addressof(a) for a in arguments]))
+    """A pointer is an address, or a ctypes object, which is passed by reference."""
+    check(export(name)(*arguments))
 
 
 @contextlib.contextmanager

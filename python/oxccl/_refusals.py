@@ -32,11 +32,14 @@ def take(error: Exception) -> bool:
     return is_first
 
 
+def describe(error: Exception) -> "ctypes.Array[ctypes.c_char]":
+    """The reason of a refusal, as the library takes it."""
+    return ctypes.create_string_buffer(f"{type(error).__name__}: {error}".encode(errors="replace"))
+
+
 def report(communicator: int, error: Exception, kind: Kind, peer: int = _NO_PEER) -> None:
-    text = f"{type(error).__name__}: {error}".encode(errors="replace")
-    reason = ctypes.create_string_buffer(text)
     # It fails only for a communicator that has ended, which the other ranks know of.
-    export("oxcclReportRefusal")(communicator, int(kind), peer, ctypes.addressof(reason))
+    export("oxcclReportRefusal")(communicator, int(kind), peer, describe(error))
 
 
 def refusable(kind: Kind) -> Callable[[Method], Method]:

@@ -3,17 +3,18 @@
 #![cfg(feature = "module")]
 
 mod error;
-mod export;
+mod library;
 mod reference;
 mod registry;
+mod topology;
 mod trace;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
     use crate::{
-        export::Export, reference::Ref, registry::builtin_plans, registry::verified_collective,
-        trace::Trace,
+        library::Library, library::is_handling_signal, reference::Ref, registry::builtin_plans,
+        registry::ranking, registry::verified_collective, topology::named_links, trace::Trace,
     };
 
     #[pymodule_export]

@@ -44,6 +44,15 @@ pub fn builtin_plans() -> Vec<Builtin> {
     registry::default_entries().into_iter().map(describe).collect()
 }
 
+/// Takes the priorities of rules in the order of their registration, and gives the rules' places in
+/// the order in which selection tries them.
+#[pyfunction]
+pub fn ranking(priorities: Vec<i32>) -> Vec<usize> {
+    let mut places = Vec::from_iter(0..priorities.len());
+    registry::rank_by(&mut places, |&place| priorities[place]);
+    places
+}
+
 /// Verifies the contents of a plan file, and gives its collective.
 #[pyfunction]
 pub fn verified_collective(py: Python<'_>, file: &[u8]) -> PyResult<&'static str> {

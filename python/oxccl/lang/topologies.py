@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
+from oxccl._native import named_links
 from oxccl.lang._errors import ProgramError
 
 __all__ = [
@@ -70,23 +71,14 @@ def _check_size(nodes: int) -> None:
         raise ProgramError(f"a topology of {nodes} ranks passes the limit of {_MAX_RANKS}")
 
 
-def _matrix(nodes: int, bandwidth: Callable[[int, int], int]) -> list[list[int]]:
-    _check_size(nodes)
-    return [
-        [0 if src == dst else int(bandwidth(src, dst)) for src in range(nodes)]
-        for dst in range(nodes)
-    ]
-
-
 def _uniform(nodes: int, bandwidth: int) -> list[list[int]]:
     _check_size(nodes)
     return [[bandwidth] * dst + [0] + [bandwidth] * (nodes - dst - 1) for dst in range(nodes)]
 
 
-def _undirected(nodes: int, pairs: dict[int, str], otherwise: int = 0) -> list[list[int]]:
-    """`pairs` gives, for each bandwidth, its links as two digits each."""
-    known = {frozenset(map(int, pair)): width for width in pairs for pair in pairs[width].split()}
-    return _matrix(nodes, lambda src, dst: known.get(frozenset((src, dst)), otherwise))
+def _named(name: str, nodes: int) -> list[list[int]]:
+    _check_size(nodes)
+    return named_links(name, max(nodes, 0))
 
 
 def _uplinks(inside: list[int], nodes: int, bandwidth: int, name: str) -> list[Switch]:
@@ -107,24 +99,22 @@ def hub_and_spoke(num_nodes: int) -> Topology:
 
 
 def ring(num_nodes: int) -> Topology:
-    links = _matrix(num_nodes, lambda src, dst: abs(src - dst) in (1, num_nodes - 1))
-    return Topology(f"Ring(n={num_nodes})", links)
+    return Topology(f"Ring(n={num_nodes})", _named("ring", num_nodes))
 
 
 def line(num_nodes: int) -> Topology:
-    return Topology(f"Line(n={num_nodes})", _matrix(num_nodes, lambda a, b: abs(a - b) == 1))
+    return Topology(f"Line(n={num_nodes})", _named("line", num_nodes))
 
 
 def star(num_nodes: int, non_blocking: bool = True) -> Topology:
     """Node 0 is the centre."""
-    links = _matrix(num_nodes, lambda a, b: 0 in (a, b))
+    links = _named("star", num_nodes)
     switches = [] if non_blocking else _uplinks([0], num_nodes, 1, "centre")
     return Topology(f"Star(n={num_nodes})", links, switches)
 
 
 def dgx1() -> Topology:
-    pairs = {2: "01 13 32 26 67 75 54 40", 1: "02 03 12 15 37 46 47 56"}
-    return Topology("DGX1", _undirected(8, pairs))
+    return Topology("DGX1", _named("dgx1", 8))
 
 
 def dgx_a100() -> Topology:
@@ -132,11 +122,11 @@ def dgx_a100() -> Topology:
 
 
 def amd4() -> Topology:
-    return Topology("AMD4", _undirected(4, {1: "01 13 32 20"}))
+    return Topology("AMD4", _named("amd4", 4))
 
 
 def amd8() -> Topology:
-    return Topology("AMD8", _undirected(8, {6: "02 03 05 23 25 35 14 16 17 46 47 67"}, otherwise=5))
+    return Topology("AMD8", _named("amd8", 8))
 
 
 def nvlink_only(nvidia_smi_topo: str | None = None) -> Topology:
@@ -155,7 +145,8 @@ def nvlink_only(nvidia_smi_topo: str | None = None) -> Topology:
         cell = rows[dst][src]
         return int(cell[2:]) if cell.startswith("NV") else 0
 
-    return Topology("NVLinkOnly", _matrix(len(rows), nvlinks))
+    gpus = range(len(rows))
+    return Topology("NVLinkOnly", [[nvlinks(src, dst) for src in gpus] for dst in gpus])
 
 
 def distributed_fully_connected(

@@ -12,7 +12,7 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from xml.etree import ElementTree
 
-from oxccl._native import verified_collective
+from oxccl._native import ranking, verified_collective
 from oxccl.registry._entries import Collective, Entry, entries
 from oxccl.registry._sizes import UNLIMITED, Size, SizeRange, format_sizes, parse_sizes
 
@@ -87,10 +87,10 @@ def _allowing_plans(algorithms: str) -> str:
 def _winners(rivals: list[Entry]) -> Iterator[tuple[range, Entry | None]]:
     """Cuts all sizes into stretches that each have one winner, or none."""
     ends = {end for entry in rivals for end in (entry.sizes.start, entry.sizes.stop)}
+    ranked = [rivals[place] for place in ranking([entry.priority for entry in rivals])]
 
     def winner(piece: tuple[int, int]) -> Entry | None:
-        serving = [entry for entry in reversed(rivals) if piece[0] in entry.sizes]
-        return max(serving, key=lambda entry: entry.priority, default=None)
+        return next((entry for entry in ranked if piece[0] in entry.sizes), None)
 
     for entry, group in groupby(pairwise(sorted({0, UNLIMITED, *ends})), key=winner):
         pieces = list(group)

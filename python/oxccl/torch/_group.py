@@ -28,7 +28,7 @@ class Group:
             store.set("id", unique_id())
         handle = Handle.join(store.get("id"), rank, size, HOST).wait(watch)
         self.work_queue = WorkQueue(handle, timeout)
-        self.messages = Messages(store, handle, rank, size, timeout)
+        self.messages = Messages(handle, size, timeout)
         self.monitored_barrier = MonitoredBarrier(self.messages, rank, size)
         _open.append(self)
 
@@ -39,10 +39,10 @@ class Group:
     def close(self, *, abort: bool) -> None:
         if self in _open:
             _open.remove(self)
-            self.work_queue.close(abort=abort)
             self.messages.close(abort=abort)
-            # This comes last, since peers give up on the messages of a rank that has left.
+            self.work_queue.close(abort=abort)
             self.work_queue.handle.destroy()
+            self.messages.join()
 
 
 @atexit.register

@@ -1,312 +1,142 @@
-"""Sends and receives, with tags and receives from any rank.
+"""Sends and receives, with tags and receives from any rank, on the library's requests."""
 
-The library's calls block, and match in order. So that no message holds up another or a collective,
-each direction between two ranks gets a communicator and a thread, on first use. A header with the
-tag goes ahead of each message.
-"""
-
-import ctypes
-import queue
+import contextlib
 import threading
 import time
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+import weakref
+from collections.abc import Callable, Iterator
+from datetime import timedelta
 
 import torch
-import torch.distributed as dist
+from torch import Tensor
 
-from oxccl._elements import BYTE, label_of
-from oxccl._errors import ArgumentError, Error
-from oxccl._handle import HOST, Handle, unique_id, wait_until
-from oxccl._library import call
-from oxccl.torch._overlaps import InFlight
-from oxccl.torch._tensors import check_cpu, dense, is_plain, written
-from oxccl.torch._work import Work
-
-Item = TypeVar("Item")
-
-SENDER, RECEIVER = 0, 1
-# A rank may leave while its peer is still finishing their channel, for up to so many seconds.
-_JOIN_SKEW = 2.0
-_Header = ctypes.c_int64 * 3  # The tag, the length in bytes, and the label of the type.
+from oxccl._errors import ArgumentError
+from oxccl._handle import Handle
+from oxccl._library import export
+from oxccl._refusals import Kind, describe, take
+from oxccl.torch._dynamo import untraced
+from oxccl.torch._requests import Receive, Request, Send
+from oxccl.torch._tensors import awaited, check_cpu
+from oxccl.torch._work import Work, timed_out
 
 
-class _Send(NamedTuple):
-    tensor: torch.Tensor
-    tag: int
-    work: Work
+@untraced
+class MessageWork(Work):
+    """What a send or a receive returns. The request goes on if the program drops this."""
 
+    def __init__(self, request: Request, tensor: Tensor, timeout: float) -> None:
+        super().__init__([tensor])
+        self._request, self._timeout = request, timeout
+        # Whether the program has learnt that the request is over, or has asked to be told.
+        self.is_seen = False
 
-class _Receive(NamedTuple):
-    tensor: torch.Tensor
-    sender: int | None
-    tag: int
-    work: Work
-    # These use the same memory, and have to end first.
-    earlier: list[Work]
+    def just_before_over(self, action: Callable[[], None]) -> None:
+        self._request.just_before_over(action)
 
-    def obstacle(self) -> Work | None:
-        return next((work for work in self.earlier if not work.is_over()), None)
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        # To PyTorch, zero means that the caller has set no limit.
+        seconds = timeout.total_seconds() if timeout else self._timeout
+        if not self._request.wait(seconds):
+            raise timed_out(seconds)
+        self.is_seen = True
+        if self._request.error is not None:
+            raise self._request.error
+        return True
 
-    def takes(self, sender: int, tag: int) -> bool:
-        return self.sender in (None, sender) and self.tag == tag
+    def when_over(self, action: Callable[[], None]) -> None:
+        self.is_seen = True
+        self._request.when_over(action)
 
+    def is_completed(self) -> bool:
+        is_over = self._request.wait(0)
+        self.is_seen |= is_over
+        return is_over
 
-class _Early(NamedTuple):
-    """A message that came before its receive."""
+    def exception(self) -> BaseException | None:
+        return self._request.error if self.is_completed() else None
 
-    sender: int
-    tag: int
-    label: int
-    data: torch.Tensor
+    def source_rank(self) -> int:
+        if not isinstance(self._request, Receive):
+            return super().source_rank()
+        self.wait()
+        return self._request.other_rank
 
 
 class Messages:
-    def __init__(
-        self, store: dist.Store, group: Handle, rank: int, size: int, timeout: float
-    ) -> None:
-        self._store, self._group, self.timeout = store, group, timeout
-        self._rank, self._size = rank, size
-        # This lock guards the fields below.
-        self._changed = threading.Condition()
-        self._outboxes: dict[int, queue.SimpleQueue[_Send | None]] = {}
-        self._writers: list[threading.Thread] = []
-        self._readers: dict[int, threading.Thread] = {}
-        self._channels: list[Handle] = []
-        self._posted: list[_Receive] = []
-        self._in_flight = InFlight()
-        self._early: list[_Early] = []
-        self._lost: dict[int, Exception] = {}
-        self._is_closed = False
+    def __init__(self, handle: Handle, size: int, timeout: float) -> None:
+        self._handle, self._size, self.timeout = handle, size, timeout
+        self._lock = threading.RLock()
+        # It keeps the memory of the sends until they end, and of the receives until the program knows.
+        self._in_flight: dict[Request, weakref.ref[MessageWork]] = {}
 
-    def send(self, tensor: torch.Tensor, receiver: int, tag: int) -> Work:
-        work = self._begin(tensor, receiver)
-        with self._changed:
-            self._in_flight.add_send(tensor, work)
-        if receiver == self._rank:
-            data = dense(tensor.detach()).reshape(-1).view(torch.uint8).clone()
-            self._arrive(_Early(receiver, tag, _label(tensor), data))
-            work.finish()
-            return work
-        with self._changed:
-            if receiver not in self._outboxes:
-                self._outboxes[receiver] = queue.SimpleQueue()
-                self._writers.append(_start(f"oxccl-to-{receiver}", self._write, receiver))
-            self._outboxes[receiver].put(_Send(tensor, tag, work))
-        return work
+    def send(self, tensor: Tensor, receiver: int, tag: int) -> MessageWork:
+        with self._posting(Kind.SEND, tensor, receiver, tag):
+            send = Send(self._handle, awaited(tensor), receiver, tag)
+            # Such a receive may have written the tensor by now, or not.
+            if self._conflicts(send):
+                raise ArgumentError(
+                    "the tensor overlaps that of an earlier receive; wait for that receive first, "
+                    "or post the send before it"
+                )
+            return self._start(send, tensor)
 
-    def receive(self, tensor: torch.Tensor, sender: int | None, tag: int) -> Work:
+    def receive(self, tensor: Tensor, sender: int | None, tag: int) -> MessageWork:
         """Receives from any rank if `sender` is `None`."""
-        work = self._begin(tensor, sender)
-        with self._changed:
-            receive = _Receive(tensor, sender, tag, work, self._in_flight.add_receive(tensor, work))
-            early = _take(self._early, lambda message: receive.takes(message.sender, message.tag))
-            if early is None:
-                self._posted.append(receive)
-                for peer in range(self._size) if sender is None else [sender]:
-                    if peer != self._rank and peer not in self._readers:
-                        self._readers[peer] = _start(f"oxccl-from-{peer}", self._read, peer)
-                self._changed.notify_all()
-        if early is not None:
-            _deliver(early, receive)
-        self._fail_hopeless()
-        return work
+        with self._posting(Kind.RECEIVE, tensor, sender, tag):
+            receive = Receive(self._handle, awaited(tensor), sender, tag)
+            receive.earlier = self._conflicts(receive)
+            return self._start(receive, tensor)
 
     def close(self, *, abort: bool) -> None:
-        """Unless it aborts, this first lets the sends finish."""
-        for outbox in self._outboxes.values():
-            outbox.put(None)
-        for writer in () if abort else self._writers:
-            writer.join(self.timeout)
-        with self._changed:
-            self._is_closed = True
-            self._changed.notify_all()
-        for channel in self._channels:
-            channel.abort()
-        for thread in (*self._writers, *self._readers.values()):
-            thread.join()
+        """Unless it aborts, this lets the sends finish. It comes before the handle ends."""
+        deadline = time.monotonic() + (0 if abort else self.timeout)
+        requests = list(self._in_flight)
+        sends = [request for request in requests if isinstance(request, Send)]
+        has_sent_all = all(send.wait(deadline - time.monotonic()) for send in sends)
+        for request in requests:
+            request.wait(0)
+        if abort or not has_sent_all:
+            self._handle.abort()
 
-    def _begin(self, tensor: torch.Tensor, peer: int | None) -> Work:
-        check_cpu([tensor])
-        self._check_open()
-        if peer is not None and not 0 <= peer < self._size:
-            raise ArgumentError(f"there is no rank {peer} in a group of {self._size}")
-        return Work([tensor], self.timeout)
+    def join(self) -> None:
+        """Comes once the handle has ended, and with it every request."""
+        while self._in_flight:
+            self._in_flight.popitem()[0].join()
 
-    def _check_open(self) -> None:
-        if self._is_closed:
-            raise Error("the process group has been destroyed")
-
-    def _watch(self, peer: int) -> Callable[[], None]:
-        """Gives a check that raises once a channel with the peer can no longer be made."""
-        deadline: float | None = None
-
-        def check() -> None:
-            nonlocal deadline
-            self._check_open()
-            if deadline is None:
-                deadline = time.monotonic() + _JOIN_SKEW if self._group.has_left(peer) else None
-            elif time.monotonic() > deadline:
-                raise Error("it has left the group or died")
-
-        return check
-
-    def _join(self, name: bytes, role: int, watch: Callable[[], None]) -> Handle:
-        channel = Handle.join(name, role, 2, HOST).wait(watch)
-        with self._changed:
-            self._channels.append(channel)
-        return channel
-
-    def _write(self, receiver: int) -> None:
-        channel: Handle | None = None
-        watch = self._watch(receiver)
-
-        def write(send: _Send) -> None:
-            nonlocal channel
-            data = dense(send.tensor)
-            try:
-                if channel is None:
-                    name = unique_id()
-                    self._store.set(f"{self._rank}>{receiver}", name)
-                    channel = self._join(name, SENDER, watch)
-                self._check_open()
-                header = _Header(send.tag, data.nbytes, _label(data))
-                call("ncclSend", header, ctypes.sizeof(header), BYTE, RECEIVER, channel.address, 0)
-                call("ncclSend", data.data_ptr(), data.nbytes, BYTE, RECEIVER, channel.address, 0)
-            except Error as error:
-                raise _failure(f"sending to rank {receiver}", error) from None
-
-        def write_next() -> bool:
-            send = self._outboxes[receiver].get()
-            if send is not None:
-                send.work.follow(lambda: write(send))
-            return send is not None
-
-        while write_next():
-            pass
-        if channel is not None:
-            # Unlike an abort, this lets the receiver read what is on its way.
-            channel.destroy()
-
-    def _read(self, sender: int) -> None:
-        key, watch = f"{sender}>{self._rank}", self._watch(sender)
-
-        def is_offered() -> bool:
-            self._wait_for_demand(sender)
-            watch()
-            # A blocking `get` would hold the store's connection against the other threads.
-            return bool(self._store.check([key]))
-
+    @contextlib.contextmanager
+    def _posting(self, kind: Kind, tensor: Tensor, peer: int | None, tag: int) -> Iterator[None]:
+        """Checks the arguments, and tells the peer if the post is refused."""
+        is_rank = peer is not None and 0 <= peer < self._size
         try:
-            wait_until(is_offered)
-            channel = self._join(self._store.get(key), RECEIVER, watch)
-            while True:
-                self._wait_for_demand(sender)
-                self._read_one(channel, sender)
-        except Exception as error:  # noqa: BLE001 (the receives raise it)
-            with self._changed:
-                self._lost[sender] = _failure(f"receiving from rank {sender}", error)
-            self._fail_hopeless()
-
-    def _wait_for_demand(self, sender: int) -> None:
-        def is_wanted() -> bool:
-            self._check_open()
-            return any(receive.sender in (None, sender) for receive in self._posted)
-
-        with self._changed:
-            self._changed.wait_for(is_wanted)
-
-    def _read_one(self, channel: Handle, sender: int) -> None:
-        header = _Header()
-        call("ncclRecv", header, ctypes.sizeof(header), BYTE, SENDER, channel.address, 0)
-        tag, length, label = header
-        with self._changed:
-            receive = _take(self._posted, lambda receive: receive.takes(sender, tag))
-        try:
-            # Whatever a tensor could refuse is left to `_deliver`, where it costs no channel.
-            if receive is not None and _takes_directly(receive, length, label):
-                data = dense(receive.tensor)
-                call("ncclRecv", data.data_ptr(), length, BYTE, SENDER, channel.address, 0)
-                receive.work.finish(sender)
-                return
-            data = torch.empty(length, dtype=torch.uint8, device="cpu")
-            early = _Early(sender, tag, label, data)
-            call("ncclRecv", data.data_ptr(), length, BYTE, SENDER, channel.address, 0)
+            check_cpu([tensor])
+            if tensor.layout is not torch.strided:
+                raise ArgumentError("a sparse tensor cannot be sent or received")
+            if peer is not None and not is_rank:
+                raise ArgumentError(f"there is no rank {peer} in a group of {self._size}")
+            with self._lock:
+                yield
         except Exception as error:
-            if receive is not None:
-                receive.work.fail(_failure(f"receiving from rank {sender}", error))
+            if take(error) and is_rank and -(2**63) <= tag < 2**63:
+                report = export("oxcclReportRefusedPost")
+                report(self._handle.address, int(kind), peer, tag, describe(error))
             raise
-        if receive is None:
-            self._arrive(early)
-        else:
-            _deliver(early, receive)
 
-    def _arrive(self, early: _Early) -> None:
-        with self._changed:
-            receive = _take(self._posted, lambda receive: receive.takes(early.sender, early.tag))
-            if receive is None:
-                self._early.append(early)
-                return
-        _deliver(early, receive)
+    def _start(self, request: Request, tensor: Tensor) -> MessageWork:
+        work = MessageWork(request, tensor, self.timeout)
+        self._in_flight[request] = weakref.ref(work)
+        # It is kept first, so that not even Ctrl-C can free memory that the library has.
+        request.post()
+        return work
 
-    def _fail_hopeless(self) -> None:
-        """Fails the receives whose senders are all lost."""
-
-        def is_hopeless(receive: _Receive) -> bool:
-            if receive.sender is None:
-                return len(self._lost) == self._size - 1
-            return receive.sender in self._lost
-
-        while self._lost:
-            with self._changed:
-                receive = _take(self._posted, is_hopeless)
-                if receive is None:
-                    return
-                cause = self._lost[min(self._lost) if receive.sender is None else receive.sender]
-            receive.work.fail(cause)
-
-
-def _start(name: str, serve: Callable[[int], None], peer: int) -> threading.Thread:
-    thread = threading.Thread(target=serve, args=(peer,), name=name, daemon=True)
-    thread.start()
-    return thread
-
-
-def _take(items: list[Item], is_wanted: Callable[[Item], bool]) -> Item | None:
-    """Removes and returns the first item that is wanted."""
-    place = next((place for place, item in enumerate(items) if is_wanted(item)), None)
-    return None if place is None else items.pop(place)
-
-
-def _failure(activity: str, cause: Exception) -> Exception:
-    return dist.DistBackendError(f"oxccl: {activity} failed: {cause}")
-
-
-def _label(tensor: torch.Tensor) -> int:
-    return label_of(str(tensor.dtype))
-
-
-def _takes_directly(receive: _Receive, length: int, label: int) -> bool:
-    tensor = receive.tensor
-    is_ready = is_plain(tensor) and receive.obstacle() is None
-    return is_ready and (tensor.nbytes, _label(tensor)) == (length, label)
-
-
-def _deliver(early: _Early, receive: _Receive) -> None:
-    if (obstacle := receive.obstacle()) is not None:
-        obstacle.when_over(lambda: _deliver(early, receive))
-        return
-    length = early.data.nbytes
-    try:
-        with written([receive.tensor]) as (data,):
-            if data.nbytes != length:
-                sent = f"rank {early.sender} sent {length} bytes with tag {early.tag}"
-                raise ArgumentError(f"{sent}, but the tensor has {data.nbytes}")
-            if _label(data) != early.label:
-                sent = f"rank {early.sender} sent another type with tag {early.tag}"
-                raise ArgumentError(f"{sent} than this tensor's {data.dtype}")
-            ctypes.memmove(data.data_ptr(), early.data.data_ptr(), length)
-    except Exception as error:  # noqa: BLE001 (`wait` raises it)
-        receive.work.fail(error)
-    else:
-        receive.work.finish(early.sender)
+    def _conflicts(self, own: Request) -> list[Request]:
+        """The earlier requests whose memory `own` cannot use yet. It forgets those that are done with."""
+        found = []
+        for request, reference in list(self._in_flight.items()):
+            work = reference()
+            is_over = request.wait(0) if work is None else request.is_over
+            if is_over and (work is None or work.is_seen or isinstance(request, Send)):
+                if not request.is_watched():
+                    del self._in_flight[request]
+            elif own.conflicts_with(request):
+                found.append(request)
+        return found

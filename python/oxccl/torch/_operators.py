@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from oxccl._errors import ArgumentError
-from oxccl.torch._work import Work
+from oxccl.torch._work import QueuedWork, Work
 
 
 class Operator(NamedTuple):
@@ -144,6 +144,6 @@ def _reduce_op(boxed: Any) -> Any:
 def _boxed(work: Work | None) -> Any:
     """C++ would not keep the Python half of a `Work` alive, but it does keep a future."""
     if work is None:
-        work = Work(())
+        work = QueuedWork(())
         work.finish()
     return c10d._create_work_from_future(work.get_future()).boxed()

@@ -5,16 +5,13 @@ library does so for one input and one output, so only a call with more needs cop
 """
 
 import contextlib
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from oxccl._errors import ArgumentError
 from oxccl.torch._tensors import awaited, write_back
-from oxccl.torch._work import Work
 
 
 class Span(NamedTuple):
@@ -35,7 +32,7 @@ def span(tensor: Tensor) -> Span:
     return Span(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
 
 
-def _share_memory(first: Tensor, second: Tensor) -> bool:
+def share_memory(first: Tensor, second: Tensor) -> bool:
     """For tensors whose spans overlap. Two columns of a matrix still share no byte."""
     if first.is_contiguous() and second.is_contiguous():
         return True
@@ -51,46 +48,6 @@ def _addresses(tensor: Tensor) -> Tensor:
     for size, step in zip(tensor.shape, tensor.stride(), strict=True):
         offsets = offsets[..., None] + step * torch.arange(size, device="cpu")
     return awaited(tensor).data_ptr() + tensor.element_size() * offsets.flatten()
-
-
-class _Use(NamedTuple):
-    tensor: Tensor
-    span: Span
-    is_receive: bool
-
-
-class InFlight:
-    """The memory of a group's sends until they end, and of its receives until the program knows."""
-
-    def __init__(self) -> None:
-        self._uses: weakref.WeakKeyDictionary[Work, _Use] = weakref.WeakKeyDictionary()
-
-    def add_send(self, tensor: Tensor, work: Work) -> None:
-        own = _Use(tensor, span(tensor), is_receive=False)
-        # Such a receive may have written the tensor by now, or not.
-        if self._conflicts(own):
-            raise ArgumentError(
-                "the tensor overlaps that of an earlier receive; wait for that receive first, or "
-                "post the send before it"
-            )
-        self._uses[work] = own
-
-    def add_receive(self, tensor: Tensor, work: Work) -> list[Work]:
-        """Gives the sends and receives that must end before this one writes."""
-        own = _Use(tensor, span(tensor), is_receive=True)
-        earlier = self._conflicts(own)
-        self._uses[work] = own
-        return earlier
-
-    def _conflicts(self, own: _Use) -> list[Work]:
-        found = []
-        for work, use in list(self._uses.items()):
-            may_conflict = (own.is_receive or use.is_receive) and own.span.overlaps(use.span)
-            if work.is_over() and (work.is_seen or not use.is_receive):
-                del self._uses[work]
-            elif may_conflict and _share_memory(own.tensor, use.tensor):
-                found.append(work)
-        return found
 
 
 @contextlib.contextmanager

@@ -14,33 +14,65 @@ from oxccl.torch._dynamo import untraced
 
 @untraced
 class Work(Unique, dist.Work):
-    """Another thread fills `tensors`, and then finishes or fails this."""
+    """A call that fills `tensors`. A subclass says when it is over."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor], timeout: float | None = None) -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         dist.Work.__init__(self)
-        # Whether the program has learnt that the work is over, or has asked to be told.
-        self.is_seen = False
-        self._tensors, self._timeout = list(tensors), timeout
-        # The sender of what a receive has got.
-        self._outcome: concurrent.futures.Future[int | None] = concurrent.futures.Future()
+        self._tensors = list(tensors)
+
+    def when_over(self, action: Callable[[], None]) -> None:
+        raise NotImplementedError
+
+    def just_before_over(self, action: Callable[[], None]) -> None:
+        """Unlike `when_over`, this runs the action before `wait` returns."""
+        raise NotImplementedError
+
+    def get_future(self) -> "torch.futures.Future[list[torch.Tensor]]":
+        # C++ would take an exception that is set on a future for its value; one from `then` it raises.
+        ended: torch.futures.Future[None] = torch.futures.Future()
+        future = ended.then(lambda _: self.result())
+        self.when_over(lambda: ended.set_result(None))
+        return future
+
+    def is_success(self) -> bool:
+        return self.is_completed() and self.exception() is None
+
+    def result(self) -> list[torch.Tensor]:
+        self.wait()
+        return self._tensors
+
+    def source_rank(self) -> int:
+        raise RuntimeError("only a receive has a source rank")
+
+    def _source_rank(self) -> int:
+        return self.source_rank()
+
+
+def timed_out(seconds: float) -> Exception:
+    return dist.DistBackendError(f"oxccl: timed out after {seconds:g} s")
+
+
+@untraced
+class QueuedWork(Work):
+    """Another thread runs the call."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        super().__init__(tensors)
+        self._outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._last_actions: list[Callable[[], None]] = []
 
-    def finish(self, sender: int | None = None) -> None:
+    def finish(self) -> None:
         self._run_last_actions()
-        self._outcome.set_result(sender)
+        self._outcome.set_result(None)
 
     def fail(self, error: BaseException) -> None:
         self._run_last_actions()
         self._outcome.set_exception(error)
 
-    def is_over(self) -> bool:
-        return self._outcome.done()
-
     def when_over(self, action: Callable[[], None]) -> None:
         self._outcome.add_done_callback(lambda _: action())
 
     def just_before_over(self, action: Callable[[], None]) -> None:
-        """Unlike `when_over`, this runs the action before `wait` returns."""
         self._last_actions.append(action)
         # The work may be ending already.
         self.when_over(self._run_last_actions)
@@ -61,43 +93,15 @@ class Work(Unique, dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         # To PyTorch, zero means that the caller has set no limit.
-        seconds = timeout.total_seconds() if timeout else self._timeout
+        seconds = timeout.total_seconds() if timeout else None
         try:
             self._outcome.result(seconds)
         except concurrent.futures.TimeoutError:
-            raise dist.DistBackendError(f"oxccl: timed out after {seconds:g} s") from None
-        finally:
-            self.is_completed()
+            raise timed_out(seconds or 0) from None
         return True
 
-    def get_future(self) -> "torch.futures.Future[list[torch.Tensor]]":
-        # C++ would take an exception that is set on a future for its value; one from `then` it raises.
-        ended: torch.futures.Future[None] = torch.futures.Future()
-        future = ended.then(lambda _: self.result())
-        self.is_seen = True
-        self.when_over(lambda: ended.set_result(None))
-        return future
-
     def is_completed(self) -> bool:
-        is_over = self.is_over()
-        self.is_seen |= is_over
-        return is_over
-
-    def is_success(self) -> bool:
-        return self.is_completed() and self.exception() is None
+        return self._outcome.done()
 
     def exception(self) -> BaseException | None:
         return self._outcome.exception() if self.is_completed() else None
-
-    def result(self) -> list[torch.Tensor]:
-        self.wait()
-        return self._tensors
-
-    def source_rank(self) -> int:
-        self.wait()
-        sender = self._outcome.result()
-        if sender is None:
-            raise RuntimeError("only a receive has a source rank")
-        return sender
-
-    _source_rank = source_rank

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from oxccl._errors import Error
 from oxccl._handle import Handle
 from oxccl._refusals import Kind, report, take
-from oxccl.torch._work import Work
+from oxccl.torch._work import QueuedWork, Work
 
 Job = Callable[[], None]
 
@@ -33,7 +33,7 @@ class WorkQueue:
         self._own_timeout: float | None = None
         self._timeout_message: str | None = None
         self._wake_watcher = threading.Event()
-        self._jobs: queue.SimpleQueue[tuple[Job, Work] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[Job, QueuedWork] | None] = queue.SimpleQueue()
         self._closed = threading.Event()
         self._worker = threading.Thread(target=self._serve, name="oxccl-collectives", daemon=True)
         self._worker.start()
@@ -58,7 +58,7 @@ class WorkQueue:
         if not is_async and (on_worker or not self.backlog):
             self._run(job)
             return None
-        work = Work(results)
+        work = QueuedWork(results)
         if on_worker or self._closed.is_set():
             work.follow(lambda: self._run(job))
             return work

@@ -263,9 +263,15 @@ def check_sends_in_any_order(rank):
     dist.isend(data(5), rank).wait()
     dist.irecv(first, rank).wait()
     same(first, data(5))
+
+    # A receive may be larger than its send, but not smaller.
+    for room in (torch.zeros(2, 2), strided(torch.zeros(2, 2))):
+        dist.send(torch.ones(3), right)
+        dist.recv(room, left)
+        same(room, torch.tensor([[1.0, 1.0], [1.0, 0.0]]))
     dist.send(torch.ones(3), right)
     with raises(ValueError, "sent 12 bytes"):
-        dist.recv(torch.empty(4), left)
+        dist.recv(torch.empty(2), left)
 
     # A tensor that cannot be written fails its own receive, and no later one.
     for value in (1.0, 2.0):
@@ -274,6 +280,20 @@ def check_sends_in_any_order(rank):
         dist.recv(torch.empty(1).expand(3), left)
     dist.recv(tensor := torch.empty(3), left)
     same(tensor, torch.full((3,), 2.0))
+
+
+def check_a_message_moves_with_no_wait(rank):
+    right, left = (rank + 1) % 3, (rank - 1) % 3
+    dist.isend(data(rank, (LARGE,)), right)
+    work = dist.irecv(tensor := torch.full((LARGE,), -1.0), left)
+    while tensor[-1] < 0:
+        time.sleep(0.001)
+    work.wait()
+    same(tensor, data(left, (LARGE,)))
+    future = dist.irecv(tensor := strided(torch.empty(6, 5)), left).get_future()
+    dist.barrier()
+    dist.send(data(rank), right)
+    same(future.wait(), [data(left)])
 
 
 def check_a_receive_from_any_rank(rank):
@@ -373,7 +393,14 @@ def check_timeouts_and_ctrl_c(rank):
 def check_a_call_that_one_rank_is_refused_fails_the_others(rank):
     """One group refuses the call as it is made, and the other when its turn comes."""
     groups = dist.new_group(), dist.new_group()
+    receive = dist.irecv(torch.empty(1), 1, tag=4) if rank == 0 else None
+    if rank == 2:
+        dist.send(torch.ones(1), 1, tag=4)
     if rank == 1:
+        own = dist.irecv(tensor := torch.empty(1), 2, tag=4)
+        with raises(ValueError, "overlaps"):
+            dist.isend(tensor, 0, tag=4)
+        own.wait()
         with raises(ValueError):
             dist.all_reduce(torch.ones(1), dist.ReduceOp.BAND, groups[0])
         with raises(ValueError):
@@ -386,21 +413,24 @@ def check_a_call_that_one_rank_is_refused_fails_the_others(rank):
         for work in works:
             with raises(dist.DistBackendError, "rank 1 did not repeat a refused call"):
                 work.wait()
+    if receive is not None:
+        with raises(dist.DistBackendError, "rank 1 did not repeat a refused send: .* overlaps"):
+            receive.wait()
     dist.barrier()
 
 
 def check_a_first_message_does_not_wait_for_a_rank_that_has_left(rank):
     group, tensor = dist.new_group(), torch.zeros(1)
     if rank == 2:
-        dist.isend(torch.ones(1), 1, group)
+        dist.isend(torch.ones(LARGE), 1, group)
     elif rank == 1:
         time.sleep(0.2)  # Rank 2 is closing the group by now, which lets its send finish.
-        dist.recv(tensor, 2, group)
-        same(tensor, torch.ones(1))
+        dist.recv(large := torch.empty(LARGE), 2, group)
+        same(large, torch.ones(LARGE))
     else:
-        for work in (dist.irecv(tensor, 2, group), dist.isend(torch.ones(1), 2, group)):
-            with raises(dist.DistBackendError, "rank 2 failed: it has left"):
-                work.wait()
+        for call in (dist.recv, dist.send):
+            with raises(dist.DistBackendError, "failed: .*rank 2 has left"):
+                call(tensor, 2, group)
         # The other ranks' messages still go through.
         dist.send(tensor, 1, group)
     if rank == 1:
