@@ -1,6 +1,7 @@
 """Puts what Cargo builds into the wheel, laid out as `make install` does it."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -35,17 +36,23 @@ static void fail(void) {
 """
 
 
+def nvidia_wheels() -> Path | None:
+    """The folder of the wheels that compile the kernels, unless the user has named an nvcc."""
+    if named := os.environ.get("OXCCL_NVRTC"):
+        return Path(named)
+    required = (Path(folder, "nvidia") for folder in sys.path)
+    whole = (it for it in required if all((it / name).is_file() for name in COMPILER))
+    return None if os.environ.get("NVCC") else next(whole, None)
+
+
 def build_with_cargo() -> Path:
     """Returns the folder of the results."""
     if not shutil.which("cargo"):
         sys.exit("error: building oxccl needs Rust's `cargo`, which is not on PATH")
     target = ROOT / (os.environ.get("CARGO_TARGET_DIR") or "target")
     environment = {**os.environ, "CARGO_TARGET_DIR": str(target), "PYO3_PYTHON": sys.executable}
-    required = (Path(folder, "nvidia") for folder in sys.path)
-    whole = (it for it in required if all((it / name).is_file() for name in COMPILER))
-    wheels = next(whole, None)
-    if wheels and not os.environ.get("NVCC"):
-        environment.setdefault("OXCCL_NVRTC", str(wheels))
+    if wheels := nvidia_wheels():
+        environment["OXCCL_NVRTC"] = str(wheels)
     command = ["cargo", "build", "--release", "--locked", "--features=oxccl-python/module"]
     command += [f"--package={package}" for package in PACKAGES]
     if subprocess.run(command, cwd=ROOT, env=environment, check=False).returncode:
@@ -90,6 +97,10 @@ class BuildWithCargo(build_ext):
         # A wheel does not know where it will be.
         description = (ROOT / "tools/packaging/nccl.pc.in").read_text()
         vacant("lib/pkgconfig/nccl.pc").write_text("prefix=${pcfiledir}/../..\n" + description)
+        caches = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(ROOT / "examples", package / "examples", ignore=caches, dirs_exist_ok=True)
+        notices = runpy.run_path(str(ROOT / "tools/packaging/notices.py"))
+        notices["write"](package / "licenses", PACKAGES, nvidia_wheels())
 
 
 setup(

@@ -121,3 +121,22 @@ def test_preload_reaches_children_after_a_parent_replaced_the_preloads(installed
 def test_preload_after_torch_says_that_it_is_too_late(installed):
     script = "import torch, oxccl; oxccl.preload()"
     assert "came too late" in installed.run(installed.python, "-c", script, torch=True, status=1)
+
+
+def test_the_wheel_has_its_licences_and_the_notices_of_what_it_links(prefix):
+    (own,) = prefix.parent.glob("oxccl-*.dist-info/licenses")
+    assert {it.name for it in own.iterdir()} == {"LICENSE-APACHE", "LICENSE-MIT"}
+    notices = (prefix / "licenses/THIRD-PARTY.txt").read_text(encoding="utf-8")
+    # Paths in messages of panics show which crates' code is there.
+    binaries = [prefix / "bin/oxccl", prefix / "_native.abi3.so", *prefix.glob("lib/*.so*")]
+    path = re.compile(rb"registry/src/[^/]+/([\w-]+)-(\d+\.\d+\.\d+)/")
+    crates = {b" ".join(it).decode() for file in binaries for it in path.findall(file.read_bytes())}
+    assert crates and not [crate for crate in crates if f"\n{crate} (" not in notices]
+    assert "Armin Biere" in notices and "WHATWG" in notices
+
+
+def test_the_libraries_need_no_symbol_that_their_glibc_lacks(installed, prefix):
+    """The linker leaves such a symbol without a version, which auditwheel lets pass."""
+    for file in (prefix / "_native.abi3.so", *prefix.glob("lib/*.so*")):
+        needed = re.findall(r"^(\S+) U", installed.run("nm", "-DP", file), re.MULTILINE)
+        assert needed and not [it for it in needed if not re.search("@|^_?Py", it)], file
