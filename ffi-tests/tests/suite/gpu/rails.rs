@@ -31,9 +31,9 @@ fn on_rails(executor: Executor, ranks: usize, speeds: [u32; 2], behaviour: &str)
 
 /// What this process has each NIC send during `work`: bytes from host memory, and from a GPU's.
 fn sent_during(worker: &Worker, work: impl FnOnce()) -> [[usize; 2]; 2] {
-    // SAFETY: the library has loaded the plugin already, and this is the type of its counters.
+    // SAFETY: the plugin has no constructor and stays loaded, and this is the type of its counters.
     let counters = unsafe {
-        let plugin = libloading::Library::new(&*PLUGIN).unwrap();
+        let plugin = std::mem::ManuallyDrop::new(libloading::Library::new(&*PLUGIN).unwrap());
         &**plugin.get::<*const [[AtomicUsize; 2]; 2]>("gpu_net_sent").unwrap()
     };
     // Relaxed: the counts are the whole message.
@@ -124,6 +124,33 @@ fn without_a_dma_buf_another_process_borrows_the_nic_through_host_memory() {
         let (sent, stored) = counted(worker, || cross_rails(&rank));
         assert!(sent[other][0] >= BYTES && sent[other][1] == 0 && stored == 0, "{sent:?}");
         rank.destroy();
+    });
+}
+
+#[test]
+fn ranks_of_one_process_need_neither_a_dma_buf_nor_cumem() {
+    if !is_simulated() {
+        return;
+    }
+    let job = on_rails(Executor::Cuda, 1, [400; 2], "peermem").gpus(4);
+    job.env("NCCL_CUMEM_ENABLE", "0").launch(|worker| {
+        let (id, host) = (worker.unique_id(), worker.index);
+        let run = |index: usize| {
+            let (device, mut comm) = (Device::open(Executor::Cuda, index, 4), std::ptr::null_mut());
+            ok!(ncclCommInitRank(&mut comm, 4, id, index as i32));
+            let rank = Rank { index, ranks: 4, comm, device };
+            if [0, 3].contains(&index) {
+                cross_rails(&rank);
+            }
+            rank.destroy();
+        };
+        let sent = sent_during(worker, || {
+            thread::scope(|scope| {
+                scope.spawn(|| run(2 * host));
+                run(2 * host + 1);
+            });
+        });
+        assert!(sent[host] == [0; 2] && sent[1 - host][1] >= BYTES, "{sent:?}");
     });
 }
 

@@ -53,6 +53,21 @@ fn neighbours_in_a_ring_take_their_cable() {
     });
 }
 
+#[test]
+fn a_slow_port_has_one_stream_within_its_subnet() {
+    for (megabits, streams) in [(400, 1), (25_000, 4)] {
+        across(&[1, 1]).on_fabric(&Networks::new(2, megabits)).launch(|worker| {
+            let rank = Rank::join(worker);
+            worker.barrier();
+            let before = super::sockets();
+            pass_along(worker, &rank);
+            assert_eq!(super::sockets() - before, streams);
+            worker.barrier();
+            rank.destroy();
+        });
+    }
+}
+
 /// Network 0 has a route to everywhere, but the cables have none.
 #[test]
 fn without_a_file_links_take_ports_that_share_a_subnet() {
