@@ -123,6 +123,7 @@ impl Region {
         Self {
             file: self.file.clone(),
             ranks: self.ranks.clone(),
+            nodes: self.nodes.clone(),
             header: self.header.clone(),
             first_doorbell: self.ranks.len(),
             mappings: HashMap::new(),
