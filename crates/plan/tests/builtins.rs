@@ -38,6 +38,7 @@ fn clusters() -> Vec<Cluster> {
     flat.chain(regular.map(|(hosts, size)| Cluster::regular(hosts, size)))
         .chain(irregular.map(|hosts| Cluster::new(hosts.chars())))
         .chain([sparse(1, 8), sparse(2, 6)])
+        .chain([Cluster::regular(2, 4).without_rails().with_sockets(|rank| Some(rank % 2))])
         .collect()
 }
 
