@@ -18,7 +18,7 @@ from pathlib import Path
 RANKS = 3
 DEADLINE = 120
 
-# The suite chooses its tests by the backend's name as it is imported, and ours are to be Gloo's.
+# The suite chooses its tests and their steps by the backend's name, and ours are to be Gloo's.
 os.environ.update(BACKEND="gloo", WORLD_SIZE=str(RANKS), INIT_METHOD="file://")
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
@@ -30,11 +30,6 @@ from torch.testing._internal.distributed import distributed_test as suite
 
 import oxccl.torch  # noqa: F401 (registers the backend in a checkout)
 
-# These still run, and must raise where Gloo does, but may say it in other words.
-GLOOS_WORDING = {
-    "test_monitored_barrier_gloo": "Gloo tells the other ranks of an error in a send or receive",
-    "test_monitored_barrier_gloo_rank_0_timeout": "with no time at all, Gloo blames rank 0",
-}
 SKIP_CODES = {skip.exit_code for skip in common_distributed.TEST_SKIPS.values()}
 
 
@@ -42,22 +37,51 @@ class Case(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
     pass
 
 
+def expect_our_name():
+    """It expects the name "gloo"."""
+    suite.BACKEND = "oxccl"
+
+
+def expect_the_groups_name():
+    """It compares names, and PyTorch 2.16 calls each group of another project's backend "custom"."""
+    dist.get_backend = lambda group: group.name()
+
+
+def accept_other_words():
+    """It expects an error in Gloo's words."""
+    Case.assertRaisesRegex = lambda self, kind, _: self.assertRaises(kind)
+
+
+# These tests still run to their end, with that one expectation changed.
+ADAPTED = {
+    "test_ddp_logging_data_cpu": expect_the_groups_name,
+    "test_get_backend": expect_our_name,
+    "test_monitored_barrier_gloo": accept_other_words,
+    "test_monitored_barrier_gloo_rank_0_timeout": accept_other_words,
+}
+
+
+def in_place_of_gloo(make_group, backend):
+    def make(*arguments, **options):
+        if options.get("backend") == "gloo":
+            options["backend"] = backend
+        group = make_group(*arguments, **options)
+        if group != dist.GroupMember.NON_GROUP_MEMBER:
+            assert dist.distributed_c10d.get_backend(group) == backend
+        return group
+
+    return make
+
+
 def rank_main(backend, test, rank, folder):
     log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(log, stream.fileno())
-    os.environ["BACKEND"] = suite.BACKEND = backend
     suite.INIT_METHOD = os.environ["INIT_METHOD"]
-    new_group = dist.new_group
-
-    def new_group_not_of_gloo(*arguments, **options):
-        if options.get("backend") == "gloo":
-            options["backend"] = backend
-        return new_group(*arguments, **options)
-
-    dist.new_group = new_group_not_of_gloo
-    if backend != "gloo" and test in GLOOS_WORDING:
-        Case.assertRaisesRegex = lambda self, kind, _: self.assertRaises(kind)
+    dist.init_process_group = in_place_of_gloo(dist.init_process_group, backend)
+    dist.new_group = in_place_of_gloo(dist.new_group, backend)
+    if backend == "oxccl" and test in ADAPTED:
+        ADAPTED[test]()
     ends = multiprocessing.Pipe()
     Case._run(rank, test, str(folder / "store"), ends[0])
 
@@ -111,9 +135,9 @@ def main(results, wanted=""):
             ours[test], printed = outcome("oxccl", test)
             if ours[test] != "passed":
                 print(printed)
-            elif test in GLOOS_WORDING:
-                ours[test] = "passed in other words"
-            reason = f": {GLOOS_WORDING[test]}" if test in GLOOS_WORDING else ""
+            elif test in ADAPTED:
+                ours[test] = "passed once adapted"
+            reason = f": {ADAPTED[test].__doc__}" if test in ADAPTED else ""
             print(f"{ours[test]} {test}{reason}", flush=True)
     print(f"PyTorch {torch.__version__}, {RANKS} ranks")
     for backend, outcomes in (("Gloo", [gloo[test] for test in tests]), ("oxccl", [*ours.values()])):

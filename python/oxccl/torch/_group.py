@@ -10,6 +10,8 @@ from oxccl.torch._messages import Messages
 from oxccl.torch._monitored_barrier import MonitoredBarrier
 from oxccl.torch._work_queue import WorkQueue
 
+# Ranks that have all come in time get so many more seconds to connect, however short the timeout.
+_CONNECTING = 30.0
 _open: list["Group"] = []
 
 
@@ -19,11 +21,13 @@ class Group:
         deadline = time.monotonic() + timeout
 
         def watch() -> None:
-            if time.monotonic() > deadline:
+            late = time.monotonic() - deadline
+            if late > _CONNECTING or (late > 0 and store.add("arrived", 0) < size):
                 raise dist.DistBackendError(f"oxccl: not all ranks joined within {timeout:g} s")
 
         # The store may outlive a group, and PyTorch then gives the next one the same prefix.
         store = dist.PrefixStore(f"oxccl/{store.add(f'oxccl/groups/{rank}', 1)}", store)
+        store.add("arrived", 1)
         if rank == 0:
             store.set("id", unique_id())
         handle = Handle.join(store.get("id"), rank, size, HOST).wait(watch)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 from torch.distributed import ReduceOp
@@ -20,7 +21,7 @@ from oxccl.torch._dynamo import untraced
 from oxccl.torch._group import Group
 from oxccl.torch._profiler import is_profiling, recorded
 from oxccl.torch._tensors import Reduction, check_cpu, direct_codes, is_plain
-from oxccl.torch._work import Work
+from oxccl.torch._work import Finished
 from oxccl.torch._work_queue import Job
 
 Tensors = Sequence[Tensor]
@@ -46,8 +47,6 @@ def _root(opts: Any) -> int:
 
 @untraced
 class Methods(Unique):
-    """A collective returns `None` if its options ask for no asynchrony, as NCCL's backend does."""
-
     supports_coalescing = False
     supports_splitting = True
 
@@ -64,7 +63,7 @@ class Methods(Unique):
         inputs: Tensors,
         algorithm: Callable[..., None],
         arguments: Sequence[Any],
-    ) -> Work | None:
+    ) -> dist.Work:
         """Runs the algorithm with the group and these arguments."""
         check_cpu([*outputs, *inputs])
         self._calls += 1
@@ -103,7 +102,7 @@ class Methods(Unique):
     def abort(self) -> None:
         self._group.close(abort=True)
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Work | None:
+    def allreduce(self, tensors: Any, opts: Any = None) -> dist.Work:
         # A small blocking call costs less in the library than in Python, so it is spelled out here.
         work_queue = self._work_queue
         if (
@@ -126,23 +125,23 @@ class Methods(Unique):
             raise work_queue.explain(error) from None
         finally:
             work_queue.since = None
-        return None
+        return Finished(tensors)
 
     @refusable(Kind.ANY)
-    def _allreduce(self, tensors: Tensors, opts: Any) -> Work | None:
+    def _allreduce(self, tensors: Tensors, opts: Any) -> dist.Work:
         if len(tensors) == 1:
             return self.allreduce_coalesced(tensors, opts)
         arguments = list(tensors), _reduction(tensors[0], opts)
         return self._submit("all_reduce", opts, tensors, (), algorithms.all_reduce_many, arguments)
 
     @refusable(Kind.ANY)
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work | None:
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> dist.Work:
         reductions = [_reduction(tensor, opts) for tensor in tensors]
         arguments = algorithms.all_reduce, list(tensors), (), reductions
         return self._submit("all_reduce", opts, tensors, (), algorithms.coalesced, arguments)
 
     @refusable(Kind.ANY)
-    def barrier(self, opts: Any = None) -> Work | None:
+    def barrier(self, opts: Any = None) -> dist.Work:
         return self._submit("barrier", opts, (), (), algorithms.barrier, ())
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
@@ -153,19 +152,19 @@ class Methods(Unique):
         self._group.monitored_barrier.wait(seconds, names_all=wait_all_ranks)
 
     @refusable(Kind.ANY)
-    def broadcast(self, tensors: Tensor | Tensors, opts: Any = None) -> Work | None:
+    def broadcast(self, tensors: Tensor | Tensors, opts: Any = None) -> dist.Work:
         listed = list(_listed(tensors))
         arguments = listed, _root(opts), getattr(opts, "rootTensor", 0)
         return self._submit("broadcast", opts, listed, (), algorithms.broadcast_many, arguments)
 
     @refusable(Kind.ANY)
-    def reduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
+    def reduce(self, tensors: Tensors, opts: Any = None) -> dist.Work:
         (tensor,) = tensors
         arguments = tensor, _reduction(tensor, opts), _root(opts)
         return self._submit("reduce", opts, tensors, (), algorithms.reduce, arguments)
 
     @refusable(Kind.ANY)
-    def allgather(self, outputs: Any, tensors: Tensor | Tensors, opts: Any = None) -> Work | None:
+    def allgather(self, outputs: Any, tensors: Tensor | Tensors, opts: Any = None) -> dist.Work:
         if isinstance(tensors, Tensor):
             outputs, tensors = [outputs], [tensors]
         flat = [output for parts in outputs for output in parts]
@@ -176,9 +175,7 @@ class Methods(Unique):
         return self._submit("all_gather", opts, flat, tensors, algorithms.all_gather_many, lists)
 
     @refusable(Kind.ANY)
-    def allgather_coalesced(
-        self, outputs: Lists, tensors: Tensors, opts: Any = None
-    ) -> Work | None:
+    def allgather_coalesced(self, outputs: Lists, tensors: Tensors, opts: Any = None) -> dist.Work:
         """`outputs` has a list for each rank."""
         flat = [output for parts in outputs for output in parts]
         arguments = list(map(list, outputs)), list(tensors)
@@ -186,33 +183,31 @@ class Methods(Unique):
             "all_gather", opts, flat, tensors, algorithms.all_gather_coalesced, arguments
         )
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work | None:
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> dist.Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
     @refusable(Kind.ANY)
     def all_gather_single_coalesced(
         self, outputs: Tensors, tensors: Tensors, opts: Any = None
-    ) -> Work | None:
+    ) -> dist.Work:
         arguments = algorithms.all_gather_single, list(outputs), list(tensors)
         return self._submit("all_gather", opts, outputs, tensors, algorithms.coalesced, arguments)
 
     @refusable(Kind.ANY)
-    def reduce_scatter(self, outputs: Tensors, tensors: Lists, opts: Any = None) -> Work | None:
+    def reduce_scatter(self, outputs: Tensors, tensors: Lists, opts: Any = None) -> dist.Work:
         (output,), (parts,) = outputs, tensors
         arguments = output, parts, _reduction(output, opts)
         return self._submit(
             "reduce_scatter", opts, outputs, parts, algorithms.reduce_scatter, arguments
         )
 
-    def reduce_scatter_single(
-        self, output: Tensor, tensor: Tensor, opts: Any = None
-    ) -> Work | None:
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> dist.Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
     @refusable(Kind.ANY)
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, tensors: Tensors, opts: Any = None
-    ) -> Work | None:
+    ) -> dist.Work:
         reductions = [_reduction(output, opts) for output in outputs]
         arguments = algorithms.reduce_scatter_single, list(outputs), list(tensors), reductions
         return self._submit(
@@ -220,26 +215,26 @@ class Methods(Unique):
         )
 
     @refusable(Kind.ANY)
-    def gather(self, outputs: Lists, tensors: Tensors, opts: Any = None) -> Work | None:
+    def gather(self, outputs: Lists, tensors: Tensors, opts: Any = None) -> dist.Work:
         parts, (tensor,) = outputs[0] if outputs else (), tensors
         return self._submit(
             "gather", opts, parts, tensors, algorithms.gather, (parts, tensor, _root(opts))
         )
 
     @refusable(Kind.ANY)
-    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work | None:
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> dist.Work:
         arguments = output, tensor, _root(opts)
         return self._submit("gather", opts, [output], [tensor], algorithms.gather_single, arguments)
 
     @refusable(Kind.ANY)
-    def scatter(self, outputs: Tensors, tensors: Lists, opts: Any = None) -> Work | None:
+    def scatter(self, outputs: Tensors, tensors: Lists, opts: Any = None) -> dist.Work:
         parts, (output,) = tensors[0] if tensors else (), outputs
         return self._submit(
             "scatter", opts, outputs, parts, algorithms.scatter, (output, parts, _root(opts))
         )
 
     @refusable(Kind.ANY)
-    def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work | None:
+    def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> dist.Work:
         return self._submit(
             "all_to_all", opts, outputs, tensors, algorithms.all_to_all, (outputs, tensors)
         )
@@ -252,27 +247,28 @@ class Methods(Unique):
         output_splits: Sequence[int],
         input_splits: Sequence[int],
         opts: Any = None,
-    ) -> Work | None:
+    ) -> dist.Work:
         arguments = output, tensor, list(output_splits), list(input_splits)
         return self._submit(
             "all_to_all", opts, [output], [tensor], algorithms.all_to_all_single, arguments
         )
 
-    def send(self, tensors: Tensors, rank: int, tag: int) -> Work:
+    def send(self, tensors: Tensors, rank: int, tag: int) -> dist.Work:
         (tensor,) = tensors
         self._calls += 1
         return recorded("send", tensors, lambda: self._group.messages.send(tensor, rank, tag))
 
-    def recv(self, tensors: Tensors, rank: int | None, tag: int) -> Work:
+    def recv(self, tensors: Tensors, rank: int | None, tag: int) -> dist.Work:
         (tensor,) = tensors
         self._calls += 1
         title = "recvAnySource" if rank is None else "recv"
         return recorded(title, tensors, lambda: self._group.messages.receive(tensor, rank, tag))
 
-    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
+    def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work:
         return self.recv(tensors, None, tag)
 
     allreduce_sparse = allreduce
+    _set_default_timeout = set_timeout
 
     # PyTorch used these names before 2.15.
     _allgather_base = all_gather_single

@@ -17,7 +17,6 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from oxccl._errors import ArgumentError
-from oxccl.torch._work import QueuedWork, Work
 
 
 class Operator(NamedTuple):
@@ -66,14 +65,14 @@ _UNUSED = {"process_group", "sparse_indices", "device_ids", "tensor"}
 
 class _Call(NamedTuple):
     arguments: Sequence[object]
-    works: list[Work]
+    works: list[dist.Work]
 
 
 _current: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("call", default=None)
 
 
 @contextlib.contextmanager
-def dispatching(arguments: Sequence[object]) -> Iterator[list[Work]]:
+def dispatching(arguments: Sequence[object]) -> Iterator[list[dist.Work]]:
     """Surrounds a method's call of its operator, and gives the works that kernels have started.
 
     The operator itself returns a work with fewer abilities.
@@ -114,7 +113,7 @@ def _kernel(group_class: type[Any], method: str, operator: Any, original: Any) -
         if OPERATORS[method].last is not int:
             passed.append(_options(named))
         work = getattr(group._get_backend(torch.device("cpu")), method)(*passed)
-        if (call := _current.get()) and work is not None:
+        if call := _current.get():
             call.works.append(work)
         return _boxed(work) if len(schema.returns) == 1 else (arguments[0], _boxed(work))
 
@@ -141,9 +140,6 @@ def _reduce_op(boxed: Any) -> Any:
     raise ArgumentError("this release of PyTorch cannot pass PREMUL_SUM through a c10d operator")
 
 
-def _boxed(work: Work | None) -> Any:
+def _boxed(work: dist.Work) -> Any:
     """C++ would not keep the Python half of a `Work` alive, but it does keep a future."""
-    if work is None:
-        work = QueuedWork(())
-        work.finish()
     return c10d._create_work_from_future(work.get_future()).boxed()

@@ -28,7 +28,6 @@ class _Backend(Methods):
     """What `_get_backend` gives. `_set_pg_timeout` passes over one that is not of Gloo's class."""
 
     __class__ = property(lambda _: c10d.ProcessGroupGloo)
-    _set_default_timeout = Methods.set_timeout
     name = _get_backend_name = Methods.getBackendName
 
     def rank(self) -> int:
@@ -38,14 +37,14 @@ class _Backend(Methods):
         return self._group.size
 
 
-def _has_own_dispatch(values: Sequence[object]) -> bool:
-    """Whether there is a tensor whose class decides what an operator does."""
+def _has_own_dispatch(values: Sequence[Any]) -> bool:
+    """Whether there is a meta tensor, or one whose class decides what an operator does."""
     for value in values:
         kind = type(value)
         if kind is list:
-            if _has_own_dispatch(value):  # type: ignore[arg-type]
+            if _has_own_dispatch(value):
                 return True
-        elif kind is not Tensor and hasattr(kind, "__torch_dispatch__"):
+        elif value.is_meta if kind is Tensor else hasattr(kind, "__torch_dispatch__"):
             return True
     return False
 

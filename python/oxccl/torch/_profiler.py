@@ -1,19 +1,18 @@
 """Shows calls in PyTorch's profiler, named as Gloo's are: `oxccl:all_reduce` and so on."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import torch
+import torch.distributed as dist
 
 from oxccl._torch_entry import NAME
-from oxccl.torch._work import Work
-
-Started = TypeVar("Started", Work, Work | None)
 
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
 
-def recorded(title: str, tensors: Sequence[torch.Tensor], start: Callable[[], Started]) -> Started:
+def recorded(
+    title: str, tensors: Sequence[torch.Tensor], start: Callable[[], dist.Work]
+) -> dist.Work:
     """Starts the call. Its event lasts until its work is over."""
     if not is_profiling():
         return start()
@@ -21,12 +20,10 @@ def recorded(title: str, tensors: Sequence[torch.Tensor], start: Callable[[], St
     # The profiler belongs to this thread, and a future takes it to the one that ends the work.
     ended: torch.futures.Future[None] = torch.futures.Future()
     torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(record, ended)
-    work = None
     try:
         work = start()
-        return work
-    finally:
-        if work is None:
-            ended.set_result(None)
-        else:
-            work.just_before_over(lambda: ended.set_result(None))
+    except BaseException:
+        ended.set_result(None)
+        raise
+    work.just_before_over(lambda: ended.set_result(None))
+    return work

@@ -1,4 +1,4 @@
-"""What an asynchronous call returns."""
+"""What a call returns."""
 
 import concurrent.futures
 import contextlib
@@ -10,6 +10,11 @@ import torch.distributed as dist
 
 from oxccl._handle import Unique
 from oxccl.torch._dynamo import untraced
+
+# These are values of `c10d::WorkResult`.
+_SUCCESS, _ERROR = 0, 2
+_SUCCEEDED: "torch.futures.Future[int]" = torch.futures.Future()
+_SUCCEEDED.set_result(_SUCCESS)
 
 
 @untraced
@@ -53,6 +58,28 @@ def timed_out(seconds: float) -> Exception:
 
 
 @untraced
+class Finished(Work):
+    """What a blocking call returns. Given no work, PyTorch's flight recorder shows a hang."""
+
+    def when_over(self, action: Callable[[], None]) -> None:
+        action()
+
+    just_before_over = when_over
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def get_future_result(self) -> "torch.futures.Future[int]":
+        return _SUCCEEDED
+
+    def is_completed(self) -> bool:
+        return True
+
+    def exception(self) -> None:
+        return None
+
+
+@untraced
 class QueuedWork(Work):
     """Another thread runs the call."""
 
@@ -70,7 +97,9 @@ class QueuedWork(Work):
         self._outcome.set_exception(error)
 
     def when_over(self, action: Callable[[], None]) -> None:
-        self._outcome.add_done_callback(lambda _: action())
+        # The outcome keeps its callbacks, and one that kept this work would keep its tensors too.
+        pending = [action]
+        self._outcome.add_done_callback(lambda _: pending.pop()())
 
     def just_before_over(self, action: Callable[[], None]) -> None:
         self._last_actions.append(action)
@@ -99,6 +128,12 @@ class QueuedWork(Work):
         except concurrent.futures.TimeoutError:
             raise timed_out(seconds or 0) from None
         return True
+
+    def get_future_result(self) -> "torch.futures.Future[int]":
+        """PyTorch's flight recorder learns from this how the work ended."""
+        future: torch.futures.Future[int] = torch.futures.Future()
+        self.when_over(lambda: future.set_result(_ERROR if self.exception() else _SUCCESS))
+        return future
 
     def is_completed(self) -> bool:
         return self._outcome.done()

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from oxccl._errors import Error
 from oxccl._handle import Handle
 from oxccl._refusals import Kind, report, take
-from oxccl.torch._work import QueuedWork, Work
+from oxccl.torch._work import Finished, QueuedWork
 
 Job = Callable[[], None]
 
@@ -51,23 +51,22 @@ class WorkQueue:
 
         return limited
 
-    def submit(self, job: Job, results: Sequence[torch.Tensor], is_async: bool) -> Work | None:
+    def submit(self, job: Job, results: Sequence[torch.Tensor], is_async: bool) -> dist.Work:
         # A future's callback that starts a collective and waits for it, as PowerSGD's does, runs on
         # the worker, and would wait for itself.
         on_worker = threading.current_thread() is self._worker
         if not is_async and (on_worker or not self.backlog):
             self._run(job)
-            return None
+            return Finished(results)
         work = QueuedWork(results)
         if on_worker or self._closed.is_set():
             work.follow(lambda: self._run(job))
             return work
         self.backlog.append(None)
         self._jobs.put((job, work))
-        if is_async:
-            return work
-        work.wait()
-        return None
+        if not is_async:
+            work.wait()
+        return work
 
     def explain(self, error: Error) -> Exception:
         """The library's failure as PyTorch's users expect it."""

@@ -1,7 +1,8 @@
-"""What PyTorch's tools need of a backend, with three ranks. BACKEND=gloo runs the control."""
+"""What PyTorch's tools need of a backend, with three ranks."""
 
-import os
+import gc
 import time
+import weakref
 from datetime import timedelta
 
 import forked
@@ -17,7 +18,6 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.two_tensor import TwoTensor
 
-BACKEND = os.environ.get("BACKEND", "oxccl")
 BRIEF = timedelta(seconds=0.2)
 
 
@@ -88,13 +88,12 @@ def each_kind_of_call(rank):
 def check_the_profiler_sees_calls(rank):
     with torch.autograd.profiler.profile(record_shapes=True) as profile:
         each_kind_of_call(rank)
-        if BACKEND == "oxccl":
-            dist.all_reduce(tensor := own(rank), dist._make_nccl_premul_sum(0.5))
-            assert tensor.tolist() == [3] * 3
+        dist.all_reduce(tensor := own(rank), dist._make_nccl_premul_sum(0.5))
+        assert tensor.tolist() == [3] * 3
     shapes = {event.name: event.input_shapes for event in profile.function_events}
     for title in ("all_reduce", "broadcast", "gather", "all_to_all", "send", "recvAnySource"):
-        assert shapes[f"{BACKEND}:{title}"] == [[3]], (title, shapes)
-    assert {"c10d::allreduce_", "c10d::send", f"{BACKEND}:barrier"} <= set(shapes)
+        assert shapes[f"oxccl:{title}"] == [[3]], (title, shapes)
+    assert {"c10d::allreduce_", "c10d::send", "oxccl:barrier"} <= set(shapes)
 
 
 def check_modes_and_subclasses_see_calls(rank):
@@ -111,6 +110,20 @@ def check_modes_and_subclasses_see_calls(rank):
 
     with raises(LookupError, "c10d.allreduce_"):
         dist.all_reduce(Intercepting(own(rank), own(rank)))
+
+
+def check_a_finished_call_frees_its_tensor_at_once(rank):
+    gc.disable()
+    with torch.autograd.profiler.profile():
+        dist.all_reduce(tensor := own(rank), async_op=True).wait()
+    dist.barrier()
+    freed = weakref.ref(tensor)
+    del tensor
+    deadline = time.monotonic() + 30
+    while freed() is not None:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    gc.enable()
 
 
 def check_gloo_works_beside_it(rank):
@@ -163,9 +176,9 @@ def check_a_timeout_can_be_changed_or_given_to_one_call(rank):
     changed, unchanged = dist.new_group(), dist.new_group()
     dist.distributed_c10d._set_pg_timeout(BRIEF, changed)
     if rank == 0:
-        with raises(RuntimeError, "(?i)timed out .*(0.2 s|200ms)"):
+        with raises(RuntimeError, "timed out after 0.2 s"):
             dist.all_reduce(own(rank), group=changed)
-        with raises(RuntimeError, "(?i)timed out .*(0.2 s|200ms)"):
+        with raises(RuntimeError, "timed out after 0.2 s"):
             unchanged.allreduce(own(rank), timeout=BRIEF).wait()
     dist.barrier()
 
@@ -178,20 +191,19 @@ def check_a_monitored_barrier_names_who_is_absent(rank):
             dist.monitored_barrier(groups[0], BRIEF, wait_all_ranks=True)
     dist.barrier()
     if rank != 1:
-        with raises(RuntimeError, "Rank 1 failed to pass" if BACKEND == "oxccl" else ""):
+        with raises(RuntimeError, "Rank 1 failed to pass"):
             dist.monitored_barrier(groups[1], BRIEF)
     dist.barrier()
-    if BACKEND == "oxccl":
-        # A rank that comes late hears so too, and the group goes on.
-        if rank == 1:
-            with raises(RuntimeError, "Rank 1 failed to pass"):
-                dist.monitored_barrier(groups[1], BRIEF)
-        dist.monitored_barrier(groups[1])
+    # A rank that comes late hears so too, and the group goes on.
+    if rank == 1:
+        with raises(RuntimeError, "Rank 1 failed to pass"):
+            dist.monitored_barrier(groups[1], BRIEF)
+    dist.monitored_barrier(groups[1])
 
 
 def join(rank):
     store = dist.FileStore("like_gloo.store", 3)
-    dist.init_process_group(BACKEND, store=store, rank=rank, world_size=3)
+    dist.init_process_group("oxccl", store=store, rank=rank, world_size=3)
     return rank
 
 
