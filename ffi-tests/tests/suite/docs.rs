@@ -1,6 +1,7 @@
-//! `docs/reference/messages.md` quotes messages, which must be the product's own.
+//! The manual's links must lead somewhere, and the messages that it quotes must be the product's own.
 
 use std::fs;
+use std::path::Path;
 
 use oxccl_ffi_tests::{built, repository};
 
@@ -28,4 +29,37 @@ fn the_manual_quotes_real_messages() {
     };
     let stale: Vec<_> = quotes.into_iter().filter(|quote| !is_real(quote)).collect();
     assert!(stale.is_empty(), "the manual quotes what no binary has: {stale:#?}");
+}
+
+/// The anchors that GitHub makes of a page's headings.
+fn anchors(page: &Path) -> Vec<String> {
+    let text = fs::read_to_string(page).unwrap();
+    let is_kept = |c: char| c.is_alphanumeric() || "-_ ".contains(c);
+    let headings = text.lines().filter(|line| line.starts_with('#'));
+    headings
+        .map(|line| line.replace(|c| !is_kept(c), "").trim().to_lowercase().replace(' ', "-"))
+        .collect()
+}
+
+#[test]
+fn the_manuals_links_lead_somewhere() {
+    let list = |folder| fs::read_dir(repository().join(folder)).unwrap();
+    let files = [".", "docs/guide", "docs/reference", "docs/internals"].into_iter().flat_map(list);
+    let pages =
+        files.map(|file| file.unwrap().path()).filter(|f| f.extension() == Some("md".as_ref()));
+
+    let mut broken = Vec::new();
+    for page in pages {
+        let text = fs::read_to_string(&page).unwrap();
+        let links = text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap());
+        for link in links.filter(|link| !link.starts_with("https://")) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let has_anchor = || anchor.is_empty() || anchors(&target).iter().any(|a| a == anchor);
+            if !(target.exists() && has_anchor()) {
+                broken.push(format!("{}: {link}", page.display()));
+            }
+        }
+    }
+    assert!(broken.is_empty(), "broken links: {broken:#?}");
 }
