@@ -3,13 +3,14 @@
 //!
 //! A host call writes here only once it sleeps, so a quick one pays nothing.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Key;
 use super::history::Progress;
+use super::{History, Key};
 
 /// Ranks in containers may have equal ids, and a fork's child has its parent's random numbers.
 pub fn thread_name() -> u64 {
@@ -32,12 +33,41 @@ struct State {
     stream: Option<(u64, Counts)>,
     /// Replays add to the history, but not to what is counted here.
     has_graphs: bool,
+    /// The peer of each request that a thread is stalled on, by the number of that wait.
+    requests: BTreeMap<u64, Option<u32>>,
+    request_waits: u64,
 }
 
 #[derive(Default)]
 pub struct Callers(Mutex<State>);
 
+/// While it lives, the rank counts as waiting for a request. The history does not have those.
+pub struct RequestWait(Arc<History>, u64);
+
+impl RequestWait {
+    /// With no `peer`, any rank can end the wait.
+    pub fn begin(history: Arc<History>, peer: Option<u32>) -> Self {
+        let mut state = history.callers.0.lock();
+        state.request_waits += 1;
+        let number = state.request_waits;
+        state.requests.insert(number, peer);
+        drop(state);
+        Self(history, number)
+    }
+}
+
+impl Drop for RequestWait {
+    fn drop(&mut self) {
+        self.0.callers.0.lock().requests.remove(&self.1);
+    }
+}
+
 impl Callers {
+    /// Gives the number and the peer of the oldest wait for a request.
+    pub(super) fn request(&self) -> Option<(u64, Option<u32>)> {
+        self.0.lock().requests.first_key_value().map(|(&number, &peer)| (number, peer))
+    }
+
     pub(super) fn note_end_of_init(&self) {
         self.0.lock().threads_at_init = Some(thread_ids().unwrap_or_default());
     }

@@ -166,7 +166,7 @@ impl Diagnosis {
                 let edge =
                     Edge { waiter, awaited, holder: None, is_surely_needed, is_surely_held: true };
                 let holders: Vec<_> = match status.position(need.rank) {
-                    Some(other) if other.waits() => vec![(awaited, true)],
+                    Some(other) if other.waits() => vec![(awaited, other.is_blocked())],
                     Some(other) => {
                         other.holds.iter().map(|it| (it.place(), it.is_certain)).collect()
                     }
@@ -221,10 +221,13 @@ impl Diagnosis {
         places.map(|place| self.global_rank(place)).collect()
     }
 
+    fn doubtfully_held(&self, edges: &[Edge]) -> RankList {
+        self.global_ranks(edges.iter().filter(|it| !it.is_surely_held).map(|edge| edge.awaited))
+    }
+
     fn blame_cycle(&self, kind: CauseKind, edges: &[Edge]) -> Cause {
         let ranks = self.global_ranks(edges.iter().flat_map(|edge| [edge.waiter, edge.awaited]));
-        let doubtful = edges.iter().filter(|edge| !edge.is_surely_held);
-        let doubtful = self.global_ranks(doubtful.map(|edge| edge.awaited));
+        let doubtful = self.doubtfully_held(edges);
         let summary = match (kind, doubtful.is_empty()) {
             (CauseKind::Deadlock, _) => format!("the root cause is a deadlock of global {ranks}"),
             (_, true) => format!(
@@ -301,7 +304,8 @@ impl Diagnosis {
             awaited: self.global_rank(edge.awaited),
         };
         let (waits, global_ranks) = (edges.iter().map(wait).collect(), ranks.iter().collect());
-        Cause { kind, global_ranks, waits, summary, chain: self.chain(edges) }
+        let chain = self.chain(edges, matches!(kind, CauseKind::Deadlock | CauseKind::Cycle));
+        Cause { kind, global_ranks, waits, summary, chain }
     }
 
     fn name(&self, place: Place, with_process: bool) -> String {
@@ -314,7 +318,7 @@ impl Diagnosis {
         }
     }
 
-    fn chain(&self, edges: &[Edge]) -> String {
+    fn chain(&self, edges: &[Edge], is_cycle: bool) -> String {
         // Unrelated communicators of a job with no launcher number their ranks differently.
         let statuses = edges.iter().filter_map(|edge| self.status(edge.waiter));
         let is_ambiguous = BTreeSet::from_iter(statuses.map(|it| it.identity.numbering)).len() > 1;
@@ -336,6 +340,10 @@ impl Diagnosis {
         }
         if edges.len() > MAX_WAITS {
             text += &format!(", and so on through {} more waits", edges.len() - MAX_WAITS);
+        }
+        let doubtful = self.doubtfully_held(edges);
+        if !is_cycle && !doubtful.is_empty() {
+            text += &format!("; another thread or stream of global {doubtful} could also be late");
         }
         text
     }

@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::logic::{Mail, Request};
+use super::logic::{Mail, REPORT_TIMEOUT, Request};
 use super::thread;
 use crate::base::error::{Code, Error};
 
@@ -29,6 +29,7 @@ struct Inbox {
     failure: Option<Error>,
     gone: BTreeSet<u32>,
     retired: BTreeSet<u32>,
+    awaiting_report: Vec<mpsc::Sender<String>>,
 }
 
 /// A mailbox works for as long as the rank's [`super::Membership`] lasts, and does nothing afterwards.
@@ -97,6 +98,17 @@ impl Mailbox {
         self.ask(Request::Investigate(error));
     }
 
+    /// Adds the root cause to a `timeout` that does not fail the communicator. That can take seconds.
+    pub fn explain(&self, timeout: Error) -> Error {
+        let (sender, report) = mpsc::channel();
+        self.inbox.lock().awaiting_report.push(sender);
+        self.ask(Request::Report);
+        match report.recv_timeout(REPORT_TIMEOUT) {
+            Ok(report) => Error::new(timeout.code(), format!("{timeout}: {report}")),
+            Err(_) => timeout,
+        }
+    }
+
     /// Whether `rank` is known to take no more messages, because it has left or died.
     pub fn has_gone(&self, rank: u32) -> bool {
         self.inbox.lock().gone.contains(&rank)
@@ -126,6 +138,11 @@ impl Mailbox {
         let stop = inbox.on_failure.take();
         drop(inbox);
         stop.into_iter().for_each(|stop| stop(error.clone()));
+    }
+
+    pub(super) fn deliver_report(&self, report: &str) {
+        let awaiting = std::mem::take(&mut self.inbox.lock().awaiting_report);
+        awaiting.iter().for_each(|sender| _ = sender.send(report.into()));
     }
 
     pub(super) fn note_gone(&self, rank: u32) {

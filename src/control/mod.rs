@@ -22,6 +22,7 @@ mod status;
 mod thread;
 mod unique_id;
 
+pub use callers::RequestWait;
 pub use children::Children;
 pub use diagnosis::{Cause, CauseKind, Diagnosis, Wait};
 pub use history::History;

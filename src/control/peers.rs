@@ -265,6 +265,7 @@ fn start_actor(
     let leave_on_drop = LeaveOnDrop(mailbox.clone());
     let sink = Box::new(move |notice| match notice {
         Notice::Mail(from, mail) => mailbox.deliver(from, mail),
+        Notice::Report(report) => mailbox.deliver_report(&report),
         Notice::Gone(rank) => mailbox.note_gone(rank),
         Notice::Retired(rank) => mailbox.note_retired(rank),
         Notice::Failed(error) => mailbox.deliver_failure(error),

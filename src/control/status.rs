@@ -59,6 +59,8 @@ pub struct RankStatus {
     /// Some of the ranks with which it has an unfinished send or receive.
     pub partners: Vec<u32>,
     pub meeting: Option<Meeting>,
+    /// Whether a thread is stalled on a request. Its peer, if it names one, is among the partners.
+    pub awaits_request: bool,
     /// For how long it has neither started nor finished anything.
     pub still_for_seconds: u64,
     /// Whether that has lasted a second, or until a timeout.
@@ -157,6 +159,7 @@ impl Status {
         if let [need] = &mut needs[..]
             && waiter.is_stalled
             && waiter.meeting.is_none()
+            && !waiter.awaits_request
             && waiter.partners.iter().all(|&partner| partner == need.rank)
         {
             need.is_certain = true;
@@ -187,7 +190,15 @@ fn reads(call: Signature, rank: u32, other: u32) -> bool {
 
 impl RankStatus {
     pub fn waits(&self) -> bool {
-        self.calls.is_busy() || !self.partners.is_empty() || self.meeting.is_some()
+        self.calls.is_busy()
+            || !self.partners.is_empty()
+            || self.meeting.is_some()
+            || self.awaits_request
+    }
+
+    /// Whether its next call has to wait for an earlier one. Requests run beside the calls.
+    pub(super) fn is_blocked(&self) -> bool {
+        self.calls.is_busy() || self.transfers.is_busy() || self.meeting.is_some()
     }
 
     pub(super) fn started(&self) -> [u64; 2] {
@@ -217,6 +228,7 @@ impl RankStatus {
             (true, false, _) => format!("in {} and a transfer with {partners}", self.last()),
             (false, false, _) => format!("in a transfer with {partners}"),
             (false, true, Some(meeting)) => format!("in a call that {meeting}"),
+            (false, true, None) if self.awaits_request => "in a receive from any rank".into(),
             (false, true, None) if self.calls.started == 0 => "idle before the first call".into(),
             (false, true, None) => format!("idle after {}", self.last()),
         };

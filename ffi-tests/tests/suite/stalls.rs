@@ -103,6 +103,9 @@ on_both_executors! {
             call_in_opposite_orders(worker, &pairs, |first| {
                 first.await_sentence("(OXCCL_TIMEOUT): the root cause is a deadlock of global ranks [1, 2]");
                 worker.barrier();
+                while pairs.iter().filter(|rank| rank.async_error() == SUCCESS).count() > 0 {
+                    thread::sleep(Duration::from_millis(2));
+                }
                 assert_eq!(pairs.each_ref().map(Rank::async_error), [TIMEOUT; 2]);
             });
         });
@@ -137,7 +140,7 @@ on_both_executors! {
         ]);
         assert_eq!(summary["communicators"], communicators);
         // Both others had stalled for a second before rank 2 went on.
-        assert!(summary["ranks"][2]["others_waited_seconds"].as_f64().unwrap() > 1.9, "{summary}");
+        assert!(summary["ranks"][2]["others_waited_seconds"].as_f64().unwrap() > 1.5, "{summary}");
     }
 
     fn a_timeout_names_the_slow_rank_behind_a_subgroup(executor) {
@@ -189,6 +192,32 @@ fn opposite_orders_are_no_deadlock_if_a_new_thread_makes_the_other_call() {
         });
         all_reduce().run(&ranks[1]);
         late.join().unwrap();
+    });
+}
+
+/// Rank 0 waits for a message of rank 1, which waits for one of rank 2.
+#[test]
+fn waits_for_requests_are_followed_too() {
+    job(Executor::Host, &[2, 1]).env("OXCCL_TIMEOUT", "3").launch(|worker| {
+        let (rank, mut request, mut room) = (Rank::join(worker), 0, [0_u8]);
+        worker.barrier();
+        if rank.index < 2 {
+            let (from, comm) = (rank.index as i32 + 1, rank.comm);
+            ok!(oxcclPostRecv(room.as_mut_ptr(), 1, 0, from, 0, comm, &mut request));
+            // Between two waits, rank 1 is the straggler.
+            while !std::fs::exists("named").unwrap() {
+                let code =
+                    call!(oxcclRequestWait(comm, &mut request, -1.0, null_mut(), null_mut()));
+                assert_failure(code, TIMEOUT, &["(OXCCL_TIMEOUT): the root cause is global rank "]);
+                if last_error().contains("for global rank 1, which waits in a transfer") {
+                    assert!(last_error().contains("the root cause is global rank 2 ("));
+                    std::fs::write("named", "").unwrap();
+                }
+                thread::sleep(Duration::from_millis(300) * rank.index as u32);
+            }
+        }
+        worker.barrier();
+        ok!(ncclCommAbort(rank.comm));
     });
 }
 

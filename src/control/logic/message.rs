@@ -238,6 +238,8 @@ pub struct Record {
     pub signals: PerRank<u64>,
     /// The latest children that it had joined.
     pub children: VecDeque<u64>,
+    /// The timeout that its process had just had, on another communicator.
+    pub timeout: Option<Arc<str>>,
 }
 
 /// A rank's open refusals. This replaces its word with a lower serial number.
@@ -312,6 +314,8 @@ pub struct Answer {
     /// Whether it has a timeout to explain.
     pub has_timed_out: bool,
     pub children: Attendance,
+    /// The peer of the request that it is stalled on, or none for any.
+    pub request: Option<Option<u32>>,
     /// The child of the blocking split that it waits in.
     pub split: Option<u64>,
 }

@@ -41,6 +41,8 @@ use siblings::Siblings;
 
 /// How long a wait lasts before it draws a warning.
 const STALL_WARNING: Duration = Duration::from_secs(60);
+/// A [`Request::Report`] is answered within this.
+pub const REPORT_TIMEOUT: Duration = Duration::from_millis(2500);
 /// How long a rank has to repeat a refused call, from when another has made it.
 const REFUSAL_GRACE: Duration = Duration::from_secs(3);
 
@@ -99,6 +101,8 @@ pub enum Request {
     Introduce(Arc<Identity>),
     /// Polls all ranks and follows their waits, which [`Notice::Statuses`] then answers.
     Status,
+    /// The same for a wait that has timed out, which [`Notice::Report`] then answers.
+    Report,
     /// Another member of the process hands this on.
     Carry(Errand),
     /// The rank was refused a call, or has begun to wait for a child.
@@ -128,6 +132,7 @@ pub enum Notice {
     Retired(u32),
     Failed(Error),
     Warning(String),
+    Report(String),
     /// The rank's own communicator comes first, and then those that it waits for.
     Statuses(Vec<Status>),
 }

@@ -379,7 +379,7 @@ impl Process {
             }
             Notice::Gathered(outcome) => self.gathered.push(outcome),
             Notice::Mail(from, mail) => self.mail.push((from, mail)),
-            Notice::Gone(_) | Notice::Retired(_) => {}
+            Notice::Gone(_) | Notice::Retired(_) | Notice::Report(_) => {}
             Notice::Failed(error) => assert!(self.failure.replace(error).is_none()),
             Notice::Warning(warning) => self.warnings.push(warning),
             Notice::Statuses(statuses) => self.statuses.extend(statuses),

@@ -89,7 +89,7 @@ impl Unexpected {
 /// Every request that the program has yet to collect. One that is under way has no outcome.
 #[derive(Default)]
 pub struct Outcomes {
-    by_id: HashMap<RequestId, Option<Result<Completion>>>,
+    by_id: HashMap<RequestId, Outcome>,
     /// The memory of those that nobody will collect.
     detached: HashMap<RequestId, Box<dyn Send>>,
     last_id: u64,
@@ -99,7 +99,7 @@ pub struct Outcomes {
 impl Outcomes {
     pub fn open(&mut self, post: Post) -> Request {
         (self.last_id, self.under_way) = (self.last_id + 1, self.under_way + 1);
-        self.by_id.insert(RequestId(self.last_id), None);
+        self.by_id.insert(RequestId(self.last_id), Outcome::UnderWay(post.peer));
         Request { id: RequestId(self.last_id), post, posted_at: Instant::now() }
     }
 
@@ -109,33 +109,46 @@ impl Outcomes {
 
     pub fn settle(&mut self, request: &Request, outcome: Result<Completion>) {
         if self.detached.remove(&request.id).is_none() {
-            self.by_id.insert(request.id, Some(outcome));
+            self.by_id.insert(request.id, Outcome::Over(outcome));
         }
         self.under_way -= 1;
     }
 
     pub fn fail_all(&mut self, reason: &Error) {
-        self.by_id.values_mut().for_each(|it| _ = it.get_or_insert_with(|| Err(reason.clone())));
+        let under_way = self.by_id.values_mut().filter(|it| matches!(it, Outcome::UnderWay(_)));
+        under_way.for_each(|it| *it = Outcome::Over(Err(reason.clone())));
         self.detached.clear();
         self.under_way = 0;
     }
 
     pub fn detach(&mut self, id: RequestId, memory: Box<dyn Send>) {
-        if let Some(None) = self.by_id.remove(&id) {
+        if let Some(Outcome::UnderWay(_)) = self.by_id.remove(&id) {
             self.detached.insert(id, memory);
         }
     }
 
+    /// Gives the peer of a request that is under way, which is none for a receive from any rank.
+    pub fn peer_of(&self, id: RequestId) -> Option<Option<u32>> {
+        if let Some(&Outcome::UnderWay(peer)) = self.by_id.get(&id) { Some(peer) } else { None }
+    }
+
     /// Gives the outcome of a request that is over, and forgets the request.
     pub fn collect(&mut self, id: RequestId) -> Option<Result<Completion>> {
-        if self.by_id.get(&id).is_some_and(Option::is_none) {
+        if self.peer_of(id).is_some() {
             return None;
         }
-        self.by_id.remove(&id).unwrap_or_else(|| {
+        let Some(Outcome::Over(outcome)) = self.by_id.remove(&id) else {
             let what = format!("the communicator has no request {}, or that is over", id.0);
-            Some(Err(Error::new(Code::InvalidArgument, what)))
-        })
+            return Some(Err(Error::new(Code::InvalidArgument, what)));
+        };
+        Some(outcome)
     }
+}
+
+enum Outcome {
+    /// It holds the request's peer.
+    UnderWay(Option<u32>),
+    Over(Result<Completion>),
 }
 
 /// The receives that have no message, and the messages that have no receive. Both are in order.

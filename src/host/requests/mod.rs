@@ -27,12 +27,14 @@ use crate::base::error::{Code, Error, OrSystem, Result, catch};
 use crate::base::request::{Completion, Post, RequestId};
 use crate::base::transfer::Direction;
 use crate::base::{interrupt, log};
-use crate::control::{self, Peers};
+use crate::control::{self, Mailbox, Peers, RequestWait};
 
 /// The progress thread looks this often whether a busy driver has gone. Waking it would slow every wait.
 const HAND_OVER: Duration = Duration::from_millis(1);
 /// Bounds how long a thread that does not drive overlooks an interruption.
 const LONGEST_WAIT: Duration = Duration::from_millis(50);
+/// A wait that is stalled for this long shows in `oxccl status`.
+const STALL: Duration = Duration::from_millis(100);
 /// A short message takes one round for its envelope and one for its data.
 const ROUNDS_PER_POST: usize = 2;
 
@@ -54,6 +56,7 @@ pub struct Requests {
     settled: Condvar,
     /// It wakes the progress thread.
     has_work: Condvar,
+    mailbox: Mailbox,
 }
 
 /// Ends the requests when it is dropped, and with them their links and their thread.
@@ -78,7 +81,12 @@ impl Requests {
             thread: None,
             is_thread_idle: false,
         });
-        Owner(Arc::new(Self { state, settled: Condvar::new(), has_work: Condvar::new() }))
+        Owner(Arc::new(Self {
+            state,
+            settled: Condvar::new(),
+            has_work: Condvar::new(),
+            mailbox: peers.mailbox(),
+        }))
     }
 
     pub fn post(self: &Arc<Self>, post: Post) -> Result<RequestId> {
@@ -111,7 +119,7 @@ impl Requests {
         id: RequestId,
         limit: Option<Duration>,
     ) -> Result<Option<Result<Completion>>> {
-        self.until(limit, |state| state.outcomes.collect(id))
+        self.until(Some(id), limit, |state| state.outcomes.collect(id))
     }
 
     pub fn detach(&self, id: RequestId, memory: Box<dyn Send>) {
@@ -124,7 +132,7 @@ impl Requests {
             Ok(engine) if engine.is_sending() => engine.channel.watch.check_abort().err().map(Err),
             _ => Some(Ok(())),
         };
-        self.until(None, is_over)?.unwrap_or(Ok(()))
+        self.until(None, None, is_over)?.unwrap_or(Ok(()))
     }
 
     /// Requests outlive a failure of the communicator, since their links stay in step.
@@ -170,11 +178,12 @@ impl Requests {
 
     fn until<T>(
         &self,
+        request: Option<RequestId>,
         limit: Option<Duration>,
         outcome: impl Fn(&mut State) -> Option<T>,
     ) -> Result<Option<T>> {
         let (mut state, started) = (self.state.lock(), Instant::now());
-        let (mut pace, mut drives) = (Pace::new(&state, true), false);
+        let (mut pace, mut drives, mut shown) = (Pace::new(&state, true), false, None);
         let result = loop {
             if let Some(outcome) = outcome(&mut state) {
                 break Ok(Some(outcome));
@@ -197,6 +206,9 @@ impl Requests {
                 self.settled.wait_for(&mut state, left.min(LONGEST_WAIT));
                 Some(pace.stalled(&state))
             };
+            shown = request
+                .filter(|_| stalled >= Some(STALL))
+                .and_then(|id| shown.take().or_else(|| show(&state, id)));
             // A wait that is about to return runs no interrupt check, so a short one never does.
             let waited = started.elapsed();
             let stalled = stalled.filter(|_| limit.is_none_or(|limit| waited < limit));
@@ -209,7 +221,11 @@ impl Requests {
             self.settled.notify_all();
             self.wake_thread(&mut state);
         }
-        result
+        drop(state);
+        result.map_err(|error| match error.code() {
+            Code::Timeout if shown.is_some() => self.mailbox.explain(error),
+            _ => error,
+        })
     }
 
     fn employ_thread(self: &Arc<Self>, state: &mut State) -> Result<()> {
@@ -244,6 +260,11 @@ impl Requests {
             }
         }
     }
+}
+
+fn show(state: &State, id: RequestId) -> Option<RequestWait> {
+    let history = state.engine.as_ref().ok()?.channel.watch.history.clone();
+    Some(RequestWait::begin(history, state.outcomes.peer_of(id)?))
 }
 
 /// Fails if a wait that has lasted for `waited` is to end.

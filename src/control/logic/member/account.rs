@@ -42,6 +42,12 @@ impl Member {
         world.siblings.members.get_mut(&(self.process(), self.place()))
     }
 
+    pub(super) fn note_timeout(&self, error: &Error, world: &mut World) {
+        let now = world.now;
+        self.as_sibling(world).into_iter().for_each(|own| own.timed_out_at = Some(now));
+        world.siblings.timeouts.insert(self.process(), (now, error.to_string().into()));
+    }
+
     pub(super) fn account(&mut self, question: Question, world: &World) -> Answer {
         // These are read first. A call that this rank lacks afterwards then comes later than theirs.
         let waiting = self.waiting_siblings(world);
@@ -49,6 +55,8 @@ impl Member {
         let peers = if transfers.started > 0 { 0..self.roster.ranks() } else { 0..0 };
         let open_peers = if transfers.is_busy() { peers.clone() } else { 0..0 };
         let partners = open_peers.clone().filter(|&peer| self.history.has_partner(peer));
+        let request = self.history.callers.request();
+        let partners = request.and_then(|(_, peer)| peer).into_iter().chain(partners);
         let has_timed_out = self.watch.has_timed_out();
         let mut position = RankStatus {
             rank: self.rank,
@@ -60,8 +68,9 @@ impl Member {
             last_call: self.history.entry(calls.started).map(|entry| entry.signature),
             partners: partners.take(MAX_LISTED).collect(),
             meeting: self.waits_at(),
+            awaits_request: request.is_some(),
             still_for_seconds: still_for.as_secs(),
-            is_stalled: still_for.as_secs() > 0 || has_timed_out,
+            is_stalled: still_for.as_secs() > 0 || has_timed_out || self.watch.wants_report,
             is_queued: self.history.callers.is_queued(progress),
             is_joining: world.siblings.is_joining(self.config.check_in.thread),
             unmatched: Vec::new(),
@@ -85,6 +94,7 @@ impl Member {
             wants_warning: self.watch.wants_warning,
             has_timed_out,
             children: self.children.attendance(),
+            request: request.map(|(_, peer)| peer),
             split: self.children.blocking_split(),
         }
     }
@@ -92,12 +102,11 @@ impl Member {
     fn waiting_siblings(&self, world: &World) -> Vec<(Place, [Progress; 2])> {
         let others = world.siblings.of(self.process()).filter(|(place, _)| *place != self.place());
         let waiting = others.filter_map(|(place, other)| {
-            // Ranks time out one after another, and the first have still caused the others' waits.
-            let timeout = self.config.check_in.timeout;
-            let is_current = !other.history.is_interrupted()
-                || other.timed_out_at.is_some_and(|at| world.now - at < timeout);
+            let is_current = !other.history.is_interrupted() || other.has_just_timed_out(world.now);
             let progress = other.history.progress();
-            let waits = other.is_at_meeting || progress.iter().any(|it| it.is_busy());
+            let waits = other.is_at_meeting
+                || other.history.callers.request().is_some()
+                || progress.iter().any(|it| it.is_busy());
             (is_current && waits).then_some((place, progress))
         });
         waiting.collect()
@@ -152,7 +161,8 @@ impl Member {
         }
     }
 
-    /// Gives the ranks that have not started their halves of a rank's transfers, or come to its meeting.
+    /// Gives the ranks that have not started their halves of a rank's transfers or request, or come to
+    /// its meeting.
     fn unmatched(&self, answer: &Answer) -> Vec<Need> {
         let (own, ranks) = (&answer.position, self.roster.ranks());
         let answer_of = |rank| self.watch.poll.answers.get(&rank);
@@ -170,7 +180,11 @@ impl Member {
         };
         let invited = if own.meeting.is_some() { 0..ranks } else { 0..0 };
         let absent = invited.filter(|&rank| !answer_of(rank).is_some_and(has_come));
-        (in_transfers.chain(absent.map(|rank| Need { rank, is_certain: false })))
+        // A request may be matched from any thread, whatever else its peer is doing.
+        let peers = answer
+            .request
+            .map_or(0..0, |peer| peer.map_or(0..ranks, |it| it..ranks.min(it.saturating_add(1))));
+        (in_transfers.chain(absent.chain(peers).map(|rank| Need { rank, is_certain: false })))
             .filter(|need| need.rank != own.rank && !self.mesh.gone.contains_key(&need.rank))
             .take(MAX_LISTED)
             .collect()

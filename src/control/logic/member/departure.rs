@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Member;
+use super::{Member, after_timeout};
 use crate::base::error::{Code, Error};
 use crate::control::Status;
 use crate::control::history::Progress;
@@ -49,7 +49,7 @@ impl Member {
         }
         world.siblings.members.remove(&(self.process(), self.place()));
         self.end_exchange(Err(gone(self.rank, manner, "during set-up")), world);
-        let departure = Departure::Left(self.record(manner).into());
+        let departure = Departure::Left(self.record(manner, world).into());
         self.mesh.mark_gone(self.rank, &departure);
         self.mesh.spread(News::Gone(self.rank, departure), None);
         self.mesh.say_goodbye(world);
@@ -111,7 +111,7 @@ impl Member {
 
     pub(super) fn tell_retirement(&mut self, world: &mut World) {
         if let Some(manner) = self.departures.untold.take() {
-            self.hear(News::Retired(self.rank, self.record(manner).into()), None, world);
+            self.hear(News::Retired(self.rank, self.record(manner, world).into()), None, world);
         }
     }
 
@@ -131,7 +131,7 @@ impl Member {
         true
     }
 
-    fn record(&self, manner: Manner) -> Record {
+    fn record(&self, manner: Manner, world: &World) -> Record {
         let [calls, transfers] = self.history.progress();
         let peers = if transfers.started == 0 { 0..0 } else { 0..self.roster.ranks() };
         let finished = |peer| self.history.progress_with(peer).map(|progress| progress.finished);
@@ -143,6 +143,10 @@ impl Member {
             transfers: PerRank::new(peers.clone().map(finished)),
             signals: PerRank::new(peers.map(|peer| self.history.signals_with(peer)[0].finished)),
             children: self.children.attendance().joined,
+            timeout: world
+                .siblings
+                .recent_timeout(self.process(), world.now)
+                .filter(|_| self.failure.is_none()),
         }
     }
 
@@ -176,7 +180,7 @@ impl Member {
             } else {
                 return None;
             };
-            Some(gone(rank, record.manner, &when))
+            Some(after_timeout(gone(rank, record.manner, &when), record.timeout.clone()))
         })
     }
 

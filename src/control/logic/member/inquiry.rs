@@ -21,6 +21,7 @@ const MAX_COMMUNICATORS: usize = 256;
 
 pub enum Purpose {
     Status,
+    Report,
     Warning,
     Timeout(Error),
 }
@@ -126,6 +127,7 @@ impl Member {
         for Inquiry { purpose, statuses, .. } in over {
             match purpose {
                 Purpose::Status => world.notify(Notice::Statuses(statuses)),
+                Purpose::Report => world.notify(Notice::Report(Diagnosis::new(statuses).report())),
                 _ if self.failure.is_some() => {}
                 Purpose::Warning => {
                     let report = Diagnosis::new(statuses).report();

@@ -198,6 +198,7 @@ impl Member {
             Request::Investigate(error) => self.watch.investigate(error, world),
             Request::Introduce(identity) => self.introduce(identity, world),
             Request::Status => self.watch.want_status(),
+            Request::Report => self.watch.wants_report = true,
             Request::Carry(errand) => self.carry(errand, world),
             Request::CheckRefusals => self.refusal_watch.check_soon(world),
             Request::Wait(meeting) => self.meeting = Some(meeting),
@@ -381,8 +382,14 @@ impl Member {
         if dead.len() > 1 {
             error = Error::new(error.code(), format!("{error}; in all, {dead} are dead or lost"));
         }
-        let timed_out_at = (error.code() == Code::Timeout).then_some(world.now);
-        self.as_sibling(world).into_iter().for_each(|own| own.timed_out_at = timed_out_at);
+        match error.code() {
+            Code::Timeout => self.note_timeout(&error, world),
+            Code::Remote => {
+                error =
+                    after_timeout(error, world.siblings.recent_timeout(self.process(), world.now))
+            }
+            _ => {}
+        }
         self.last_exchange = Some((0, error.clone()));
         world.notify(Notice::Failed(error.clone()));
         self.failure = Some(error);
@@ -425,6 +432,16 @@ impl Member {
             world.send_and_close(root, report);
         }
         world.notify(Notice::Gathered(outcome));
+    }
+}
+
+/// A rank that dies or leaves just after a timeout has most likely done so because of it.
+fn after_timeout(error: Error, timeout: Option<Arc<str>>) -> Error {
+    const LEAD: &str = "; before that, another communicator had timed out: ";
+
+    match timeout.filter(|_| !error.to_string().contains(LEAD)) {
+        Some(timeout) => Error::new(error.code(), format!("{error}{LEAD}{timeout}")),
+        None => error,
     }
 }
 

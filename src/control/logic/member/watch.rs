@@ -10,7 +10,9 @@ use crate::base::error::{Code, Error};
 use crate::control::history::{Entry, Progress};
 use crate::control::logic::message::{Answer, News, Question, Record};
 use crate::control::logic::poll::{Poll, digests_up_to, first_difference};
-use crate::control::logic::{ConnectionId, Message, STALL_WARNING, World, earliest};
+use crate::control::logic::{
+    ConnectionId, Message, REPORT_TIMEOUT, STALL_WARNING, World, earliest,
+};
 use crate::control::status::disagreement;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -34,12 +36,15 @@ pub struct Watch {
     look_at: Instant,
     /// The progress last seen, and since when it has been so.
     seen: ([Progress; 2], Instant),
+    /// The number of the wait for a request that was last seen, if the rank was in no call.
+    seen_request: Option<u64>,
     has_warned: bool,
     /// The latest round of news of a stall, and when it came.
     stall: Option<(u64, Instant)>,
     pub poll: Poll,
     pub wants_warning: bool,
     wants_status: bool,
+    pub wants_report: bool,
     /// Whether a poll is to show if the rank waits for one that has vanished.
     misses_vanished: bool,
     /// Whether a poll is to show if a stalled rank is kept from this one's meeting.
@@ -64,11 +69,13 @@ impl Watch {
         Self {
             look_at: now + LOOK_EVERY,
             seen: (Default::default(), now),
+            seen_request: None,
             has_warned: false,
             stall: None,
             poll: Poll::default(),
             wants_warning: false,
             wants_status: false,
+            wants_report: false,
             misses_vanished: false,
             doubts_meeting: false,
             is_exchange_overdue: false,
@@ -177,7 +184,8 @@ impl Member {
             return self.announce(error, world);
         }
         let is_busy = progress.iter().any(|progress| progress.is_busy());
-        self.watch.wants_warning |= is_busy && still_for >= STALL_WARNING && !self.watch.has_warned;
+        let waits = is_busy || self.watch.seen_request.is_some();
+        self.watch.wants_warning |= waits && still_for >= STALL_WARNING && !self.watch.has_warned;
         let is_stalled = is_busy && still_for >= STALL;
         self.watch.misses_vanished = is_stalled && self.needed_but_vanished(world).is_some();
         if is_stalled && !self.watch.has_heard_of_stall(world) {
@@ -200,7 +208,10 @@ impl Member {
     /// The rank's progress, and for how long that has not changed.
     pub(super) fn observe(&mut self, world: &World) -> ([Progress; 2], Duration) {
         let progress = self.history.progress();
-        if progress != self.watch.seen.0 {
+        let request = self.history.callers.request().map(|(number, _)| number);
+        let request = request.filter(|_| !progress.iter().any(|it| it.is_busy()));
+        if (progress, request) != (self.watch.seen.0, self.watch.seen_request) {
+            self.watch.seen_request = request;
             (self.watch.seen, self.watch.has_warned) = ((progress, world.now), false);
             (self.watch.wants_warning, self.watch.misses_vanished) = (false, false);
         }
@@ -266,6 +277,7 @@ impl Member {
                 Some(self.history.progress()[0].finished + 1)
             }
             _ if watch.wants_status
+                || watch.wants_report
                 || !self.inquiries.arrived.is_empty()
                 || is_sound
                     && (watch.wants_warning
@@ -303,6 +315,10 @@ impl Member {
     fn conclude(&mut self, world: &mut World) {
         if std::mem::take(&mut self.watch.wants_status) {
             self.inquire(Purpose::Status, &self.status(), world.after(inquiry::TIMEOUT), world);
+        }
+        if std::mem::take(&mut self.watch.wants_report) {
+            // The poll may have taken a second of the time.
+            self.inquire(Purpose::Report, &self.status(), world.after(REPORT_TIMEOUT / 2), world);
         }
         self.return_errands(world);
         // Another rank may have concluded first, but its failure ends no split.

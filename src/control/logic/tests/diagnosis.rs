@@ -121,6 +121,22 @@ fn all_that_time_out_get_the_cause_even_after_its_communicator_has_failed() {
 }
 
 #[test]
+fn a_rank_that_leaves_after_a_timeout_passes_its_cause_on() {
+    let mut job = Job::new(&[&[0, 1], &[1, 2]]);
+    job.call(0, 0, AllReduce);
+    job.call(1, 1, AllReduce);
+    job.simulation.ask(job.place(1, 1), Request::Investigate(Error::new(Code::Timeout, "late")));
+    job.simulation.settle();
+    [1, 0]
+        .into_iter()
+        .for_each(|it| job.simulation.ask(job.place(it, 1), Request::Leave(Manner::Exited)));
+    job.simulation.run_for(SECOND);
+    let (_, sentence) = job.simulation.processes[job.place(0, 0) as usize].failure().unwrap();
+    let words = "needs; before that, another communicator had timed out: late: the root cause is global rank 2 (";
+    assert!(sentence.starts_with("rank 1 exited") && sentence.contains(words), "{sentence}");
+}
+
+#[test]
 fn a_cycle_is_no_deadlock_if_another_thread_makes_the_call() {
     let mut job = Job::new(&[&[0, 1], &[0, 1]]);
     job.block(0, 1, 99);
