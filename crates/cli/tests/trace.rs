@@ -100,6 +100,15 @@ fn times_and_bandwidths_add_up_and_a_delay_counts_for_the_rank_that_caused_it() 
 }
 
 #[test]
+fn a_late_rank_is_found_although_its_clock_is_ahead() {
+    let [a, b, c] = job();
+    let ahead = b.replace(r#""ts":1000"#, r#""ts":3000"#).replace(r#""ts":1100"#, r#""ts":3100"#);
+    let all = summary(&[&a, &ahead, &c]);
+    assert_eq!(column(&all["ranks"], "waiting_seconds", 1e6), [1100, 900, 150]);
+    assert_eq!(column(&json!([all]), "clock_skew_seconds", 1e6), [1900]);
+}
+
+#[test]
 fn a_killed_jobs_trace_shows_who_had_not_come() {
     let [a, b, c] = job();
     let cut = &a[..a.len() - 20];

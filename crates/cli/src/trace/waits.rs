@@ -7,6 +7,8 @@ use super::timeline::{Match, Outcome, Slice};
 
 /// Bounds the search where threads of a rank wait side by side, and so can form cycles.
 const MAX_DEPTH: usize = 64;
+/// It is a share of a call's time, so that a long wait is not lost to a small error.
+const CLOCK_SLACK: f64 = 0.1;
 
 /// When each rank came to each call of one communicator, the earliest first.
 pub struct Arrivals(HashMap<Match, Vec<(f64, usize)>>);
@@ -24,24 +26,33 @@ impl Arrivals {
         Self(all)
     }
 
-    /// A call waited for the last rank that came while it lasted. One that came later was not needed.
+    /// A call waited for the last rank that it needed. One that came after its end was not needed, unless
+    /// it must have been, or came so soon after that clocks may be to blame.
     pub fn wait_of(&self, slice: &Slice) -> Option<Wait> {
+        let Range { start, end } = slice.time;
+        let latest =
+            if needs_all(slice) { f64::INFINITY } else { end + (end - start) * CLOCK_SLACK };
         let last_needed = |found| {
             let times = self.0.get(found)?;
-            times[..times.partition_point(|(time, _)| *time <= slice.time.end)].last()
+            times[..times.partition_point(|(time, _)| *time <= latest)].last()
         };
         let last = slice.matches.iter().filter_map(last_needed).max_by(|a, b| a.0.total_cmp(&b.0));
-        let &(end, awaited) = last.filter(|(time, _)| *time > slice.time.start)?;
-        Some(Wait { time: slice.time.start..end, awaited })
+        let &(arrival, awaited) = last.filter(|(time, _)| *time > start)?;
+        Some(Wait { time: start..arrival.min(end), awaited })
     }
 
-    /// Gives by how much a call that needs all ranks ended before the last came, which only clocks explain.
+    /// Gives by how much a call ended before a rank came that it needs, which only clocks explain.
     pub fn skew(&self, slice: &Slice) -> f64 {
-        let needs_all = ["allreduce", "allgather", "reducescatter", "alltoall"];
-        let call = slice.call().filter(|_| slice.bytes > 0 && needs_all.contains(&&*slice.name));
-        let last = call.and_then(|call| self.0.get(&Match::Collective(call))?.last());
-        last.map_or(0.0, |(time, _)| time - slice.time.end)
+        let needed = slice.matches.iter().filter(|_| needs_all(slice));
+        let last = needed.filter_map(|found| self.0.get(found)?.last());
+        last.map(|(time, _)| time - slice.time.end).fold(0.0, f64::max)
     }
+}
+
+/// Whether a call cannot end before all its ranks have come. A group may hold empty calls, which can.
+fn needs_all(slice: &Slice) -> bool {
+    let names = ["allreduce", "allgather", "reducescatter", "alltoall", "recv"];
+    slice.name == "barrier" || slice.bytes > 0 && names.contains(&&*slice.name)
 }
 
 pub struct Wait {
