@@ -26,7 +26,7 @@ def check_cpu_and_cuda_groups_work_at_once(rank):
     dist.all_reduce(on_device, group=gpus)
     work.wait()
     assert (on_host.item(), on_device.item()) == (3, 21)
-    with raises(ValueError, "takes CPU tensors"):
+    with raises(RuntimeError, "No backend type associated with device type cuda"):
         dist.group.WORLD.allreduce([on_device])
 
 
