@@ -8,7 +8,7 @@
 # make campaign [TRIALS=N]   over a thousand jobs with a fault in each; or the one with that seed
 # make torch-suite           PyTorch's own distributed tests on the CPU backend, beside Gloo; takes
 #                            ONLY=FILTER and TORCH=2.16
-# make wheel                 all of that for pip, in target/release/wheels
+# make wheel                 what `make build` gives, as a manylinux wheel in target/release/wheels
 # make gpu-kit               an archive that tests and times the library on a machine with GPUs
 # make performance           measures the host executor, and rewrites docs/reference/performance.md
 # make install [PREFIX=DIR]  the library under NCCL's name, its headers, and the command; as root,
@@ -16,6 +16,7 @@
 #
 # Needs Rust, a C and C++ compiler, and Python with pip. Other tools are fetched from PyPI into
 # $(TOOLS), unless NVCC or LIBCLANG_PATH name your own.
+# With GLIBC= the build links against the system's C library, and needs no Zig.
 
 PREFIX ?= /usr/local
 CARGO ?= cargo
@@ -41,7 +42,7 @@ linters-0.17.8-2.5.0 := ruff==0.17.8 mypy==2.5.0
 
 NVRTC_WHEELS := $(TOOLS)/nvrtc-12.8.93
 ifeq ($(origin NVCC),undefined)
-BUILD_TOOLS := $(NVRTC_WHEELS)
+NVRTC_TOOLS := $(NVRTC_WHEELS)
 export OXCCL_NVRTC := $(NVRTC_WHEELS)/nvidia
 NVCC_WHEELS := $(TOOLS)/cuda-13.0.88
 NVCC := $(NVCC_WHEELS)/nvidia/cu13/bin/nvcc
@@ -53,6 +54,19 @@ endif
 export NVCC LIBCLANG_PATH
 export OXCCL_TEST_TOOLS := $(TOOLS)
 
+# What ships is linked against this glibc, and so runs on any that is as new.
+GLIBC = 2.28
+MACHINE := $(shell uname -m)
+zig-0.15.2 := --no-compile ziglang==0.15.2
+SYSROOT := $(TOOLS)/sysroot-0.15.2-$(GLIBC)
+BUILD_TOOLS := $(NVRTC_TOOLS)
+ifneq ($(GLIBC),)
+BUILD_TOOLS += $(SYSROOT)
+export OXCCL_SYSROOT := $(abspath $(SYSROOT))
+# The SAT solver is the only C++, and needs that glibc's headers.
+export HOST_CXX := $(OXCCL_SYSROOT)/zig-c++
+endif
+
 PYTHON_FILES := $(shell find . \( -name target -o -name '.?*' \) -prune -o -name '*.py' -print)
 LINTERS := $(if $(PYTHON_FILES),$(TOOLS)/linters-0.17.8-2.5.0)
 
@@ -62,15 +76,18 @@ build: | $(BUILD_TOOLS)
 	$(CARGO) build $(CARGO_FLAGS)
 	$(PLACE_PYTHON)
 
+DEMO := $(dir $(RELEASE))demo
 DEMO_PLAN := examples/plans/allreduce_ring_4.xml
-DEMO_BENCH := $(RELEASE)/oxccl bench allreduce -n 4 --plan $(DEMO_PLAN)
+DEMO_BENCH := $(DEMO)/oxccl bench allreduce -n 4 --plan $(DEMO_PLAN) -b 1K -e 256K -f 4
 
-demo: build
-	$(RELEASE)/oxccl verify $(DEMO_PLAN)
-	@printf '\nOn host memory:\n'
-	OXCCL_DEVICE=host $(DEMO_BENCH) -b 1K -e 16M -f 4
+# The profile compiles the kernels for one architecture, and leaves $(RELEASE) alone.
+demo: | $(NVRTC_TOOLS)
+	OXCCL_SYSROOT= $(CARGO) build --profile demo --locked --no-default-features --package oxccl-cli --package gpusim
+	$(DEMO)/oxccl verify $(DEMO_PLAN)
+	@printf '\nOn host memory. This quick build is not optimised; `make build` gives one to time:\n'
+	OXCCL_DEVICE=host $(DEMO_BENCH)
 	@printf '\nOn four simulated GPUs. The results are checked, but the timings mean nothing:\n'
-	OXCCL_DEVICE=cuda $(RELEASE)/gpusim --gpus 4 -- $(DEMO_BENCH) -b 1K -e 256K -f 4
+	OXCCL_DEVICE=cuda $(DEMO)/gpusim --gpus 4 -- $(DEMO_BENCH)
 
 lint: | $(BUILD_TOOLS) $(LINTERS)
 	$(CARGO) fmt --all --check
@@ -113,6 +130,10 @@ install: build
 include tools/arm/arm.mk
 include bench/bench.mk ffi-tests/tools.mk tools/fuzz/fuzz.mk tools/ibverbs/ibverbs.mk \
         tools/loom/loom.mk nccl-tests-compat/client.mk nccl-tests-compat/kit/kit.mk python/python.mk
+
+$(SYSROOT): | $(TOOLS)/zig-0.15.2
+	tools/packaging/make-sysroot $|/ziglang/zig $(MACHINE)-linux-gnu.$(GLIBC) $@.$$$$ \
+	  && { mv -T $@.$$$$ $@ || rm -r $@.$$$$; }
 
 # A folder of the wheels in the variable of its name. It appears whole or not at all.
 $(TOOLS)/%:

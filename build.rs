@@ -1,5 +1,7 @@
 //! Gives the library its soname and compiles its CUDA kernels and its one C file.
 
+#[path = "tools/packaging/link.rs"]
+mod link;
 #[path = "kernels/nvrtc.rs"]
 mod nvrtc;
 
@@ -27,6 +29,7 @@ const OLDEST: u32 = 70;
 const NEWEST_PTX: u32 = 90;
 
 fn main() {
+    link::main();
     // Programs linked against NCCL ask the loader for this name.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libnccl.so.2");
     // The control thread may outlive a `dlclose`.

@@ -6,14 +6,16 @@ pytest-9.2.0 := pytest==9.2.0
 numpy-2.2.6 := numpy==2.2.6
 expecttest-0.3.0 := expecttest==0.3.0
 setuptools-84.2.1 := setuptools==84.2.1
+auditwheel-6.8.2 := auditwheel==6.8.2 patchelf==0.17.2.4
 PYTEST := $(TOOLS)/pytest-9.2.0
 SETUPTOOLS := $(TOOLS)/setuptools-84.2.1
+AUDITWHEEL := $(if $(GLIBC),$(TOOLS)/auditwheel-6.8.2)
 
 export OXCCL_TEST_NUMPY := $(TOOLS)/numpy-2.2.6
 export OXCCL_TEST_OPEN_MPI := $(TOOLS)/mpirun-openmpi-5.0.11
 export OXCCL_TEST_MPICH := $(TOOLS)/mpirun-mpich-5.0.2
 
-test: | $(PYTEST) $(SETUPTOOLS) $(OXCCL_TEST_NUMPY) $(OXCCL_TEST_OPEN_MPI) $(OXCCL_TEST_MPICH)
+test: | $(PYTEST) $(SETUPTOOLS) $(AUDITWHEEL) $(OXCCL_TEST_NUMPY) $(OXCCL_TEST_OPEN_MPI) $(OXCCL_TEST_MPICH)
 
 # These wheels hold only programs and libraries, which pip's `--target` would drop. Debian's pip
 # puts a prefix's contents under `local`.
@@ -39,10 +41,18 @@ define PACK_WHEEL
 @rm -rf '$(WHEELS)' target/setuptools
 OXCCL_BUILT='$(RELEASE)' PYTHONPATH=$(SETUPTOOLS) $(PYTHON) -m pip wheel --quiet \
   --disable-pip-version-check --no-build-isolation --no-deps --wheel-dir '$(WHEELS)' .
+$(if $(GLIBC),$(TAG_WHEEL))
+endef
+
+# auditwheel gives the tag only to a wheel that earns it.
+define TAG_WHEEL
+PATH="$(AUDITWHEEL)/bin:$$PATH" PYTHONPATH=$(AUDITWHEEL) $(PYTHON) -m auditwheel repair --only-plat \
+  --plat manylinux_$(subst .,_,$(GLIBC))_$(MACHINE) --wheel-dir '$(WHEELS)' '$(WHEELS)'/*.whl
+@rm '$(WHEELS)'/*-linux_*.whl
 endef
 
 .PHONY: wheel
-wheel: build | $(SETUPTOOLS)
+wheel: build | $(SETUPTOOLS) $(AUDITWHEEL)
 	$(PACK_WHEEL)
 
 # Gloo's results are kept for each release of PyTorch. ONLY chooses tests here, and not the release.

@@ -9,9 +9,9 @@ FUZZ_RUSTFLAGS := --cfg fuzzing -Cdebug-assertions -Cpasses=sancov-module \
 
 .PHONY: fuzz fuzzer
 
-# With these two empty, the kernels are compiled only if there is an nvcc on PATH.
+# It takes the system's compilers, so the kernels are compiled only if there is an nvcc on PATH.
 fuzzer:
-	NVCC= OXCCL_NVRTC= RUSTFLAGS='$(FUZZ_RUSTFLAGS)' $(CARGO) build --release --locked --package oxccl-fuzz \
+	env -u HOST_CXX NVCC= OXCCL_NVRTC= OXCCL_SYSROOT= RUSTFLAGS='$(FUZZ_RUSTFLAGS)' $(CARGO) build --release --locked --package oxccl-fuzz \
 	  --features libfuzzer --target $(FUZZ_HOST) --target-dir $(FUZZ_DIR)
 
 fuzz: $(addprefix fuzz-,$(FUZZ))

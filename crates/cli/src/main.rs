@@ -1,5 +1,8 @@
 //! The `oxccl` command. Each subcommand is a module with its `Args` and a `run`.
 
+// Some shared helpers have no other user than `synth`.
+#![cfg_attr(not(feature = "synth"), allow(dead_code))]
+
 mod bench;
 mod check;
 mod columns;
@@ -7,11 +10,13 @@ mod completions;
 mod destination;
 mod info;
 mod plans;
+#[cfg(feature = "synth")]
 mod rating;
 mod run;
 mod show;
 mod size;
 mod status;
+#[cfg(feature = "synth")]
 mod synth;
 mod topo;
 mod trace;
@@ -41,6 +46,7 @@ enum Command {
     Topo(topo::Args),
     #[command(subcommand)]
     Plans(plans::Command),
+    #[cfg(feature = "synth")]
     Synth(synth::Args),
     Show(show::Args),
     Completions(completions::Args),
@@ -64,6 +70,7 @@ fn main() -> ExitCode {
         Command::Trace(args) => trace::run(&args),
         Command::Topo(args) => topo::run(&args),
         Command::Plans(command) => plans::run(&command),
+        #[cfg(feature = "synth")]
         Command::Synth(args) => synth::run(&args),
         Command::Show(args) => show::run(&args),
         Command::Completions(args) => completions::run(&args),

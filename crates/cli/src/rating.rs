@@ -1,12 +1,16 @@
 //! How close plans and built-ins come to the optimum of a topology.
 
 use std::fmt;
+use std::path::PathBuf;
 
 use oxccl_plan::builtin::{Algorithm, Builtin};
+use oxccl_plan::catalog::Entry;
 use oxccl_plan::topology::{Cluster, Distance, HostLayout, Path};
 use oxccl_plan::{Collective, Plan};
-use oxccl_planner::{Bound, Error, Graph, rate, spread};
+use oxccl_planner::{Bound, Error, Graph, bound, rate, spread};
 use oxccl_synth::Topology;
+
+use crate::synth::input::{self, ClusterArgs};
 
 /// The built-ins that serve large calls.
 const FOR_LARGE_CALLS: [Algorithm; 8] = [
@@ -93,4 +97,47 @@ impl Target {
         }
         best
     }
+}
+
+#[derive(clap::Args)]
+pub struct TopologyArgs {
+    /// Judge the plans on this topology: a name or a file, as `oxccl synth` takes it
+    #[arg(long, value_name = "TOPOLOGY")]
+    topology: Option<PathBuf>,
+    /// Ranks of a shape, or of each host
+    #[arg(short = 'n', long, requires = "topology")]
+    ranks: Option<usize>,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+}
+
+impl TopologyArgs {
+    pub fn target(&self) -> Result<Option<Target>, Box<dyn std::error::Error>> {
+        match &self.topology {
+            Some(topology) => {
+                let host = input::topology(topology, self.ranks)?;
+                let cluster = self.cluster.around(&host)?;
+                Ok(Some(Target::of(cluster.as_ref().map_or(&host, |cluster| cluster.topology()))))
+            }
+            None if self.cluster.hosts.is_some() => Err("--hosts needs --topology".into()),
+            None => Ok(None),
+        }
+    }
+}
+
+/// What follows the verdict of a sound plan that keeps to the links.
+pub fn judge(entry: &Entry, target: &Target) -> Result<String, Error> {
+    let (plan, name) = (&entry.verified.plan, &target.name);
+    let (collective, root) = (plan.shape.collective, plan.shape.root);
+    spread(&target.graph, plan)?;
+    let optimum = match bound(&target.graph, collective, root) {
+        Err(Error::Custom) => return Ok(format!("; keeps to the links of {name}")),
+        optimum => optimum?,
+    };
+    let share = target.share(plan, &optimum)?;
+    let builtin = match target.best_builtin(collective, root, &optimum) {
+        Some((builtin, share)) => format!("the best built-in, {}, has {share}", builtin.algorithm),
+        None => "no built-in keeps to its links".to_owned(),
+    };
+    Ok(format!("; {share} of the optimum on {name}, set by {}; {builtin}", optimum.cut))
 }

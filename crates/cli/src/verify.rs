@@ -8,10 +8,9 @@ use oxccl::inspect::plans::verify_file;
 use oxccl_plan::Placement;
 use oxccl_plan::catalog::Entry;
 use oxccl_plan::verify::Fault;
-use oxccl_planner::{Error, bound, spread};
 
-use crate::rating::Target;
-use crate::synth::input::{self, ClusterArgs};
+#[cfg(feature = "synth")]
+use crate::rating::{TopologyArgs, judge};
 use crate::{Outcome, printable};
 
 /// Prove MSCCL XML plans safe and right
@@ -27,32 +26,24 @@ pub struct Args {
     /// Plans, in either MSCCL dialect
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// Judge the plans on this topology: a name or a file, as `oxccl synth` takes it
-    #[arg(long, value_name = "TOPOLOGY")]
-    topology: Option<PathBuf>,
-    /// Ranks of a shape, or of each host
-    #[arg(short = 'n', long, requires = "topology")]
-    ranks: Option<usize>,
+    #[cfg(feature = "synth")]
     #[command(flatten)]
-    cluster: ClusterArgs,
+    topology: TopologyArgs,
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let target = match &args.topology {
-        Some(topology) => {
-            let host = input::topology(topology, args.ranks)?;
-            let cluster = args.cluster.around(&host)?;
-            Some(Target::of(cluster.as_ref().map_or(&host, |cluster| cluster.topology())))
-        }
-        None if args.cluster.hosts.is_some() => return Err("--hosts needs --topology".into()),
-        None => None,
-    };
+    #[cfg(feature = "synth")]
+    let target = args.topology.target()?;
     let mut code = ExitCode::SUCCESS;
     for path in &args.files {
         let entry = verify_file(path).map_err(|rejected| describe_fault(&rejected.reason));
         let verdict = entry.and_then(|entry| {
-            let judged = target.as_ref().map_or(Ok(String::new()), |target| judge(&entry, target));
-            Ok(describe_sound(&entry) + &judged.map_err(|cause| format!("unfit ({cause})"))?)
+            #[cfg(feature = "synth")]
+            if let Some(target) = &target {
+                let judged = judge(&entry, target).map_err(|cause| format!("unfit ({cause})"))?;
+                return Ok(describe_sound(&entry) + &judged);
+            }
+            Ok(describe_sound(&entry))
         });
         let verdict = verdict.unwrap_or_else(|fault| {
             code = ExitCode::FAILURE;
@@ -61,23 +52,6 @@ pub fn run(args: &Args) -> Outcome {
         writeln!(io::stdout(), "{}", printable(&format!("{}: {verdict}", path.display())))?;
     }
     Ok(code)
-}
-
-/// What follows the verdict of a sound plan that keeps to the links.
-fn judge(entry: &Entry, target: &Target) -> Result<String, Error> {
-    let (plan, name) = (&entry.verified.plan, &target.name);
-    let (collective, root) = (plan.shape.collective, plan.shape.root);
-    spread(&target.graph, plan)?;
-    let optimum = match bound(&target.graph, collective, root) {
-        Err(Error::Custom) => return Ok(format!("; keeps to the links of {name}")),
-        optimum => optimum?,
-    };
-    let share = target.share(plan, &optimum)?;
-    let builtin = match target.best_builtin(collective, root, &optimum) {
-        Some((builtin, share)) => format!("the best built-in, {}, has {share}", builtin.algorithm),
-        None => "no built-in keeps to its links".to_owned(),
-    };
-    Ok(format!("; {share} of the optimum on {name}, set by {}; {builtin}", optimum.cut))
 }
 
 pub fn describe_sound(entry: &Entry) -> String {
