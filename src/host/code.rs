@@ -84,9 +84,9 @@ impl Code {
             && (bytes < SHORTEST_LOAN || !self.mostly_receives && bytes < self.uncacheable_chunk_bytes)
     }
 
-    /// Whether a job's results should be written past the caches.
+    /// Whether a job's results may be written past the caches.
     #[inline]
-    pub fn streams_results(&self, job: &Job) -> bool {
+    pub fn may_stream(&self, job: &Job) -> bool {
         let offset = |chunk| job.offset(chunk, 0);
         // Then the lines that a result overwrites have just been read into the cache.
         let replaces_input = |(result, input)| {

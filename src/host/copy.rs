@@ -147,7 +147,7 @@ unsafe fn in_pieces(to: *mut u8, from: *const u8, bytes: usize) {
     }
 }
 
-/// AMD's cores store quickly to a line that another core has written, and several times more slowly
+/// AMD's older cores store quickly to a line that another core has written, and several times more slowly
 /// to one that they share with it. Elsewhere a [`dirty_lines`] would only add traffic.
 #[inline]
 pub fn dirtying_pays(bytes: usize) -> bool {
@@ -243,8 +243,12 @@ mod arch {
     }
 
     pub fn dislikes_shared_lines() -> bool {
-        static IS_AMD: LazyLock<bool> = LazyLock::new(crate::base::process::system::is_amd);
-        *IS_AMD
+        static DOES: LazyLock<bool> = LazyLock::new(|| {
+            // Zen 5, the first with this extension, replaces a shared line quickly in `rep movsb`.
+            crate::base::process::system::is_amd()
+                && !is_x86_feature_detected!("avx512vp2intersect")
+        });
+        *DOES
     }
 
     /// `to` is a whole line.

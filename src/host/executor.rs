@@ -19,6 +19,7 @@ use super::region::{REQUEST_CHANNEL, Region};
 use super::remote::Remote;
 use super::requests::{self, Requests};
 use super::run::{Cursor, Run};
+use super::streaming::Writer;
 use super::transfer::Transfers;
 use super::views::copy_locally;
 use super::wait::Backoff;
@@ -148,7 +149,7 @@ impl Executor {
         self.start(job)?;
         let Self { links, codes, scratch, cursors, lendable, watch, .. } = self;
         // SAFETY: the job has just been started.
-        let run = unsafe { resume(codes, scratch, lendable, job) };
+        let run = unsafe { resume(codes, scratch, lendable, job, links) };
         let mut backoff = watch.backoff();
         loop {
             match run.advance(cursors, links)?.and(links.drive()?) {
@@ -199,6 +200,9 @@ impl Executor {
     fn start(&mut self, job: &Job) -> Result<()> {
         let (code, crowded) = (code_of(&self.codes, job), self.watch.crowded);
         self.lendable = code.lending.as_ref().and_then(|lending| lending.locate(job, crowded));
+        let choose =
+            || self.links.streaming.choose(Writer::Code(job.code), job.geometry.chunk_bytes);
+        self.links.result_stores = code.may_stream(job).then(choose);
         self.cursors.clear();
         self.cursors.resize(code.blocks.len(), Cursor::default());
         let lines =
@@ -251,9 +255,12 @@ unsafe fn resume<'a>(
     scratch: &'a mut [CacheLine],
     lendable: &'a Option<Lendable>,
     job: &'a Job,
+    links: &Links,
 ) -> Run<'a> {
     // SAFETY: starting the job sized the scratch.
-    unsafe { Run::new(code_of(codes, job), job, scratch.as_mut_ptr().cast(), lendable.as_ref()) }
+    unsafe {
+        Run::new(code_of(codes, job), job, scratch.as_mut_ptr().cast(), lendable.as_ref(), links)
+    }
 }
 
 enum Turn {
@@ -303,7 +310,8 @@ impl Task {
         while let Some(Turn::Job(job)) = self.turns.front() {
             let Executor { links, codes, scratch, cursors, lendable, .. } = executor;
             // SAFETY: the first job is the last that was started.
-            let own = unsafe { resume(codes, scratch, lendable, job) }.advance(cursors, links)?;
+            let own =
+                unsafe { resume(codes, scratch, lendable, job, links) }.advance(cursors, links)?;
             progress = progress.and(own);
             if !own.finished {
                 break;

@@ -13,6 +13,7 @@ use super::link::{Receiver, SLOTS, Sender, Spares, is_long};
 use super::loans::Borrowed;
 use super::region::Region;
 use super::remote::Remote;
+use super::streaming::{Choice, Streaming};
 use crate::base::error::{Error, Result};
 use crate::base::fingerprint::{in_turn, is_of_collective, mismatch};
 use crate::transport::Network;
@@ -86,8 +87,11 @@ pub struct Links {
     turn: u32,
     /// What the messages of the job under way carry.
     pub fingerprint: u32,
-    /// A call's results from this size on are streamed.
+    /// A call's results from this size on may be streamed.
     pub uncacheable_bytes: usize,
+    pub streaming: Streaming,
+    /// How the job under way stores its results, if they may be streamed.
+    pub result_stores: Option<Choice>,
     /// It is there unless all ranks are in the region.
     remote: Option<Box<Remote>>,
 }
@@ -105,6 +109,8 @@ impl Links {
             turn: 0,
             fingerprint: 0,
             uncacheable_bytes,
+            streaming: Streaming::default(),
+            result_stores: None,
             remote: remote.map(Box::new),
         }
     }

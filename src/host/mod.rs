@@ -22,6 +22,7 @@ mod remote;
 mod requests;
 mod run;
 mod small;
+mod streaming;
 mod transfer;
 mod views;
 mod wait;

@@ -48,6 +48,7 @@ impl<'a> Run<'a> {
         job: &'a Job,
         scratch: *mut u8,
         lendable: Option<&'a Lendable>,
+        links: &Links,
     ) -> Self {
         Self {
             code,
@@ -55,7 +56,7 @@ impl<'a> Run<'a> {
             scratch,
             reducer: Reducer::new(job.arithmetic, job.geometry.slice_bytes),
             passes: job.geometry.passes(),
-            output_store: Store::streaming_if(code.streams_results(job)),
+            output_store: Store::streaming_if(links.result_stores.is_some_and(|it| it.streams)),
             lendable,
             weights: None,
         }
@@ -86,6 +87,11 @@ impl<'a> Run<'a> {
                 cursor.step += 1;
                 if cursor.step as usize == block.len() {
                     cursor = Cursor { pass: cursor.pass + 1, step: 0 };
+                    if let (1, 2.., Some(stores)) =
+                        (cursor.pass, self.passes, &mut links.result_stores)
+                    {
+                        stores.restart();
+                    }
                     // A socket holds megabytes, which would leave the caches before they are read.
                     if self.code.is_remote && cursor.pass < self.passes {
                         progress.finished = false;
@@ -99,6 +105,9 @@ impl<'a> Run<'a> {
             (progress.finished, self.lendable, &self.code.lending)
         {
             progress.finished = !lending.has_loans_out(links);
+        }
+        if let Some(stores) = links.result_stores.take_if(|_| progress.finished) {
+            links.streaming.learn(stores);
         }
         Ok(progress)
     }

@@ -11,6 +11,7 @@ use super::link::Layout;
 use super::links::{Links, Place};
 use super::loans::heap;
 use super::region::TRANSFER_CHANNEL;
+use super::streaming::{Choice, Writer};
 use super::views::{Walk, copy_along};
 use crate::base::error::Result;
 use crate::base::transfer::{Direction, Transfer};
@@ -24,6 +25,8 @@ pub struct Queue {
     /// So many bytes of the first transfer have moved.
     moved: usize,
     lends: bool,
+    /// How the first transfer stores what it receives, if that may be streamed.
+    stores: Option<Choice>,
 }
 
 pub struct Transfers {
@@ -75,7 +78,7 @@ impl Queue {
             Direction::Send => links.open_sender(link)?,
             Direction::Receive => links.open_receiver(link)?,
         };
-        Ok(Self { end, direction, transfers, moved: 0, lends: true })
+        Ok(Self { end, direction, transfers, moved: 0, stores: None, lends: true })
     }
 
     pub fn without_loans(self) -> Self {
@@ -143,7 +146,11 @@ impl Queue {
                     return Ok(false);
                 }
                 let message = links.message(receiver, bytes);
-                let store = Store::streaming_if(transfer.view.bytes >= links.uncacheable_bytes);
+                if self.moved == 0 && transfer.view.bytes >= links.uncacheable_bytes {
+                    let writer = Writer::Receiver(receiver);
+                    self.stores = Some(links.streaming.choose(writer, transfer.view.bytes));
+                }
+                let store = Store::streaming_if(self.stores.is_some_and(|it| it.streams));
                 let dirties =
                     mostly_receives && walk.is_none() && links.is_worth_dirtying(receiver, bytes);
                 // SAFETY: the message has arrived, and the local range is within the transfer.
@@ -193,6 +200,9 @@ impl Queue {
         if self.moved == transfer.view.bytes {
             self.transfers.pop_front();
             self.moved = 0;
+            if let Some(stores) = self.stores.take() {
+                links.streaming.learn(stores);
+            }
         }
         Ok(true)
     }
