@@ -29,6 +29,16 @@ impl Store<'_> {
     pub fn streaming_if(is_uncacheable: bool) -> Self {
         if is_uncacheable { Self::Streaming { ahead: None } } else { Self::Cached }
     }
+
+    /// A tuner changes its mind only in a probe, which waits for all earlier stores.
+    #[inline]
+    pub fn may_have_streamed(self) -> bool {
+        match self {
+            Self::Cached => false,
+            Self::Streaming { .. } => true,
+            Self::Link(tuner) => tuner.streams.get(),
+        }
+    }
 }
 
 /// The size from which results would only push the links out of the last-level cache, which the
@@ -211,8 +221,8 @@ unsafe fn by_lines(to: *mut u8, from: *const u8, bytes: usize, line: impl Fn(usi
 
 /// Orders copies of up to `bytes` each before later stores, such as the one that announces them.
 #[inline]
-pub fn finish(bytes: usize) {
-    if bytes >= STREAM_FROM_BYTES {
+pub fn finish(store: Store<'_>, bytes: usize) {
+    if bytes >= STREAM_FROM_BYTES && store.may_have_streamed() {
         arch::order_streamed_stores();
     }
 }
@@ -330,7 +340,7 @@ mod tests {
                 probing.until_probe.set(0);
                 // SAFETY: both ranges lie inside separate vectors.
                 unsafe { copy(store, to[offset..].as_mut_ptr(), from[3..].as_ptr(), bytes) };
-                finish(bytes);
+                finish(store, bytes);
                 assert_eq!(to, expected, "{bytes} bytes at {offset}");
 
                 let (mut to, mut spent) = (vec![255; 5000], from.clone());
@@ -338,7 +348,7 @@ mod tests {
                 unsafe {
                     copy_and_dirty(store, to[offset..].as_mut_ptr(), spent[3..].as_mut_ptr(), bytes)
                 };
-                finish(bytes);
+                finish(store, bytes);
                 assert_eq!(to, expected, "{bytes} bytes at {offset}, dirtying");
                 assert!(spent[..3] == from[..3] && spent[3 + bytes..] == from[3 + bytes..]);
             }

@@ -2,10 +2,12 @@
 
 use std::mem::MaybeUninit;
 
+use arrayvec::ArrayVec;
+use oxccl_plan::MAX_OPERANDS;
 use oxccl_plan::lower::Weight;
 
 use super::copy::{LINE_BYTES, STREAM_FROM_BYTES, Store, copy, finish, stream};
-use super::reduce::{self, Addition, Combine, Rescale, Running};
+use super::reduce::{self, Addition, Combine, Rescale, Running, Total};
 use crate::base::arithmetic::{Arithmetic, DataType, Operator, Partials, Scale, read_element};
 
 /// Partial results are kept in pieces of this size, which stay in the first-level cache.
@@ -135,7 +137,7 @@ impl Reducer {
                 _ => self.fold_in_pieces(sources, destinations, bytes),
             }
         }
-        finish(bytes);
+        finish_all(destinations, bytes);
     }
 
     #[inline(never)]
@@ -205,6 +207,10 @@ impl Reducer {
         let absorb = if self.operator == Operator::Prod { loops.multiply } else { loops.add };
         let (element, (resumed, paused)) =
             (self.data_type.bytes(), self.wide_ends(sources, destinations, bytes));
+        if let (Operator::Sum, None, None, None) = (self.operator, self.scale, resumed, paused) {
+            // SAFETY: the contract is the caller's.
+            return unsafe { add_up(loops.total, sources, destinations, bytes) };
+        }
         let elements = bytes / element;
         let mut pieces = [const { Piece(MaybeUninit::uninit()) }; 2];
         let [partials, spare] = pieces.each_mut().map(|piece| piece.0.as_mut_ptr().cast::<u8>());
@@ -297,7 +303,7 @@ impl Reducer {
                     .for_each(|to| copy(to.store, to.start.add(at), result, count * element));
             }
         }
-        finish(bytes);
+        finish_all(destinations, bytes);
     }
 
     /// The partial results in scratch that a step goes on from, and those that it leaves there.
@@ -318,5 +324,29 @@ impl Reducer {
             sources.first().and_then(|it| wide(it.is_scratch, it.start.cast_mut())),
             destinations.first().and_then(|it| wide(it.is_scratch, it.start)),
         )
+    }
+}
+
+/// The contract is that of [`Reducer::reduce`].
+unsafe fn add_up(total: Total, sources: &[Source], destinations: &[Destination], bytes: usize) {
+    let sources: ArrayVec<_, MAX_OPERANDS> = sources.iter().map(|it| it.start).collect();
+    let mut piece = Piece(MaybeUninit::uninit());
+    let direct = destinations.iter().find(|to| matches!(to.store, Store::Cached));
+    let most = if direct.is_some() { bytes.max(1) } else { PIECE_BYTES };
+    for at in (0..bytes).step_by(most) {
+        let end = bytes.min(at + most);
+        let result = direct.map_or(piece.0.as_mut_ptr().cast(), |to| to.start);
+        // SAFETY: the range is within every operand, and fits the piece if it goes there.
+        unsafe {
+            total(result, &sources, at..end);
+            destinations.iter().for_each(|to| copy(to.store, to.start.add(at), result, end - at));
+        }
+    }
+}
+
+#[inline(always)]
+fn finish_all(destinations: &[Destination], bytes: usize) {
+    if let Some(to) = destinations.iter().find(|to| to.store.may_have_streamed()) {
+        finish(to.store, bytes);
     }
 }

@@ -385,7 +385,7 @@ impl<'a> Run<'a> {
                 && let Some(buffer) = buffers.next()
             {
                 copy_and_dirty(to.store, to.start, buffer, bytes);
-                return finish(bytes);
+                return finish(to.store, bytes);
             }
             self.reducer.reduce(sources, destinations, bytes);
             buffers.for_each(|buffer| dirty_lines(buffer, bytes));

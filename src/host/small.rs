@@ -156,7 +156,7 @@ impl Pass<'_> {
                             slot.copy_from_nonoverlapping(from, bytes);
                         } else {
                             copy(sender.store(), slot, from, bytes);
-                            finish(bytes);
+                            finish(sender.store(), bytes);
                         }
                         sender.publish(bytes, fingerprint);
                     }

@@ -137,7 +137,7 @@ impl Queue {
                             None => copy(sender.store(), sender.slot(bytes), local, bytes),
                         }
                     }
-                    finish(bytes);
+                    finish(sender.store(), bytes);
                     sender.publish(bytes, fingerprint);
                 }
             }
@@ -163,7 +163,7 @@ impl Queue {
                         None => copy(store, local, message, bytes),
                     }
                 }
-                finish(bytes);
+                finish(store, bytes);
                 links.check_intact(receiver, bytes)?;
                 links.release(receiver, bytes, dirties);
             }

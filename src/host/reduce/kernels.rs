@@ -89,8 +89,8 @@ macro_rules! compile {
         use $crate::host::reduce::element::{Element, Integer, Ordered};
         use $crate::host::reduce::kernels::{Kernels, compile, map, zip};
         use $crate::host::reduce::mean::{self, Addition, Averaged, Running};
-        use $crate::host::reduce::minifloat::{Bf16, Bf16x2, F8E4M3, F8E5M2, F16};
-        use $crate::host::reduce::narrow::{Narrow, absorb, round};
+        use $crate::host::reduce::minifloat::{Bf16, Bf16x2, Bf16x32, F8E4M3, F8E5M2, F16};
+        use $crate::host::reduce::narrow::{Narrow, absorb, add_up, round};
 
         compile!(@combine sum: Element $(, $features)?);
         compile!(@combine prod: Element $(, $features)?);
@@ -113,6 +113,29 @@ macro_rules! compile {
                     round::<Tail>(dst, &partials[done..]);
                 }
             }
+        }
+
+        $(#[target_feature(enable = $features)])?
+        #[inline]
+        unsafe fn total<Block: Narrow, const BLOCKS: usize, Tail: Narrow>(
+            dst: *mut u8, sources: &[*const u8], std::ops::Range { start, end }: std::ops::Range<usize>,
+        ) {
+            // SAFETY: the contract is the caller's, and each goes on where the last has stopped.
+            unsafe {
+                let mut done = add_up::<Block, BLOCKS>(dst, sources, start..end);
+                if size_of::<Block>() > size_of::<Tail>() && BLOCKS > 1 {
+                    done += add_up::<Block, 1>(dst.add(done), sources, start + done..end);
+                }
+                add_up::<Tail, 1>(dst.add(done), sources, start + done..end);
+            }
+        }
+
+        $(#[target_feature(enable = $features)])?
+        unsafe fn total_of_two<Block: Narrow, const BLOCKS: usize, Tail: Narrow>(
+            dst: *mut u8, a: *const u8, b: *const u8, bytes: usize,
+        ) {
+            // SAFETY: the contract is the caller's.
+            unsafe { total::<Block, BLOCKS, Tail>(dst, &[a, b], 0..bytes) }
         }
 
         $(#[target_feature(enable = $features)])?
@@ -158,13 +181,16 @@ macro_rules! compile {
                 ..blocked::<E, Block, Tail>()
             }
         }
-        const fn narrow<E: Ordered, Block: Narrow, Tail: Narrow>() -> Kernels {
+        /// Sums take so many `PARTS` at a time, which fill a cache line.
+        const fn narrow<E: Ordered, Block: Narrow, Tail: Narrow, Part: Narrow, const PARTS: usize>() -> Kernels {
             Kernels {
+                combine: [total_of_two::<Part, PARTS, Tail>, prod::<Block, Tail>, max::<E, E>, min::<E, E>],
                 wide: Some(WideLoops {
                     start: start::<Block, Tail>,
                     add: add::<Block, Tail>,
                     multiply: times::<Block, Tail>,
                     finish: finish::<Block, Tail>,
+                    total: total::<Part, PARTS, Tail>,
                 }),
                 ..float::<E, Block, Tail>()
             }
@@ -172,9 +198,12 @@ macro_rules! compile {
 
         [
             integer::<i8>(), integer::<u8>(), integer::<i32>(), integer::<u32>(),
-            integer::<i64>(), integer::<u64>(), narrow::<F16, $f16_block, $f16_tail>(),
-            float::<f32, f32, f32>(), float::<f64, f64, f64>(), narrow::<Bf16, Bf16x2, Bf16>(),
-            narrow::<F8E4M3, F8E4M3, F8E4M3>(), narrow::<F8E5M2, F8E5M2, F8E5M2>(),
+            integer::<i64>(), integer::<u64>(),
+            narrow::<F16, $f16_block, $f16_tail, $f16_block, { 64 / size_of::<$f16_block>() }>(),
+            float::<f32, f32, f32>(), float::<f64, f64, f64>(),
+            narrow::<Bf16, Bf16x2, Bf16, Bf16x32, 1>(),
+            narrow::<F8E4M3, F8E4M3, F8E4M3, F8E4M3, 64>(),
+            narrow::<F8E5M2, F8E5M2, F8E5M2, F8E5M2, 64>(),
         ]
     }};
     (@absorb $name:ident: $function:expr $(, $features:literal)?) => {

@@ -134,6 +134,40 @@ impl Narrow for Bf16x2 {
     }
 }
 
+/// Sixteen words, which widen to all their first halves and then all their second ones.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Bf16x32([Bf16x2; 16]);
+
+impl Narrow for Bf16x32 {
+    type Wide = [f32; 32];
+
+    #[inline(always)]
+    fn largest() -> f32 {
+        Bf16::largest()
+    }
+    #[inline(always)]
+    fn splat(bits: u64) -> Self {
+        Self([Bf16x2::splat(bits); _])
+    }
+    #[inline(always)]
+    fn widen(self) -> [f32; 32] {
+        let mut wide = [0.0; 32];
+        for (at, word) in self.0.iter().enumerate() {
+            [wide[at], wide[16 + at]] = word.widen();
+        }
+        wide
+    }
+    #[inline(always)]
+    fn narrow(wide: [f32; 32]) -> Self {
+        let mut words = Self::splat(0);
+        for (at, word) in words.0.iter_mut().enumerate() {
+            *word = Bf16x2::narrow([wide[at], wide[16 + at]]);
+        }
+        words
+    }
+}
+
 macro_rules! minifloat {
     ($name:ident($bits:ty, $signed:ty), $($constant:ident = $value:expr),+) => {
         #[derive(Clone, Copy)]

@@ -11,11 +11,13 @@ mod minifloat;
 mod narrow;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+mod prefetch;
 #[cfg(test)]
 mod tests;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use crate::base::arithmetic::{DataType, Operator};
@@ -42,6 +44,13 @@ pub type Rescale = unsafe fn(dst: *mut u8, src: *const u8, operand: u64, bytes: 
 /// `src` is valid for as many elements as there are partial results, and aligned to one.
 pub type Absorb = unsafe fn(partials: &mut [f32], src: *const u8);
 
+/// Adds that range of the sources' bytes in `f32`, in their order, and rounds once.
+///
+/// # Safety
+/// There is a source. Each is valid for the range, a whole number of elements, and `dst` for its
+/// length. All are aligned to an element, and `dst` is exactly a source's range or apart from it.
+pub type Total = unsafe fn(dst: *mut u8, sources: &[*const u8], range: Range<usize>);
+
 /// For a type narrower than `f32`, the loops that keep partial results in `f32`.
 #[derive(Clone, Copy)]
 pub struct WideLoops {
@@ -51,6 +60,8 @@ pub struct WideLoops {
     pub multiply: Absorb,
     /// Rounds. `dst` is as the `src` of an [`Absorb`], and apart from the partials.
     pub finish: unsafe fn(dst: *mut u8, partials: &[f32]),
+    /// A whole sum, whose partial results stay in registers.
+    pub total: Total,
 }
 
 /// For a float type, the loops of an average. Each needs what its namesake in [`mean`] does.

@@ -1,9 +1,11 @@
 //! Arithmetic on floats narrower than `f32`, by way of `f32`.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::slice;
 
 use super::element::Element;
+use super::prefetch::{AHEAD_BYTES, LINE_BYTES, fetch};
 
 /// One or more such floats, side by side.
 pub trait Narrow: Copy {
@@ -65,6 +67,48 @@ pub unsafe fn absorb<T: Narrow>(
         }
     }
     blocks.len() * T::LANES
+}
+
+/// A [`Total`](super::Total), so many `BLOCKS` at a time. Returns how many bytes it covered.
+#[inline(always)]
+pub unsafe fn add_up<T: Narrow, const BLOCKS: usize>(
+    dst: *mut u8,
+    sources: &[*const u8],
+    range: Range<usize>,
+) -> usize {
+    let (step, mut at) = (size_of::<[T; BLOCKS]>(), range.start);
+    let ahead = if sources.len() > 2 { AHEAD_BYTES / 2 } else { AHEAD_BYTES };
+    if step >= LINE_BYTES {
+        sources.iter().for_each(|&source| fetch(source, at + step..range.end.min(at + ahead)));
+    }
+    while at + step <= range.end {
+        let fetches = step >= LINE_BYTES && at + ahead + step <= range.end;
+        let read = |source: *const u8| {
+            if fetches {
+                fetch(source.wrapping_add(at + ahead), 0..step);
+            }
+            // SAFETY: the blocks are within the range, for which the caller vouches.
+            unsafe { source.add(at).cast::<[T; BLOCKS]>().read() }
+        };
+        let (mut sums, mut blocks) = ([T::Wide::default(); BLOCKS], read(sources[0]));
+        for (sums, block) in sums.iter_mut().zip(&blocks) {
+            *sums = block.widen();
+        }
+        for &source in &sources[1..] {
+            for (sums, block) in sums.iter_mut().zip(&read(source)) {
+                for (sum, term) in sums.as_mut().iter_mut().zip(block.widen().as_ref()) {
+                    *sum += term;
+                }
+            }
+        }
+        for (block, sums) in blocks.iter_mut().zip(&sums) {
+            *block = T::narrow(*sums);
+        }
+        // SAFETY: the destination is as long as the range, and these bytes of the sources are read.
+        unsafe { dst.add(at - range.start).cast::<[T; BLOCKS]>().write(blocks) };
+        at += step;
+    }
+    at - range.start
 }
 
 /// Rounds the partial results. Returns how many it covered.

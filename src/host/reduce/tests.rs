@@ -257,7 +257,18 @@ fn wide_loops_round_once() {
                 (loops.finish)(result.as_mut_ptr(), &partials);
             }
             let case = format!("{} {operator:?}", level.name);
-            assert_same(data_type, &result, &expected.collect::<Vec<_>>(), &case);
+            let expected: Vec<_> = expected.collect();
+            assert_same(data_type, &result, &expected, &case);
+            if operator == Operator::Sum {
+                let (mut last, cut) = (packed[2].clone(), 301 * data_type.bytes());
+                let (bytes, in_place) = (last.len(), last.as_mut_ptr());
+                let sources = [packed[0].as_ptr(), packed[1].as_ptr(), in_place.cast_const()];
+                for range in [0..cut, cut..bytes] {
+                    // SAFETY: the destination is exactly that range of the last source.
+                    unsafe { (loops.total)(in_place.add(range.start), &sources, range) };
+                }
+                assert_same(data_type, &last, &expected, &format!("{case}, at once"));
+            }
         }
     }
 }
