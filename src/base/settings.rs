@@ -1,4 +1,5 @@
-//! The library's environment variables, but for those of `crates/socket`. `docs/settings.md` describes them.
+//! The library's environment variables, but for those of `crates/socket`.
+//! `docs/reference/settings.md` describes them.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;

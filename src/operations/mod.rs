@@ -1,5 +1,5 @@
 //! The operations beyond NCCL, as collectives and exchanges of a communicator. The C and Rust
-//! interfaces both come here. `docs/operations.md` describes them.
+//! interfaces both come here. `include/oxccl.h` describes them.
 
 mod agreement;
 pub mod by_dimension;

@@ -1,6 +1,6 @@
 //! One-sided calls, for both executors: what carries a put to a target that makes no call.
 //!
-//! `docs/one-sided.md` gives the design. The kernels' half is `kernels/rma.cuh`.
+//! `docs/internals/network.md` gives the design. The kernels' half is `kernels/rma.cuh`.
 
 pub mod board;
 mod host;

@@ -1,4 +1,5 @@
-//! `OXCCL_TRACE`: a rank's calls as a timeline that Perfetto opens. `docs/trace.md` describes it.
+//! `OXCCL_TRACE`: a rank's calls as a timeline that Perfetto opens.
+//! `docs/reference/formats.md` describes it.
 //!
 //! Nothing is buffered. A call is in the file before it can hang, and stays there after a kill.
 
