@@ -3,20 +3,23 @@
 //!
 //! A host call writes here only once it sleeps, so a quick one pays nothing.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs;
-use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::Key;
 use super::history::Progress;
-use super::{History, Key};
 
 /// Ranks in containers may have equal ids, and a fork's child has its parent's random numbers.
 pub fn thread_name() -> u64 {
     thread_local!(static RANDOM: u64 = Key::random().map_or(0, |key| key.tag()));
     RANDOM.with(|random| random ^ u64::from(std::process::id()))
 }
+
+/// A program may wait for a request in short turns, so a wait outlasts its last sign by this.
+const REQUEST_WAIT_LASTS: Duration = Duration::from_millis(500);
 
 /// Counts of collectives, and of sends and receives.
 type Counts = [u64; 2];
@@ -33,39 +36,29 @@ struct State {
     stream: Option<(u64, Counts)>,
     /// Replays add to the history, but not to what is counted here.
     has_graphs: bool,
-    /// The peer of each request that a thread is stalled on, by the number of that wait.
-    requests: BTreeMap<u64, Option<u32>>,
-    request_waits: u64,
+    request: Option<RequestWait>,
 }
 
 #[derive(Default)]
 pub struct Callers(Mutex<State>);
 
-/// While it lives, the rank counts as waiting for a request. The history does not have those.
-pub struct RequestWait(Arc<History>, u64);
-
-impl RequestWait {
-    /// With no `peer`, any rank can end the wait.
-    pub fn begin(history: Arc<History>, peer: Option<u32>) -> Self {
-        let mut state = history.callers.0.lock();
-        state.request_waits += 1;
-        let number = state.request_waits;
-        state.requests.insert(number, peer);
-        drop(state);
-        Self(history, number)
-    }
-}
-
-impl Drop for RequestWait {
-    fn drop(&mut self) {
-        self.0.callers.0.lock().requests.remove(&self.1);
-    }
+/// A thread that is stalled on a request. The history does not have those.
+#[derive(Clone, Copy)]
+pub struct RequestWait {
+    /// With none, any rank can end the wait.
+    pub peer: Option<u32>,
+    /// It changes whenever one of the rank's requests moves.
+    pub events: u64,
+    pub seen_at: Instant,
 }
 
 impl Callers {
-    /// Gives the number and the peer of the oldest wait for a request.
-    pub(super) fn request(&self) -> Option<(u64, Option<u32>)> {
-        self.0.lock().requests.first_key_value().map(|(&number, &peer)| (number, peer))
+    pub fn note_request(&self, wait: Option<RequestWait>) {
+        self.0.lock().request = wait;
+    }
+
+    pub(super) fn request(&self, now: Instant) -> Option<RequestWait> {
+        self.0.lock().request.filter(|wait| now < wait.seen_at + REQUEST_WAIT_LASTS)
     }
 
     pub(super) fn note_end_of_init(&self) {
@@ -131,6 +124,7 @@ fn thread_ids() -> Option<BTreeSet<u32>> {
     fs::read_dir("/proc/self/task").ok()?.map(id).collect()
 }
 
+/// Only threads that run none of the program's code have such a name.
 fn is_our_thread(id: &u32) -> bool {
     fs::read(format!("/proc/self/task/{id}/comm")).is_ok_and(|name| name.starts_with(b"oxccl-"))
 }

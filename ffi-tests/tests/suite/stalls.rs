@@ -195,29 +195,29 @@ fn opposite_orders_are_no_deadlock_if_a_new_thread_makes_the_other_call() {
     });
 }
 
-/// Rank 0 waits for a message of rank 1, which waits for one of rank 2.
+/// Rank 0 waits for a message of rank 1, which waits in short turns for one of rank 2.
 #[test]
 fn waits_for_requests_are_followed_too() {
     job(Executor::Host, &[2, 1]).env("OXCCL_TIMEOUT", "3").launch(|worker| {
-        let (rank, mut request, mut room) = (Rank::join(worker), 0, [0_u8]);
-        worker.barrier();
-        if rank.index < 2 {
-            let (from, comm) = (rank.index as i32 + 1, rank.comm);
-            ok!(oxcclPostRecv(room.as_mut_ptr(), 1, 0, from, 0, comm, &mut request));
-            // Between two waits, rank 1 is the straggler.
-            while !std::fs::exists("named").unwrap() {
-                let code =
-                    call!(oxcclRequestWait(comm, &mut request, -1.0, null_mut(), null_mut()));
-                assert_failure(code, TIMEOUT, &["(OXCCL_TIMEOUT): the root cause is global rank "]);
-                if last_error().contains("for global rank 1, which waits in a transfer") {
-                    assert!(last_error().contains("the root cause is global rank 2 ("));
-                    std::fs::write("named", "").unwrap();
-                }
-                thread::sleep(Duration::from_millis(300) * rank.index as u32);
-            }
+        let (Rank { index, comm, .. }, mut request, mut room) = (Rank::join(worker), 0, [0_u8]);
+        if index < 2 {
+            ok!(oxcclPostRecv(room.as_mut_ptr(), 1, 0, index as i32 + 1, 0, comm, &mut request));
+        }
+        let mut wait =
+            |seconds| call!(oxcclRequestWait(comm, &mut request, seconds, null_mut(), null_mut()));
+        while index == 1 && !std::fs::exists("named").unwrap() {
+            assert_eq!(wait(0.04), IN_PROGRESS);
+        }
+        if index == 0 {
+            let words = [
+                "(OXCCL_TIMEOUT): the root cause is global rank 2 (",
+                "rank 1 is in a transfer with rank 2",
+            ];
+            assert_failure(wait(-1.0), TIMEOUT, &words);
+            std::fs::write("named", "").unwrap();
         }
         worker.barrier();
-        ok!(ncclCommAbort(rank.comm));
+        ok!(ncclCommAbort(comm));
     });
 }
 

@@ -84,7 +84,7 @@ class Request(abc.ABC):
         if self.wait(0):
             action()
         else:
-            watcher = threading.Thread(target=watch, name="oxccl-future", daemon=True)
+            watcher = threading.Thread(target=watch, name="oxccl_future", daemon=True)
             watcher.start()
             self._watchers.append(watcher)
 

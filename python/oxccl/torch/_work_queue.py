@@ -35,7 +35,7 @@ class WorkQueue:
         self._wake_watcher = threading.Event()
         self._jobs: queue.SimpleQueue[tuple[Job, QueuedWork] | None] = queue.SimpleQueue()
         self._closed = threading.Event()
-        self._worker = threading.Thread(target=self._serve, name="oxccl-collectives", daemon=True)
+        self._worker = threading.Thread(target=self._serve, name="oxccl_collectives", daemon=True)
         self._worker.start()
         threading.Thread(target=self._watch, name="oxccl-timeout", daemon=True).start()
 

@@ -34,7 +34,7 @@ const HAND_OVER: Duration = Duration::from_millis(1);
 /// Bounds how long a thread that does not drive overlooks an interruption.
 const LONGEST_WAIT: Duration = Duration::from_millis(50);
 /// A wait that is stalled for this long shows in `oxccl status`.
-const STALL: Duration = Duration::from_millis(100);
+const STALL: Duration = Duration::from_millis(10);
 /// A short message takes one round for its envelope and one for its data.
 const ROUNDS_PER_POST: usize = 2;
 
@@ -45,6 +45,8 @@ struct State {
     /// It counts posts and rounds that moved, so that a thread can tell whether there is news.
     events: u64,
     has_driver: bool,
+    /// Whether the control thread has been told of a stalled wait.
+    shows_wait: bool,
     thread: Option<JoinHandle<()>>,
     is_thread_idle: bool,
 }
@@ -78,6 +80,7 @@ impl Requests {
             outcomes: Outcomes::default(),
             events: 0,
             has_driver: false,
+            shows_wait: false,
             thread: None,
             is_thread_idle: false,
         });
@@ -183,7 +186,7 @@ impl Requests {
         outcome: impl Fn(&mut State) -> Option<T>,
     ) -> Result<Option<T>> {
         let (mut state, started) = (self.state.lock(), Instant::now());
-        let (mut pace, mut drives, mut shown) = (Pace::new(&state, true), false, None);
+        let (mut pace, mut drives) = (Pace::new(&state, true), false);
         let result = loop {
             if let Some(outcome) = outcome(&mut state) {
                 break Ok(Some(outcome));
@@ -206,9 +209,9 @@ impl Requests {
                 self.settled.wait_for(&mut state, left.min(LONGEST_WAIT));
                 Some(pace.stalled(&state))
             };
-            shown = request
-                .filter(|_| stalled >= Some(STALL))
-                .and_then(|id| shown.take().or_else(|| show(&state, id)));
+            if stalled >= Some(STALL) {
+                state.show_wait(request);
+            }
             // A wait that is about to return runs no interrupt check, so a short one never does.
             let waited = started.elapsed();
             let stalled = stalled.filter(|_| limit.is_none_or(|limit| waited < limit));
@@ -221,9 +224,12 @@ impl Requests {
             self.settled.notify_all();
             self.wake_thread(&mut state);
         }
+        if state.shows_wait && matches!(result, Ok(Some(_))) {
+            state.show_wait(None);
+        }
         drop(state);
         result.map_err(|error| match error.code() {
-            Code::Timeout if shown.is_some() => self.mailbox.explain(error),
+            Code::Timeout if request.is_some() => self.mailbox.explain(error),
             _ => error,
         })
     }
@@ -262,9 +268,17 @@ impl Requests {
     }
 }
 
-fn show(state: &State, id: RequestId) -> Option<RequestWait> {
-    let history = state.engine.as_ref().ok()?.channel.watch.history.clone();
-    Some(RequestWait::begin(history, state.outcomes.peer_of(id)?))
+impl State {
+    #[cold]
+    fn show_wait(&mut self, request: Option<RequestId>) {
+        let peer = request.and_then(|id| self.outcomes.peer_of(id));
+        let wait =
+            peer.map(|peer| RequestWait { peer, events: self.events, seen_at: Instant::now() });
+        self.shows_wait = wait.is_some();
+        if let Ok(engine) = &self.engine {
+            engine.channel.watch.history.callers.note_request(wait);
+        }
+    }
 }
 
 /// Fails if a wait that has lasted for `waited` is to end.

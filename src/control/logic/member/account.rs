@@ -55,8 +55,8 @@ impl Member {
         let peers = if transfers.started > 0 { 0..self.roster.ranks() } else { 0..0 };
         let open_peers = if transfers.is_busy() { peers.clone() } else { 0..0 };
         let partners = open_peers.clone().filter(|&peer| self.history.has_partner(peer));
-        let request = self.history.callers.request();
-        let partners = request.and_then(|(_, peer)| peer).into_iter().chain(partners);
+        let request = self.history.callers.request(world.now);
+        let partners = request.and_then(|it| it.peer).into_iter().chain(partners);
         let has_timed_out = self.watch.has_timed_out();
         let mut position = RankStatus {
             rank: self.rank,
@@ -94,7 +94,7 @@ impl Member {
             wants_warning: self.watch.wants_warning,
             has_timed_out,
             children: self.children.attendance(),
-            request: request.map(|(_, peer)| peer),
+            request: request.map(|it| it.peer),
             split: self.children.blocking_split(),
         }
     }
@@ -105,7 +105,7 @@ impl Member {
             let is_current = !other.history.is_interrupted() || other.has_just_timed_out(world.now);
             let progress = other.history.progress();
             let waits = other.is_at_meeting
-                || other.history.callers.request().is_some()
+                || other.history.callers.request(world.now).is_some()
                 || progress.iter().any(|it| it.is_busy());
             (is_current && waits).then_some((place, progress))
         });

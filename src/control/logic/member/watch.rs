@@ -36,7 +36,7 @@ pub struct Watch {
     look_at: Instant,
     /// The progress last seen, and since when it has been so.
     seen: ([Progress; 2], Instant),
-    /// The number of the wait for a request that was last seen, if the rank was in no call.
+    /// How far its requests had moved, if it was stalled on one and in no call.
     seen_request: Option<u64>,
     has_warned: bool,
     /// The latest round of news of a stall, and when it came.
@@ -208,7 +208,7 @@ impl Member {
     /// The rank's progress, and for how long that has not changed.
     pub(super) fn observe(&mut self, world: &World) -> ([Progress; 2], Duration) {
         let progress = self.history.progress();
-        let request = self.history.callers.request().map(|(number, _)| number);
+        let request = self.history.callers.request(world.now).map(|wait| wait.events);
         let request = request.filter(|_| !progress.iter().any(|it| it.is_busy()));
         if (progress, request) != (self.watch.seen.0, self.watch.seen_request) {
             self.watch.seen_request = request;
