@@ -6,7 +6,7 @@ is saved under that name. A comment before a block may say:
 
 - `not run: REASON`
 - `needs: MODULE`, to run it only if a folder of OXCCL_TEST_EXTRAS has that module
-- `numbers vary`
+- `numbers vary`, so that any number or time matches any other
 """
 
 import os
@@ -24,6 +24,7 @@ BLOCK = re.compile(
     re.DOTALL,
 )
 EXTRAS = [folder for folder in os.environ.get("OXCCL_TEST_EXTRAS", "").split(":") if folder]
+NUMBER = re.compile(r"\b\d+(?:\.\d+)?(?: \w?s\b)?")
 END = "--- end of block ---"
 
 
@@ -58,11 +59,9 @@ def script(page):
 
 
 def pattern(line, numbers_vary):
-    parts = [re.escape(" ".join(part.split())) for part in line.split("...")]
-    whole = ".*".join(parts)
-    return (
-        re.sub(r"\b[0-9a-f]*\d[0-9a-f]*(\\\.\d+)?", "[0-9a-f.]+", whole) if numbers_vary else whole
-    )
+    line = " ".join(line.split())
+    literals = NUMBER.split(line) if numbers_vary else [line]
+    return NUMBER.pattern.join(".*".join(map(re.escape, it.split("..."))) for it in literals)
 
 
 @pytest.fixture
