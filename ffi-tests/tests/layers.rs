@@ -1,4 +1,4 @@
-//! Dependencies within the library point one way, as `docs/architecture.md` says.
+//! Dependencies within the library point one way, as `docs/internals/architecture.md` says.
 
 use std::fs;
 use std::path::Path;

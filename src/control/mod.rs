@@ -1,7 +1,7 @@
 //! How the ranks of a communicator find each other, agree and hear of failures, apart from the data.
 //!
 //! [`logic`] decides everything, with neither sockets nor a clock. [`thread`] runs it for the whole
-//! process. The rest is what other threads hold. `docs/startup.md` describes the protocol.
+//! process. The rest is what other threads hold. `docs/internals/control.md` describes the protocol.
 
 mod address;
 mod callers;

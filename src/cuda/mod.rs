@@ -1,6 +1,6 @@
 //! The CUDA executor: schedules and transfers as kernels on the caller's stream.
 //!
-//! `docs/cuda.md` gives the design. The kernels themselves are in `kernels/`.
+//! `docs/internals/cuda.md` gives the design. The kernels themselves are in `kernels/`.
 
 mod abi;
 mod abort;

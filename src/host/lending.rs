@@ -1,4 +1,7 @@
 //! Which jobs may [lend](super::loans) their input rather than copy it.
+//!
+//! A chunk is still copied if the call overwrites or scales it, since the peer would read other values.
+//! A step that sends several chunks, or that also uses the network, is not worth the code.
 
 use std::collections::BTreeSet;
 use std::ops::{Range, RangeInclusive};

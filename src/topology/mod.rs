@@ -1,4 +1,4 @@
-//! Where ranks run, and what joins them. `docs/topology.md` describes the sources.
+//! Where ranks run, and what joins them.
 //!
 //! Each rank reads its host's [`Hardware`]. One exchange then gives all ranks the same [`Survey`],
 //! from which algorithms are selected and links are routed. The caller supplies what only the CUDA

@@ -1,4 +1,4 @@
-//! Links between ranks that share no memory. `docs/network.md` describes them.
+//! Links between ranks that share no memory. `docs/internals/network.md` describes them.
 
 mod attachment;
 mod check;

@@ -1,4 +1,8 @@
 //! What kernels have done since some moment: instructions, fences, bytes, and chains across links.
+//!
+//! A chain goes on through all that a warp does after a load, through barriers and global memory, and
+//! into the GPU's later kernels. It is not followed through flags in shared memory, copies or the host.
+//! Loading what a peer had before counting began is no crossing.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! Every environment variable that the plugin reads. `docs/infiniband.md` describes them.
+//! Every environment variable that the plugin reads. `docs/reference/settings.md` describes them.
 
 use oxccl_socket::env::{
     bytes, count, number, reinterpret, switch, take_warnings, text, tolerated,

@@ -1,4 +1,4 @@
-//! InfiniBand and RoCE as an NCCL net plugin. `docs/infiniband.md` is its manual.
+//! InfiniBand and RoCE as an NCCL net plugin. `docs/internals/network.md` gives the design.
 //!
 //! | Word | Meaning |
 //! |---|---|

@@ -11,7 +11,7 @@ use crate::machine::*;
 
 /// With this a silent path is given up after 0.5 s, and a lost packet costs 67 ms.
 const SHORT_TIMEOUT: &str = "14";
-/// What `docs/infiniband.md` promises for it, with room for emulation on a busy machine.
+/// Both ends should then fail within 0.7 s. The rest is room for emulation on a busy machine.
 const ERROR_BOUND: Duration = Duration::from_secs(10);
 
 macro_rules! in_the_guest {

@@ -1,5 +1,17 @@
 //! Tests of the InfiniBand plugin. Those marked `ignore` need RDMA devices, and one test runs them
-//! all in one boot of the Soft-RoCE guest. `docs/infiniband.md` says how to run a few.
+//! all in one boot of the Soft-RoCE guest. To run a few, after `make build`:
+//!
+//! ```sh
+//! CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=$PWD/ffi-tests/softroce/run \
+//!   cargo test --workspace --release --test rdma -- --ignored --test-threads=1 --nocapture collectives
+//! ```
+//!
+//! The first run unpacks Debian's kernel, QEMU and the verbs libraries into `~/.cache/oxccl`, and needs
+//! no root. Off x86-64 Debian the test is skipped.
+//!
+//! Only unit tests cover InfiniBand's addressing and the merging of a card's ports. The flush is tested
+//! on host memory, and dma-buf only as far as Soft-RoCE refuses it. Fatal events, service levels and
+//! partitions are not tested.
 
 mod client;
 mod collectives;

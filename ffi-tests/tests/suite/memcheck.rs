@@ -1,4 +1,6 @@
 //! The C clients under Valgrind, which checks the library's accesses and leaks along with theirs.
+//!
+//! Valgrind calls any live Rust hash table "possibly lost", so such blocks do not count.
 
 use std::path::Path;
 use std::process::Command;

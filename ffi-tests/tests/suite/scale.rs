@@ -1,4 +1,4 @@
-//! Hundreds of ranks. With `--nocapture` these print the figures of `docs/startup.md`.
+//! Hundreds of ranks. With `--nocapture` these print the figures of `docs/reference/performance.md`.
 
 use std::fs::{self, File};
 use std::path::Path;

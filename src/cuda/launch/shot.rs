@@ -1,4 +1,7 @@
 //! Shapes the job of a shot, which `kernels/shot.cuh` runs, and launches one that is alone.
+//!
+//! An event follows each direct call. Whether a real driver starts a shot early across that is not
+//! known.
 
 use oxccl_plan::Order;
 use oxccl_plan::select::Part;

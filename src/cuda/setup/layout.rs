@@ -18,7 +18,7 @@ const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
 const MAX_BUILTIN_CHANNELS: u32 = 16;
-/// The blocks that it takes to fill NVLink; `docs/cuda.md` has the sums.
+/// The blocks that it takes to fill NVLink; `docs/internals/cuda.md` has the sums.
 const MAX_WIDE_BLOCKS: u32 = 32;
 /// Built-ins' links into a rank, for each protocol, that the number of channels aims not to pass.
 const BUILTIN_LINKS: u32 = 112;

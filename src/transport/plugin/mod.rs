@@ -1,4 +1,6 @@
 //! Nets that come as NCCL plugins: ours for InfiniBand, and those of vendors.
+//!
+//! A vendor's plugin stays started until the process ends, so its `finalize` is never called.
 
 mod ends;
 mod environment;

@@ -1,4 +1,7 @@
 //! The two ends of a link over TCP.
+//!
+//! `vmsplice` would save a copy of large messages, but the kernel would then read a buffer after its
+//! call had returned.
 
 use std::collections::VecDeque;
 use std::io;

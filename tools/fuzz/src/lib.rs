@@ -1,5 +1,9 @@
-//! Fuzz targets for what oxccl reads from files and connections; `docs/testing.md` describes them.
+//! Fuzz targets for what oxccl reads from files and connections.
 //! That of the control messages needs private types, and is in the library's `src/control`.
+//!
+//! `docs/internals/testing.md` says how to run them. Files that are put in `target/fuzz/TARGET/corpus`
+//! serve as further seeds. The mail that sets up network links reaches the control target only as
+//! opaque bytes.
 
 mod handshake;
 mod session;

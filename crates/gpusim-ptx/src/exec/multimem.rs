@@ -1,4 +1,9 @@
 //! Accesses to a multicast address. Each is made on the memory of every GPU in the address's team.
+//!
+//! Each GPU's sums begin with its own value, so two GPUs can get different bits. Under weak memory a
+//! store reaches the GPUs at different times, and only a release and an acquire of system scope order a
+//! multicast address with the other address of the same memory. fp8 and vectors of eight halves are not
+//! simulated.
 
 use super::access::{Addresses, Part};
 use super::resolve::{Intent, Request};

@@ -1,4 +1,8 @@
 //! Loads, stores, atomics and fences, as one warp makes them.
+//!
+//! A plain load uses the nearest copy. So do half of the strong loads, and the rest read the level of
+//! their scope. A barrier is a release of block scope, and an acquire for a warp that waits. An atomic
+//! can lose updates from outside its scope.
 
 use std::sync::atomic::{Ordering, fence};
 

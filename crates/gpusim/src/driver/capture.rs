@@ -1,4 +1,8 @@
 //! Stream capture: which streams record into which graph, and what is forbidden meanwhile.
+//!
+//! CUDA does not list the calls that the capture modes govern, so that list is gpusim's own choice:
+//! allocating, freeing or registering memory, opening an IPC handle, a synchronous copy or fill, and
+//! querying or synchronising any stream or event.
 
 use std::cell::Cell;
 use std::sync::Arc;

@@ -39,7 +39,7 @@ pub(super) fn tally() -> Option<MappedMutexGuard<'static, Tally>> {
     MutexGuard::try_map(guard, Option::as_mut).ok()
 }
 
-/// Gives the report that `docs/gpusim.md` describes, unless counting was not started.
+/// Gives the report that `docs/internals/gpusim.md` describes, unless counting was not started.
 pub fn stop() -> Option<String> {
     IS_COUNTING.store(false, Ordering::Relaxed);
     let tally = TALLY.lock().take()?;

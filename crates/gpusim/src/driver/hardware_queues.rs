@@ -2,6 +2,9 @@
 //!
 //! Work leaves a queue in order. So work that waits for something holds up all that was submitted after
 //! it to any stream of that queue, while kernels that have left still overlap.
+//!
+//! Streams are dealt onto the queues in the order of their first use. A graph without branches runs on
+//! its launch stream. In any other, each captured stream and each added node takes a stream of its own.
 
 use std::collections::HashMap;
 use std::sync::Arc;

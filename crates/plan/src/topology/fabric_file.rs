@@ -1,4 +1,5 @@
-//! Fabric files, which `oxccl check` writes and `OXCCL_FABRIC` names. `docs/fabric.md` has the format.
+//! Fabric files, which `oxccl check` writes and `OXCCL_FABRIC` names.
+//! `docs/reference/formats.md` has the format.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 

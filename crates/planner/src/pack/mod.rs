@@ -3,6 +3,8 @@
 //! This is negotiated congestion, as in the routers of circuits. Every chunk takes its cheapest way,
 //! even over a full link. After each sweep the overfull links become dearer, and their chunks
 //! choose again, until those that have another way have taken it.
+//!
+//! On buses that overlap, this can miss the tolerance.
 
 mod market;
 mod tree;

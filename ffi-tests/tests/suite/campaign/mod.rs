@@ -1,5 +1,13 @@
 //! A campaign of trials. Each is a job of real processes, one of which suffers a fault that the
-//! trial's seed decides. `docs/testing.md` says what is varied and what is checked.
+//! trial's seed decides. `docs/internals/testing.md` says how to run it.
+//!
+//! Every survivor must get an error that names the victim, and declares no living rank dead. But all
+//! must succeed after a stop or a refused call that is repeated, and may succeed after a cut or in
+//! teardown. After half of the fatal faults of the run, the survivors shrink and go on.
+//!
+//! A rank overwrites or frees its buffers as soon as a call has failed, and later checks that nobody
+//! has written to them. Only a kill in init sets `OXCCL_TIMEOUT`, since nothing else ends the wait for
+//! a rank that never came.
 
 mod blame;
 mod board;

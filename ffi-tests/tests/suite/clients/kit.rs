@@ -1,4 +1,7 @@
 //! The hardware kit, unpacked as a user would and run on gpusim.
+//!
+//! A copy of oxccl stands in for NVIDIA's NCCL, and mocks for CuPy's arrays and for the sanitizer. The
+//! scripts for PyTorch and JAX run on the CPU, and the experiments have only three ranks.
 
 use std::fs;
 

@@ -1,4 +1,6 @@
 //! A stock CUDA wheel of PyTorch, with the library preloaded.
+//!
+//! PyTorch's own kernels come without PTX, so gpusim cannot run them, and no model is trained here.
 
 use std::fs;
 use std::net::TcpListener;

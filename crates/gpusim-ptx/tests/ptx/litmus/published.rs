@@ -1,4 +1,6 @@
 //! Dartagnan's tests of the PTX memory model, in `$OXCCL_TEST_CORPUS/gpu/litmus`.
+//!
+//! Those that need proxies or other forms of barrier, or that deadlock by design, are left out.
 
 use std::fs::read_to_string;
 

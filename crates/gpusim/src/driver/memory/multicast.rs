@@ -2,6 +2,9 @@
 //!
 //! An object is a file in the session's folder, with a lock that lasts while any process refers to it. The
 //! files are numbered, and stand for the groups of the switch.
+//!
+//! Binding and mapping block until every device has been added. A binding lasts until it is undone, or
+//! until the handle that made it is released and unmapped.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;

@@ -1,6 +1,6 @@
 //! What decides the speed of a GPU and can be counted without one. `--nocapture` shows the figures.
 //!
-//! Spills are held by a unit test in `src/cuda/kernels.rs`, which has ptxas's log.
+//! Spills are held by a unit test in `src/cuda/driver/kernels.rs`, which has ptxas's log.
 
 mod nccl;
 mod plans;

@@ -1,5 +1,13 @@
 //! Holds each call in `nccl.tsv` against what NCCL's kernels do for it on the same simulator.
-//! "Counts" in `docs/cuda.md` tells how its figures were taken.
+//!
+//! The table is of NCCL 2.28.9, built with CUDA 13.0 as PTX for `compute_90` and with the shared
+//! runtime. One thread drove all ranks in a group, out of place, and the second call was counted and
+//! checked. NCCL chose its algorithm and protocol, except that the `multicast` rows set
+//! `NCCL_ALGO=NVLS`.
+//!
+//! The `plain` rows had no multicast. They needed `NCCL_CUMEM_ENABLE=0`, because NCCL does not zero the
+//! counters that it puts in cuMem memory. An all-to-all of 8 ranks maps about 20 GB, and gpusim needs
+//! host memory for all that is zeroed, so some runs left NCCL's data buffers unzeroed.
 
 use std::collections::BTreeSet;
 use std::ptr::null_mut;
@@ -288,7 +296,7 @@ fn a_large_all_reduce_through_the_switch_sends_within_five_percent_of_nccls_byte
 }
 
 #[test]
-#[ignore = "takes minutes, and fails for the calls that docs/cuda.md lists"]
+#[ignore = "takes minutes, and fails for the calls that docs/reference/performance.md lists"]
 fn none_of_the_largest_calls_is_behind() {
     assert_none(misses(&measure(|row| row.is_dear() || row.limits_if_behind().is_some())));
 }

@@ -26,7 +26,7 @@ impl Line {
 
 /// Makes this process's kernels see `rate` seconds pass in each real one.
 pub fn set_clock_rate(rate: f64) {
-    // SAFETY: the signature that docs/gpusim.md gives.
+    // SAFETY: the signature that docs/internals/gpusim.md gives.
     unsafe { cuda::driver().library.get::<extern "C" fn(f64)>("gpusimSetClockRate") }.unwrap()(
         rate,
     );
@@ -46,7 +46,7 @@ impl Report {
     /// Counts all that this process does while `work` runs.
     pub fn of(work: impl FnOnce()) -> Self {
         let library = &cuda::driver().library;
-        // SAFETY: the signatures that docs/gpusim.md gives. After a start, the report is a C string.
+        // SAFETY: docs/internals/gpusim.md gives the signatures. After a start, the report is a C string.
         let text = unsafe {
             library.get::<extern "C" fn()>("gpusimStartCounting").unwrap()();
             work();
