@@ -36,6 +36,20 @@ fn wait(comm: Comm, mut request: u64) -> (i32, usize) {
     (peer, bytes)
 }
 
+/// Ranks that lie opposite each other exchange messages, and leave a receive that gets none.
+pub fn exchange_across(rank: &Rank) {
+    let (comm, other) = (rank.comm, ((rank.index + rank.ranks / 2) % rank.ranks) as i32);
+    let unmatched = receive(comm, &mut [], ANY, 1);
+    for bytes in [3, 3 << 20] {
+        let (data, mut room) = (vec![rank.index as u8; bytes], vec![9; bytes]);
+        let posted = [send(comm, &data, other, 0), receive(comm, &mut room, other, 0)];
+        assert_eq!(posted.map(|request| wait(comm, request)), [(other, bytes); 2]);
+        assert!(room == vec![other as u8; bytes]);
+    }
+    assert_eq!(try_wait(comm, unmatched, 0.0), IN_PROGRESS);
+    ok!(oxcclBarrier(comm, rank.device.stream));
+}
+
 /// Ranks 0 and 1 share a host, and rank 2 is across the network.
 fn on_two_hosts() -> Job {
     Job::new(Executor::Host, 3).hosts(&[2, 1])

@@ -14,6 +14,14 @@ const LINE_BYTES: usize = 64;
 /// A message that has not left after this long may be waiting for its receiver's call.
 const ANNOUNCE_AFTER: Duration = Duration::from_millis(1);
 
+/// Which end knows that a message will come. A vendor's net is given room for no other.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum KnownTo {
+    Both,
+    /// The receiver looks for messages that may never be sent.
+    Sender,
+}
+
 /// Makes a ring of `count` slots, each for a head and `body_bytes`.
 fn ring<End: Endpoint + ?Sized>(
     end: Box<End>,
@@ -49,11 +57,17 @@ fn body_of(span: Span) -> *mut u8 {
 pub struct Sender {
     pub ring: Ring<dyn SendComm, Pages>,
     stuck_since: Option<Instant>,
+    known_to: KnownTo,
 }
 
 impl Sender {
-    pub fn new(comm: Box<dyn SendComm>, name: String, message_bytes: usize) -> Result<Self> {
-        Ok(Self { ring: ring(comm, name, SLOTS, message_bytes)?, stuck_since: None })
+    pub fn new(
+        comm: Box<dyn SendComm>,
+        name: String,
+        message_bytes: usize,
+        known_to: KnownTo,
+    ) -> Result<Self> {
+        Ok(Self { ring: ring(comm, name, SLOTS, message_bytes)?, stuck_since: None, known_to })
     }
 
     pub fn slot(&self) -> *mut u8 {
@@ -72,6 +86,9 @@ impl Sender {
         unsafe {
             head_of(span).write(fingerprint);
             self.ring.send(span, (body != body_of(span)).then_some((HEAD_BYTES, body)))?;
+        }
+        if self.known_to == KnownTo::Sender {
+            self.ring.announce();
         }
         if was_idle { self.drive().map(drop) } else { Ok(()) }
     }
@@ -94,6 +111,7 @@ pub struct Receiver {
     /// The address of the next message's body, once that is there.
     arrived: Option<usize>,
     peer: u32,
+    known_to: KnownTo,
 }
 
 impl Receiver {
@@ -102,10 +120,11 @@ impl Receiver {
         name: String,
         peer: u32,
         message_bytes: usize,
+        known_to: KnownTo,
     ) -> Result<Self> {
         let count = if comm.holds_messages() { 1 } else { SLOTS };
         let ring = ring(comm, name, count, message_bytes)?;
-        let mut receiver = Self { ring, arrived: None, peer };
+        let mut receiver = Self { ring, arrived: None, peer, known_to };
         receiver.release()?;
         Ok(receiver)
     }
@@ -124,7 +143,9 @@ impl Receiver {
         if self.arrived.is_some() {
             return Ok(true);
         }
-        self.ring.expect(self.ring.completed() + 1);
+        if self.known_to == KnownTo::Both {
+            self.ring.expect(self.ring.completed() + 1);
+        }
         // The net may have refused a slot before.
         self.release()?;
         let slot = self.ring.span(self.ring.completed(), HEAD_BYTES + bytes);

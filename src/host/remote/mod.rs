@@ -8,6 +8,7 @@ use std::sync::Arc;
 use oxccl_plan::Link;
 use parking_lot::Mutex;
 
+use self::ends::KnownTo;
 pub use self::ends::{Receiver, Sender};
 use super::Progress;
 use super::links::Numbered;
@@ -52,16 +53,17 @@ fn delivery(
     senders: &Ends<Sender>,
     receivers: &Ends<Receiver>,
     message_bytes: usize,
+    known_to: KnownTo,
 ) -> impl Fn(Connected) -> Result<()> + Send + 'static {
     let (senders, receivers) = (senders.connected.clone(), receivers.connected.clone());
     move |Connected { link, end, name, .. }| {
         match end {
             End::Send(comm) => {
-                let sender = Sender::new(comm, name, message_bytes)?;
+                let sender = Sender::new(comm, name, message_bytes, known_to)?;
                 senders.lock().insert(link, sender);
             }
             End::Recv(comm) => {
-                let receiver = Receiver::new(comm, name, link.peer, message_bytes)?;
+                let receiver = Receiver::new(comm, name, link.peer, message_bytes, known_to)?;
                 receivers.lock().insert(link, receiver);
             }
         }
@@ -83,15 +85,16 @@ impl Remote {
     /// Collective.
     pub fn open(peers: &mut Peers, settings: &Settings, message_bytes: usize) -> Result<Self> {
         let (senders, receivers) = (Ends::new(), Ends::new());
-        let deliver = delivery(&senders, &receivers, message_bytes);
+        let deliver = delivery(&senders, &receivers, message_bytes, KnownTo::Both);
         let network = Network::open(peers, settings, None, deliver)?.into();
         Ok(Self { network, senders, receivers, busy: Vec::new(), message_bytes })
     }
 
-    /// Hands the links of one `channel` to another owner. It comes before the end of init.
+    /// Hands the links of one `channel` to the requests. It comes before the end of init.
     pub fn split_off(&self, channel: u32) -> Self {
         let (senders, receivers, message_bytes) = (Ends::new(), Ends::new(), self.message_bytes);
-        self.network.divert(channel, delivery(&senders, &receivers, message_bytes));
+        let deliver = delivery(&senders, &receivers, message_bytes, KnownTo::Sender);
+        self.network.divert(channel, deliver);
         Self { network: self.network.clone(), senders, receivers, busy: Vec::new(), message_bytes }
     }
 

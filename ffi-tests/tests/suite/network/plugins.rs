@@ -75,6 +75,12 @@ fn puts_cross_a_plugin() {
     with_mock(&[2, 1], 12).env("NCCL_NET", "Mock").run(crate::one_sided::put_to_all);
 }
 
+/// The same holds for a receive that waits for a message which is never sent.
+#[test]
+fn requests_cross_a_plugin() {
+    with_mock(&[1, 1], 12).env("NCCL_NET", "Mock").run(crate::requests::exchange_across);
+}
+
 /// The mock checks how many listeners are open at once.
 #[test]
 fn many_links_connect_a_few_at_a_time() {

@@ -73,6 +73,11 @@ fn any_work_is_exact_on_hosts_in_a_ring() {
 }
 
 #[test]
+fn requests_pass_through_relays() {
+    across(&[1; 4]).on_fabric(&Networks::ring(4)).run(crate::requests::exchange_across);
+}
+
+#[test]
 fn a_relays_process_ends_though_the_others_wait_for_that() {
     across(&[1; 3]).on_fabric(&Networks::new(3, 20).and(&[0, 1], 400).and(&[1, 2], 400)).launch(
         |worker| {
