@@ -7,6 +7,11 @@ fn job(ranks: usize) -> Job {
     Job::new(Executor::Host, ranks)
 }
 
+/// With larger pages, qemu 7 cannot map a file past its end, so `ncclMemAlloc` has no heap to lend from.
+fn lending_job(ranks: usize) -> Job {
+    job(ranks).env("QEMU_PAGESIZE", "4096")
+}
+
 /// Every collective runs at random sizes, types and placements, on both kinds of memory.
 fn random_calls(job: Job) {
     job.run(|rank| {
@@ -33,7 +38,7 @@ fn pages_have_64_kib() {
 #[test]
 fn ranks_as_processes() {
     random_calls(job(2));
-    random_calls(job(3).env("NCCL_BUFFSIZE", "12345"));
+    random_calls(lending_job(3).env("NCCL_BUFFSIZE", "12345"));
 }
 
 #[test]
@@ -55,10 +60,10 @@ fn every_type_with_every_operator() {
     });
 }
 
-/// The second call is lent, in more than one pass.
+/// The first call offers the heap, and the second lends from it.
 #[test]
 fn long_calls_on_the_librarys_memory() {
-    job(2).run(|rank| {
+    let outcome = lending_job(2).env("NCCL_DEBUG", "INFO").run(|rank| {
         let mut device = rank.device;
         device.uses_library_memory = true;
         let _keeps_the_heap = Buffer::new(&device, &[0; 1 << 16]);
@@ -67,4 +72,5 @@ fn long_calls_on_the_librarys_memory() {
             case.run(&Rank { device, ..*rank });
         }
     });
+    assert!(outcome.is_none_or(|ran| ran.output.contains("memory is read directly")));
 }
