@@ -31,6 +31,8 @@ from ratios import ROOT, Ratio
 
 FORMAT_VERSION = 1
 BUSY = 0.1
+# Cores share a cache if a line goes there and back in less than this.
+NEAR_NS = 200
 
 
 @dataclass(frozen=True)
@@ -128,9 +130,10 @@ def number(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
 
 
-def cell_medians(runs: Sequence[Run]) -> dict[str, list[float | None]]:
+def cell_medians(runs: Sequence[Run], near: bool | None = None) -> dict[str, list[float | None]]:
     def cell(op: str, size: int) -> float | None:
         rows = (row for run in runs for row in run.report["rows"] if row["ratio"])
+        rows = (row for row in rows if near in (None, row["round_trip_ns"] < NEAR_NS))
         found = [row["ratio"] for row in rows if (row["op"], row["size"]) == (op, size)]
         return median(found) if found else None
 
@@ -154,14 +157,23 @@ def setup_table(runs: Sequence[Run]) -> str:
     return markdown([["Best peer's time ÷ ours", *map(format_size, SIZES)], *body], 1)
 
 
+def placed(runs: Sequence[Run], near: bool) -> str:
+    """The mean of the cells that were measured with the cores so placed, and their number."""
+    cells = [r for line in cell_medians(runs, near).values() for r in line if r]
+    return f"{geometric_mean(cells):.2f} in {len(cells)} cells" if cells else "-"
+
+
 def summary(kept: dict[str, list[Run]]) -> str:
-    rows = [["Setup", "Best peer's time ÷ ours", "Each run", "Lowest size"]]
+    rows = [["Setup", "Best peer's time ÷ ours", "Each run", "Near", "Distant", "Lowest cell"]]
     for name, setup in SETUPS.items():
         if runs := kept.get(name):
-            means = overall(runs)
-            lowest, size = min((r, s) for r, s in zip(by_size(runs), SIZES, strict=True) if r)
-            rows.append([setup.title, f"**{median(means):.2f}**"])
-            rows[-1] += [", ".join(map(number, means)), f"{lowest:.2f} at {format_size(size)}"]
+            means, lines = overall(runs), cell_medians(runs).items()
+            lowest, op, size = min(
+                (r, op, size) for op, line in lines for r, size in zip(line, SIZES, strict=True) if r
+            )
+            rows.append([setup.title, f"**{median(means):.2f}**", ", ".join(map(number, means))])
+            rows[-1] += [placed(runs, near=True), placed(runs, near=False)]
+            rows[-1] += [f"{lowest:.2f}, {op} of {format_size(size)}"]
     return markdown(rows, 1)
 
 
