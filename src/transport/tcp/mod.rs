@@ -78,9 +78,13 @@ fn number_in(folder: &Path, file: &str) -> Option<u32> {
     std::fs::read_to_string(folder.join(file)).ok()?.trim().parse().ok()
 }
 
+/// Taps and overlays pass for Ethernet, with a speed that says nothing of their path.
 fn is_tunnel(interface: &Path) -> bool {
     let kinds = [libc::ARPHRD_ETHER, libc::ARPHRD_INFINIBAND];
+    let facts = std::fs::read_to_string(interface.join("uevent")).unwrap_or_default();
     number_in(interface, "type").is_some_and(|kind| !kinds.map(u32::from).contains(&kind))
+        || interface.join("tun_flags").exists()
+        || facts.lines().any(|line| matches!(line, "DEVTYPE=vxlan" | "DEVTYPE=geneve"))
 }
 
 /// Whether an interface that nobody has named may carry data beside the `first`. Both are folders in
@@ -168,5 +172,28 @@ impl Net for Tcp {
 
     fn connect(&self, nics: NicPair, link: Link, _: &Handle) -> Result<Pending<dyn SendComm>> {
         Ok(self.pending::<dyn SendComm>(link, nics, |streams| Box::new(Writer::new(streams))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tunnels_are_found_even_if_they_pass_for_ethernet() {
+        for (file, text, expected) in [
+            ("uevent", "DEVTYPE=vlan\nINTERFACE=eth0.7\n", false),
+            ("type", "32\n", false),
+            ("type", "65534\n", true),
+            ("tun_flags", "0x1002\n", true),
+            ("uevent", "DEVTYPE=vxlan\nINTERFACE=overlay\n", true),
+        ] {
+            let folder = tempfile::TempDir::new().unwrap();
+            let folder = folder.path();
+            for (file, text) in [("type", "1\n"), ("speed", "10000\n"), (file, text)] {
+                std::fs::write(folder.join(file), text).unwrap();
+            }
+            assert_eq!([is_tunnel(folder), !may_join(folder, folder)], [expected; 2], "{text}");
+        }
     }
 }
