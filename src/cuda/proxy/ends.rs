@@ -11,8 +11,8 @@ use crate::base::error::{Error, Result};
 use crate::cuda::abi::SLOTS;
 use crate::transport::{Endpoint, Memory, Nic, RecvComm, Ring, SendComm, Slots, Span};
 
-/// Registers a FIFO's slots with a connection: those on the GPU if the NIC is its own and takes them, and else
-/// those in host memory.
+/// Registers a FIFO's slots with a connection: those on a GPU if the NIC is that GPU's own and takes them,
+/// and else those in host memory.
 ///
 /// # Safety
 /// The ring is dropped before the FIFO's GPU memory is freed.

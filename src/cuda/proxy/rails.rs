@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::fifo::{Buffers, GpuSlots};
 use super::gpudirect::GpuDirect;
-use crate::base::error::Result;
+use crate::base::error::{Code, Error, Result};
 use crate::base::transfer::Direction;
 use crate::control::Peers;
 use crate::cuda::driver::device::Device;
@@ -86,7 +86,11 @@ pub fn open(
         let Some(Offer { ticket, borrowers }) = offer else { continue };
         let Some(place) = borrowers.iter().position(|&it| it == rank) else { continue };
         let is_imported = !topology.in_this_process[lender as usize];
-        let memory = match DeviceMemory::map(device, ticket, file, !is_imported) {
+        let mapped = match dma_buf {
+            None if is_imported => Err(Error::new(Code::Cuda, "that GPU gave no dma-buf")),
+            _ => DeviceMemory::map(device, ticket, file, !is_imported),
+        };
+        let memory = match mapped {
             Ok(memory) => memory,
             Err(cause) => {
                 tracing::warn!(
