@@ -100,6 +100,16 @@ fn times_and_bandwidths_add_up_and_a_delay_counts_for_the_rank_that_caused_it() 
 }
 
 #[test]
+fn a_process_has_one_row_although_an_earlier_communicator_numbered_it_differently() {
+    let [a, b, c] = job();
+    let [new_b, new_c] = [(&b, 1), (&c, 0)].map(|(file, rank)| {
+        let fields = json!({"ranks": 2, "global_rank": rank});
+        file.clone() + &Row { communicator: 1, rank }.event("M", "oxccl_rank", 0, fields)
+    });
+    assert_eq!(summary(&[&a, &new_b, &new_c])["ranks"], summary(&[&a, &b, &c])["ranks"]);
+}
+
+#[test]
 fn a_late_rank_is_found_although_its_clock_is_ahead() {
     let [a, b, c] = job();
     let ahead = b.replace(r#""ts":1000"#, r#""ts":3000"#).replace(r#""ts":1100"#, r#""ts":3100"#);

@@ -94,14 +94,14 @@ struct Tally {
 /// A rank of the job is its global rank, host and process.
 type JobRank<'a> = (u32, &'a str, u32);
 
-/// Gives each communicator's ranks as ranks of the job. Where the trace has no global rank, that in the
-/// largest communicator of the process stands in, unless the process has several ranks of one.
+/// Gives each communicator's ranks as ranks of the job. Without a launcher, two communicators may number
+/// a process differently. So its largest one decides, unless the process has several ranks of one.
 fn job_ranks(timeline: &Timeline) -> Vec<Vec<JobRank<'_>>> {
     let mut largest = BTreeMap::<_, Option<(u32, u32)>>::new();
     for communicator in timeline.communicators.values() {
         let mut seen = BTreeSet::new();
-        for (&rank, Member { host, process, .. }) in &communicator.members {
-            let own = (communicator.size, rank);
+        for (&rank, Member { host, process, global_rank, .. }) in &communicator.members {
+            let own = (communicator.size, global_rank.unwrap_or(rank));
             let known = largest.entry((host, process)).or_insert(Some(own));
             let best = known.map(|known| if own.0 > known.0 { own } else { known });
             *known = best.filter(|_| seen.insert((host, process)));
@@ -109,8 +109,8 @@ fn job_ranks(timeline: &Timeline) -> Vec<Vec<JobRank<'_>>> {
     }
     let of_all = timeline.communicators.values().map(|communicator| {
         let of_each = communicator.members.iter().map(|(&rank, member)| {
-            let of_process = || Some(largest[&(&member.host, &member.process)]?.1);
-            (member.global_rank.or_else(of_process).unwrap_or(rank), &*member.host, member.process)
+            let of_process = largest[&(&member.host, &member.process)].map(|(_, rank)| rank);
+            (of_process.or(member.global_rank).unwrap_or(rank), &*member.host, member.process)
         });
         of_each.collect()
     });
