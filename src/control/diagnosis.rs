@@ -4,6 +4,7 @@
 //! earlier call of its own, or by a call of another rank of its process. Needs and holds form a graph,
 //! whose cycles and ends are the causes. A cycle is a deadlock only if all its edges are certain.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fmt;
 
@@ -13,6 +14,10 @@ use super::status::{Hold, Place, RankStatus, Status};
 /// Longer chains and lists are cut, to keep a message readable.
 const MAX_WAITS: usize = 8;
 const MAX_NAMED: usize = 3;
+/// If half of a job waits for the other half, the edges grow with the square of its size. So beyond
+/// this many, only the first rank in each call is followed to all that it needs.
+const MANY_EDGES: usize = 1 << 14;
+const FEW_NEEDS: usize = 8;
 
 /// The statuses of communicators that may wait for each other.
 pub struct Diagnosis {
@@ -135,6 +140,19 @@ impl Diagnosis {
         }
     }
 
+    /// Gives each cause once, as the communicator with the longest chain to it sees it.
+    pub fn causes(&self) -> Vec<Cause> {
+        // The cycles of two jobs may have the same ranks.
+        let key = |cause: &Cause| {
+            let cycle = cause.waits.iter().filter(|_| cause.kind.is_cycle());
+            (cause.summary.clone(), Vec::from_iter(cycle.map(|wait| wait.communicator)))
+        };
+        let mut causes: Vec<_> = self.statuses.iter().filter_map(|it| self.cause(it)).collect();
+        causes.sort_by_cached_key(|cause| (key(cause), Reverse(cause.waits.len())));
+        causes.dedup_by_key(|cause| key(cause));
+        causes
+    }
+
     /// Gives the cause, and then where the ranks of the first communicator stand.
     pub(super) fn report(&self) -> String {
         let status = &self.statuses[0];
@@ -153,11 +171,17 @@ impl Diagnosis {
         let mut queue: VecDeque<_> = first.map(|it| start.place(it.rank)).collect();
         let reached = queue.iter().map(|&place| (place, None)).collect();
         let (mut graph, mut ends) = (Graph { reached, ..Graph::default() }, BTreeSet::new());
+        let mut followed = BTreeSet::new();
         while let Some(waiter) = queue.pop_front() {
             let Some((status, position)) = self.status(waiter).zip(self.position(waiter)) else {
                 continue;
             };
-            let needs = status.needs(position);
+            let mut needs = status.needs(position);
+            let is_first = followed.insert((waiter.communicator, position.calls.started));
+            if !is_first && graph.holds.len() > MANY_EDGES {
+                needs.sort_by_key(|need| !need.is_certain);
+                needs.truncate(FEW_NEEDS);
+            }
             if needs.is_empty() && position.is_stalled {
                 graph.unexplained.get_or_insert(waiter);
             }
@@ -304,7 +328,7 @@ impl Diagnosis {
             awaited: self.global_rank(edge.awaited),
         };
         let (waits, global_ranks) = (edges.iter().map(wait).collect(), ranks.iter().collect());
-        let chain = self.chain(edges, matches!(kind, CauseKind::Deadlock | CauseKind::Cycle));
+        let chain = self.chain(edges, kind.is_cycle());
         Cause { kind, global_ranks, waits, summary, chain }
     }
 
@@ -360,6 +384,10 @@ impl Graph {
 }
 
 impl CauseKind {
+    fn is_cycle(self) -> bool {
+        matches!(self, Self::Deadlock | Self::Cycle)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Deadlock => "deadlock",
@@ -374,5 +402,65 @@ impl fmt::Display for Cause {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { summary, chain, .. } = self;
         if chain.is_empty() { out.write_str(summary) } else { write!(out, "{summary}: {chain}") }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use oxccl_plan::{Collective, DataType, Signature};
+
+    use super::*;
+    use crate::control::history::Progress;
+    use crate::control::{Identity, Title};
+
+    /// The even ranks are in the first communicator's call, and the odd ones in the second's.
+    fn opposite_orders(ids: [u64; 2], ranks: u32) -> Vec<Status> {
+        let position = |side: usize, rank: u32| {
+            let waits = rank as usize % 2 == side;
+            let communicator = Title { id: ids[1 - side], name: None };
+            let hold = Hold { communicator, rank, started: [1, 0], is_certain: true };
+            RankStatus {
+                rank,
+                host: String::new(),
+                process: rank,
+                exchanges: 0,
+                calls: Progress { started: waits.into(), finished: 0 },
+                transfers: Progress::default(),
+                last_call: waits.then(|| Signature::new(Collective::AllReduce, 8, DataType::F32)),
+                partners: Vec::new(),
+                meeting: None,
+                awaits_request: false,
+                still_for_seconds: 1,
+                is_stalled: true,
+                is_queued: false,
+                is_joining: false,
+                unmatched: Vec::new(),
+                holds: Vec::from_iter((!waits).then_some(hold)),
+            }
+        };
+        let status = |side: usize| Status {
+            identity: Identity::plain(ids[side]).into(),
+            ranks,
+            positions: (0..ranks).map(|rank| position(side, rank)).collect(),
+            gone: Vec::new(),
+            failure: None,
+        };
+        vec![status(0), status(1)]
+    }
+
+    #[test]
+    fn a_deadlock_of_two_halves_is_found_without_an_edge_for_each_pair() {
+        let diagnosis = Diagnosis::new(opposite_orders([1, 2], 512));
+        let edges = diagnosis.explore(&diagnosis.statuses[0]).holds.len();
+        assert!(edges < 2 * MANY_EDGES, "{edges}");
+        let [cause] = &diagnosis.causes()[..] else { panic!("both have the same cause") };
+        assert_eq!((cause.kind, &cause.global_ranks[..]), (CauseKind::Deadlock, &[0, 1][..]));
+    }
+
+    #[test]
+    fn two_jobs_with_the_same_ranks_each_get_their_deadlock() {
+        let jobs = [[1, 2], [3, 4]].map(|ids| opposite_orders(ids, 2));
+        let causes = Diagnosis::new(jobs.concat()).causes();
+        assert_eq!(Vec::from_iter(causes.iter().map(|it| it.waits[0].communicator)), [1, 3]);
     }
 }

@@ -81,7 +81,7 @@ pub struct Status {
     pub ranks: u32,
     /// The accounts of the ranks that answered, in order.
     pub positions: Vec<RankStatus>,
-    /// The ranks that have left or died.
+    /// The ranks that have left or died, in order.
     pub gone: Vec<u32>,
     pub failure: Option<String>,
 }
@@ -91,6 +91,8 @@ impl Status {
         let answered = self.positions.iter().map(|position| &position.rank);
         let needs = self.positions.iter().flat_map(|it| &it.unmatched).map(|need| &need.rank);
         self.ranks <= MAX_RANKS
+            && answered.clone().is_sorted()
+            && self.gone.is_sorted()
             && answered.chain(needs).chain(&self.gone).all(|&rank| rank < self.ranks)
     }
 
@@ -112,8 +114,8 @@ impl Status {
     /// Gives the ranks that are neither gone nor answering, such as stopped processes.
     pub fn silent(&self) -> RankList {
         let answered = self.positions.iter().map(|position| position.rank);
-        let known: BTreeSet<_> = answered.chain(self.gone.iter().copied()).collect();
-        RankList::missing(known, self.ranks)
+        let missing = RankList::missing(answered, self.ranks);
+        missing.iter().filter(|rank| self.gone.binary_search(rank).is_err()).collect()
     }
 
     /// Gives the ranks that others wait for, and that do not wait in this communicator.

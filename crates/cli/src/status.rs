@@ -1,10 +1,9 @@
 //! `oxccl status`: where the ranks of running jobs stand.
 
-use std::cmp::Reverse;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use oxccl::inspect::control::{self, Cause, Diagnosis, RankList, RankStatus, Status, Wait};
+use oxccl::inspect::control::{self, Cause, RankList, RankStatus, Status, Wait};
 use serde_json::{Value, json};
 
 use crate::{Outcome, printable};
@@ -36,7 +35,7 @@ pub fn run(args: &Args) -> Outcome {
         writeln!(out, "{all}")?;
     } else {
         statuses.iter().try_for_each(|status| write_table(&mut out, status))?;
-        for cause in distinct_causes(&diagnosis) {
+        for cause in diagnosis.causes() {
             let sentence = printable(&cause.to_string());
             writeln!(out, "{}{}.", sentence[..1].to_uppercase(), &sentence[1..])?;
         }
@@ -48,15 +47,6 @@ pub fn run(args: &Args) -> Outcome {
         return Err("found no communicator of yours on this host".into());
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// Of the communicators that one cause stalls, the one with the longest chain to it speaks for all.
-fn distinct_causes(diagnosis: &Diagnosis) -> Vec<Cause> {
-    let mut causes: Vec<_> =
-        diagnosis.statuses().iter().filter_map(|it| diagnosis.cause(it)).collect();
-    causes.sort_by_cached_key(|cause| (cause.summary.clone(), Reverse(cause.waits.len())));
-    causes.dedup_by(|next, kept| next.summary == kept.summary);
-    causes
 }
 
 fn last_call(position: &RankStatus) -> Option<String> {
