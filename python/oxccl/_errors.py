@@ -3,6 +3,7 @@
 CUDA_ERROR = 1
 INVALID_ARGUMENT = 4
 INVALID_USAGE = 5
+TIMEOUT = 8
 
 
 class Error(RuntimeError):

@@ -1,6 +1,7 @@
 """A process group's ranks: joining them, and leaving."""
 
 import atexit
+import os
 import time
 
 import torch.distributed as dist
@@ -13,6 +14,8 @@ from oxccl.torch._work_queue import WorkQueue
 # Ranks that have all come in time get so many more seconds to connect, however short the timeout.
 _CONNECTING = 30.0
 _open: list["Group"] = []
+# A forked child has no groups to close, and would wait for locks that its parent's threads held.
+os.register_at_fork(after_in_child=_open.clear)
 
 
 class Group:

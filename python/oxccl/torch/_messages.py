@@ -13,11 +13,22 @@ from torch import Tensor
 from oxccl._errors import ArgumentError
 from oxccl._handle import Handle
 from oxccl._library import export
+from oxccl._native import is_handling_signal
 from oxccl._refusals import Kind, describe, take
 from oxccl.torch._dynamo import untraced
 from oxccl.torch._requests import Receive, Request, Send
 from oxccl.torch._tensors import awaited, check_cpu
 from oxccl.torch._work import Work, timed_out
+
+
+def _outside_handler(action: Callable[[], None]) -> None:
+    """A signal handler that runs inside a collective cannot call the library on its own thread."""
+    if is_handling_signal():
+        thread = threading.Thread(target=action, name="oxccl-closing")
+        thread.start()
+        thread.join()
+    else:
+        action()
 
 
 @untraced
@@ -92,16 +103,21 @@ class Messages:
         deadline = time.monotonic() + (0 if abort else self.timeout)
         requests = list(self._in_flight)
         sends = [request for request in requests if isinstance(request, Send)]
-        has_sent_all = all(send.wait(deadline - time.monotonic()) for send in sends)
-        for request in requests:
-            request.wait(0)
-        if abort or not has_sent_all:
+
+        def collect() -> None:
+            for send in sends:
+                send.wait(deadline - time.monotonic())
+            for request in requests:
+                request.wait(0)
+
+        _outside_handler(collect)
+        if abort or not all(send.is_over for send in sends):
             self._handle.abort()
 
     def join(self) -> None:
-        """Comes once the handle has ended, and with it every request."""
+        """Comes once the handle is ending. Each request's memory is kept until that is over."""
         while self._in_flight:
-            self._in_flight.popitem()[0].join()
+            _outside_handler(self._in_flight.popitem()[0].join)
 
     @contextlib.contextmanager
     def _posting(self, kind: Kind, tensor: Tensor, peer: int | None, tag: int) -> Iterator[None]:

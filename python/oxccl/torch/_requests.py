@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from oxccl._elements import label_of
-from oxccl._errors import ArgumentError, Error
+from oxccl._errors import TIMEOUT, ArgumentError, Error
 from oxccl._handle import Handle
 from oxccl._library import IN_PROGRESS, call, check, export
 from oxccl.torch._overlaps import share_memory, span
@@ -29,7 +29,7 @@ class Request(abc.ABC):
     def __init__(self, handle: Handle, tensor: Tensor, peer: int | None, tag: int) -> None:
         self._handle, self._tensor, self._peer, self._tag = handle, tensor, peer, tag
         self._span = span(tensor)
-        self._id, self._other_rank = ctypes.c_ulonglong(), ctypes.c_int()
+        self._id, self._other_rank = ctypes.c_ulonglong(), ctypes.c_int(_ANY_RANK)
         self._length = ctypes.c_size_t()
         # The library has this memory until the request is over.
         self._buffer: Tensor | None = None
@@ -92,7 +92,8 @@ class Request(abc.ABC):
         return any(watcher.is_alive() for watcher in self._watchers)
 
     def join(self) -> None:
-        """Waits for its threads, which must not be inside PyTorch when the interpreter ends."""
+        """Waits for it and its threads, which must not be inside PyTorch when Python ends."""
+        self.wait(math.inf)
         for watcher in self._watchers:
             if watcher is not threading.current_thread():
                 watcher.join()
@@ -104,7 +105,8 @@ class Request(abc.ABC):
         try:
             call(name, *data, peer, self._tag, self._handle.address, self._id)
         except Exception as error:
-            self.is_over = True
+            # A signal handler may have raised it after the library has taken the buffer.
+            self.is_over = not self._id.value
             if isinstance(error, Error):
                 raise self._failure(error) from None
             raise
@@ -112,9 +114,12 @@ class Request(abc.ABC):
     def _collect(self, seconds: float) -> None:
         if self.is_over or not all(earlier.wait(seconds) for earlier in self.earlier):
             return
-        results = self._other_rank, self._length
-        code = export("oxcclRequestWait")(self._handle.address, self._id, seconds, *results)
-        if code == IN_PROGRESS:
+        code = 0
+        # The library reports success once, and Ctrl-C may have ended the wait that it told.
+        if self.other_rank == _ANY_RANK:
+            results = self._other_rank, self._length
+            code = export("oxcclRequestWait")(self._handle.address, self._id, seconds, *results)
+        if code in (IN_PROGRESS, TIMEOUT) and self._id.value:
             return
         try:
             check(code)

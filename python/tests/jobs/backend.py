@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import itertools
 import os
 import pickle
@@ -10,7 +11,9 @@ import random
 import signal
 import threading
 import time
+import weakref
 from datetime import timedelta
+from unittest import mock
 
 import forked
 import torch
@@ -436,6 +439,40 @@ def check_a_first_message_does_not_wait_for_a_rank_that_has_left(rank):
     if rank == 1:
         dist.recv(tensor, 0, group)
     dist.destroy_process_group(group)
+    dist.barrier()
+
+
+def check_signals_and_forks_beside_pending_receives(rank):
+    group, tensor = dist.new_group(), torch.zeros(2)
+    if rank == 0:
+        # Ctrl-C comes just as the library reports success.
+        work = dist.irecv(tensor[0], 0, group)
+        dist.isend(torch.ones(()), 0, group).wait()
+        interrupted = mock.patch("oxccl.torch._requests.check", side_effect=KeyboardInterrupt)
+        with interrupted, raises(KeyboardInterrupt):
+            work.wait()
+        work.wait()
+        same(tensor, torch.tensor([1.0, 0.0]))
+
+        # A handler raises just after a post, so the library has the memory.
+        room = weakref.ref(posted := torch.zeros(1))
+        with mock.patch("oxccl._library.check", side_effect=OSError), raises(OSError):
+            dist.irecv(posted, 1, group)
+        del posted
+        gc.collect()
+
+        future = dist.irecv(tensor[1], 1, group).get_future()
+        assert room() is not None
+        if not (child := os.fork()):
+            dist.destroy_process_group(group)
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+
+        signal.signal(signal.SIGUSR1, lambda *_: group.shutdown())
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+        with raises(dist.DistBackendError, "aborted"):
+            dist.all_reduce(torch.ones(1), group=group)
+        assert future.done()
     dist.barrier()
 
 
