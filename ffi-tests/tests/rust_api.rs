@@ -199,3 +199,24 @@ fn a_request_goes_on_once_it_is_dropped_and_checks_the_type() {
     };
     in_a_job(Executor::Host, || drop(Communicator::in_threads([Host; 2], body).unwrap()));
 }
+
+#[test]
+fn a_forked_child_that_drops_a_communicator_leaves_it_to_its_parent() {
+    in_a_job(Executor::Host, || {
+        let comm = Communicator::join(Host, &UniqueId::new().unwrap(), 0, 1).unwrap();
+        let receive = comm.post_recv(vec![0_u8], None, 0).unwrap();
+        // SAFETY: the child only drops its copies, and ends.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            drop((receive, comm));
+            // SAFETY: as above.
+            unsafe { libc::_exit(0) }
+        }
+        let mut status = -1;
+        // SAFETY: the pointer is to a local.
+        unsafe { libc::waitpid(child, &mut status, 0) };
+        assert_eq!(status, 0);
+        comm.post_send(vec![7_u8], 0, 0).unwrap().wait().unwrap();
+        assert_eq!(receive.wait().unwrap(), (vec![7], 0));
+    });
+}

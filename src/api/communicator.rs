@@ -260,6 +260,10 @@ fn outside_any_group() -> Result<()> {
 
 impl<M: Memory> Drop for Communicator<M> {
     fn drop(&mut self) {
+        if self.inner.is_forked_copy() {
+            // Freeing it would close the parent's links, and wait for threads that the child lacks.
+            return std::mem::forget(self.inner.clone());
+        }
         let _ = match std::thread::panicking() {
             true => self.inner.abort(),
             false => group::close(&self.inner, Closing::Destroy),

@@ -80,7 +80,7 @@ impl Communicator {
         children.push(child);
     }
 
-    pub(super) fn is_forked_copy(&self) -> bool {
+    pub(crate) fn is_forked_copy(&self) -> bool {
         self.owner != std::process::id()
     }
 
