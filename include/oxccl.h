@@ -134,9 +134,12 @@ ncclResult_t oxcclBarrier(ncclComm_t comm, cudaStream_t stream);
  * receive fails with ncclInvalidArgument and the message is dropped. A send is over once its buffer is
  * free. A buffer stays untouched until its request is over, and a receive's overlaps no other's.
  *
- * A request that needs a rank which has left or died fails alone; the others outlast that, and a
- * failed collective too. Finalizing or destroying `comm` waits for the sends and ends the receives.
- * Aborting or revoking it ends both. */
+ * While a receive waits for a rank, that rank's other messages are kept in memory, without limit.
+ *
+ * A request that needs a rank which has left or died fails alone. The others outlast that, and a
+ * failed collective too, unless they need a network link that has carried nothing yet. Finalizing or
+ * destroying `comm` waits for the sends and ends the receives; a send fails if its peer ends too
+ * without taking it. Aborting or revoking `comm` ends both, as does destroying it after a failure. */
 typedef unsigned long long oxcclRequest_t;
 #define OXCCL_REQUEST_NULL 0
 #define OXCCL_ANY_RANK (-1)

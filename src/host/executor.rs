@@ -105,7 +105,7 @@ impl Executor {
     /// Returns once nothing that this rank has sent depends on its host any more.
     pub fn drain(&mut self) -> Result<()> {
         self.watch.until(&mut self.links, |links| {
-            Ok(links.network().is_none() || !links.remote().lingers())
+            Ok(links.network().is_none() || links.remote().lingering_peers().next().is_none())
         })
     }
 

@@ -154,6 +154,19 @@ fn a_request_that_no_peer_can_complete_fails_alone() {
 }
 
 #[test]
+fn ranks_that_end_do_not_wait_for_each_other_to_receive() {
+    on_two_hosts().launch(|worker| {
+        let (rank, large) = (Rank::join(worker), vec![7; LARGE]);
+        let (comm, right) = (rank.comm, (rank.index as i32 + 1) % 3);
+        let unreceived = send(comm, &large, right, 0);
+        ok!(ncclCommFinalize(comm));
+        assert_eq!(try_wait(comm, unreceived, 0.0), REMOTE_ERROR);
+        worker.barrier();
+        ok!(ncclCommDestroy(comm));
+    });
+}
+
+#[test]
 fn threads_wait_side_by_side_and_an_abort_ends_their_waits() {
     Job::new(Executor::Host, 2).launch(|worker| {
         let rank = Rank::join(worker);

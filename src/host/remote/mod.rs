@@ -152,9 +152,10 @@ impl Remote {
         self.receivers.get(receiver).expect("it has a message").release()
     }
 
-    /// See [`SendComm::lingers`](crate::transport::SendComm::lingers).
-    pub fn lingers(&self) -> bool {
-        self.senders.opened.iter().flat_map(|(_, end)| end).any(|sender| sender.ring.lingers())
+    /// The peers of the senders that [linger](crate::transport::SendComm::lingers).
+    pub fn lingering_peers(&self) -> impl Iterator<Item = u32> {
+        let senders = self.senders.opened.iter();
+        senders.filter_map(|(link, end)| end.as_ref()?.ring.lingers().then_some(link.peer))
     }
 
     /// Pushes on the messages that have not left. Nobody does so between calls, so a call is not

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use super::ending::Ending;
 use super::ends::{Channel, Incoming, Outgoing};
 use super::matching::{Outcomes, Request, Unexpected, Unmatched};
 use super::refusals::Refusals;
@@ -10,8 +11,8 @@ use crate::base::error::{Code, Error, Result};
 use crate::base::transfer::Direction;
 use crate::control::Mailbox;
 
-/// What a peer did before it left may take so long to show on a network link.
-const NETWORK_DELAY: Duration = Duration::from_secs(2);
+/// A doubted link may stand still for so long if it crosses a network, or if its peer still drives it.
+const LONGEST_LAG: Duration = Duration::from_secs(2);
 
 /// An end, with what tells whether its link will move again.
 #[derive(Default)]
@@ -25,12 +26,12 @@ struct Watched<End> {
 
 impl<End> Watched<End> {
     /// The `doubt` was found before the attempt that `moved` or not.
-    fn note(&mut self, moved: bool, doubt: Option<Error>, is_remote: bool) -> Result<bool> {
+    fn note(&mut self, moved: bool, doubt: Option<Error>, may_lag: bool) -> Result<bool> {
         if moved {
             (self.last_move, self.doubted_since) = (Some(Instant::now()), None);
         } else if let Some(doubt) = doubt {
             let waited = self.doubted_since.get_or_insert_with(Instant::now).elapsed();
-            if !is_remote || waited >= NETWORK_DELAY {
+            if !may_lag || waited >= LONGEST_LAG {
                 return Err(doubt);
             }
         }
@@ -46,6 +47,7 @@ pub struct Engine {
     incoming: BTreeMap<u32, Watched<Incoming>>,
     unmatched: Unmatched,
     doubts: Doubts,
+    ending: Ending,
     pub refusals: Refusals,
     pub channel: Channel,
 }
@@ -72,12 +74,17 @@ impl Engine {
     pub fn new(rank: u32, ranks: u32, channel: Channel, mailbox: Mailbox) -> Self {
         let (outgoing, incoming, unmatched) = Default::default();
         let refusals = Refusals::subscribe(mailbox.clone());
+        let ending = Ending::subscribe(mailbox.clone());
         let doubts = Doubts { mailbox, failure: None };
-        Self { rank, ranks, outgoing, incoming, unmatched, doubts, refusals, channel }
+        Self { rank, ranks, outgoing, incoming, unmatched, doubts, ending, refusals, channel }
     }
 
     pub fn note_failure(&mut self, failure: Error) {
         self.doubts.failure = Some(failure);
+    }
+
+    pub fn announce_end(&mut self) {
+        self.ending.tell((0..self.ranks).filter(|&peer| peer != self.rank));
     }
 
     pub fn post(&mut self, request: Request, outcomes: &mut Outcomes) {
@@ -108,8 +115,10 @@ impl Engine {
     /// Whether anything that this rank has sent still depends on it or on its host.
     pub fn is_sending(&self) -> bool {
         let links = &self.channel.links;
+        let may_read =
+            |peer| !self.doubts.mailbox.has_retired(peer) && !self.ending.is_shared_with(peer);
         self.outgoing.values().any(|link| !link.end.sends.is_empty())
-            || links.network().is_some() && links.remote().lingers()
+            || links.network().is_some() && links.remote().lingering_peers().any(may_read)
     }
 
     /// Makes one attempt on each link that has work, and says whether any moved.
@@ -125,9 +134,13 @@ impl Engine {
         let mut any_moved = false;
         for (&peer, link) in self.outgoing.iter_mut().filter(|(_, it)| !it.end.sends.is_empty()) {
             let is_remote = self.channel.is_remote(peer);
-            let doubt = self.doubts.of_link(peer, link, is_remote);
+            let both_end = self.ending.is_shared_with(peer);
+            let unreceived =
+                || Error::new(Code::Remote, format!("rank {peer} is ending without a receive"));
+            let doubt =
+                self.doubts.of_link(peer, link, is_remote).or_else(|| both_end.then(unreceived));
             let attempt = link.end.advance(peer, &mut self.channel, outcomes);
-            let attempt = attempt.and_then(|moved| link.note(moved, doubt, is_remote));
+            let attempt = attempt.and_then(|moved| link.note(moved, doubt, is_remote || both_end));
             let verdict = |send| self.refusals.verdict(send, peer, link.last_move);
             match attempt
                 .and_then(|moved| link.end.sends.front().and_then(verdict).map_or(Ok(moved), Err))
@@ -140,7 +153,7 @@ impl Engine {
         any_moved
     }
 
-    /// A link is read only while a receive is open to it, so a sender cannot run ahead without bound.
+    /// A link is read only while a receive is open to it, so until then its sender is held back.
     fn advance_receives(&mut self, outcomes: &mut Outcomes) -> bool {
         let mut any_moved = false;
         for (&peer, link) in self.incoming.iter_mut().filter(|(_, it)| it.lost.is_none()) {

@@ -4,6 +4,7 @@
 //! A thread that waits for a request *drives* all of them. While none does, the *progress thread* takes
 //! over. It starts with the first request that its post cannot finish.
 
+mod ending;
 mod ends;
 mod engine;
 mod matching;
@@ -35,6 +36,8 @@ const HAND_OVER: Duration = Duration::from_millis(1);
 const LONGEST_WAIT: Duration = Duration::from_millis(50);
 /// A wait that is stalled for this long shows in `oxccl status`.
 const STALL: Duration = Duration::from_millis(10);
+/// An ending rank whose sends take longer tells all others, which may be waiting for it in turn.
+const ANNOUNCE_END_AFTER: Duration = Duration::from_secs(1);
 /// A short message takes one round for its envelope and one for its data.
 const ROUNDS_PER_POST: usize = 2;
 
@@ -135,6 +138,12 @@ impl Requests {
             Ok(engine) if engine.is_sending() => engine.channel.watch.check_abort().err().map(Err),
             _ => Some(Ok(())),
         };
+        if let Some(outcome) = self.until(None, Some(ANNOUNCE_END_AFTER), is_over)? {
+            return outcome;
+        }
+        if let Ok(engine) = &mut self.state.lock().engine {
+            engine.announce_end();
+        }
         self.until(None, None, is_over)?.unwrap_or(Ok(()))
     }
 
