@@ -18,9 +18,11 @@ def _create(options: Any, _backend_options: Any) -> Any:
     arguments = options.store, options.group_rank, options.group_size, options.timeout
     # Python can subclass `Backend` in the releases that have this method.
     if hasattr(c10d.Backend, "all_gather_single"):
-        from oxccl.torch._backend import Backend
+        from oxccl.torch import _backend
 
-        return Backend(*arguments)
+        backend, begun = _backend.Backend(*arguments), options.process_group
+        # The group is named after the GPU's backend, if it is to have one too.
+        return _backend.ProcessGroup(begun, backend) if begun.name() == "custom" else backend
     from oxccl.torch._process_group import ProcessGroup
 
     return ProcessGroup(*arguments)

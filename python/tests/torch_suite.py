@@ -32,6 +32,10 @@ import oxccl.torch  # noqa: F401 (registers the backend in a checkout)
 
 SKIP_CODES = {skip.exit_code for skip in common_distributed.TEST_SKIPS.values()}
 
+# The tests would silently leave out their checks of the profiler's events.
+suite.PROFILING_SUPPORTED_BACKENDS.append("oxccl")
+suite.SEND_RECV_PROFILING_SUPPORTED_BACKENDS.append("oxccl")
+
 
 class Case(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
     pass
@@ -42,19 +46,14 @@ def expect_our_name():
     suite.BACKEND = "oxccl"
 
 
-def expect_the_groups_name():
-    """It compares names, and PyTorch 2.16 calls each group of another project's backend "custom"."""
-    dist.get_backend = lambda group: group.name()
-
-
 def accept_other_words():
     """It expects an error in Gloo's words."""
-    Case.assertRaisesRegex = lambda self, kind, _: self.assertRaises(kind)
+    expect = Case.assertRaisesRegex
+    Case.assertRaisesRegex = lambda self, kind, _: expect(self, kind, "Rank 1 failed to pass")
 
 
 # These tests still run to their end, with that one expectation changed.
 ADAPTED = {
-    "test_ddp_logging_data_cpu": expect_the_groups_name,
     "test_get_backend": expect_our_name,
     "test_monitored_barrier_gloo": accept_other_words,
     "test_monitored_barrier_gloo_rank_0_timeout": accept_other_words,

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from oxccl._errors import ArgumentError
+from oxccl.torch._work import Work, started
 
 
 class Operator(NamedTuple):
@@ -62,27 +63,22 @@ _FIELDS = {
 }
 _UNUSED = {"process_group", "sparse_indices", "device_ids", "tensor"}
 
+_CPU, _CUDA = torch.device("cpu"), torch.device("cuda")
+_CUDA_KEYS = torch.DispatchKeySet(torch.DispatchKey.CUDA)
 
-class _Call(NamedTuple):
-    arguments: Sequence[object]
-    works: list[dist.Work]
-
-
-_current: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("call", default=None)
+_arguments: contextvars.ContextVar[Sequence[object]] = contextvars.ContextVar("call", default=())
 
 
 @contextlib.contextmanager
-def dispatching(arguments: Sequence[object]) -> Iterator[list[dist.Work]]:
-    """Surrounds a method's call of its operator, and gives the works that kernels have started.
-
-    The operator itself returns a work with fewer abilities.
-    """
-    call = _Call(arguments, [])
-    token = _current.set(call)
+def dispatching(arguments: Sequence[object]) -> Iterator[list[Work]]:
+    """Surrounds a method's call of its operator, and gives the works that kernels have started."""
+    works: list[Work] = []
+    outer_arguments, outer_works = _arguments.set(arguments), started.set(works)
     try:
-        yield call.works
+        yield works
     finally:
-        _current.reset(token)
+        _arguments.reset(outer_arguments)
+        started.reset(outer_works)
 
 
 @functools.cache
@@ -90,34 +86,47 @@ def install(group_class: type[Any]) -> torch.library.Library:
     """The kernels stay while the library lives, which the cache sees to."""
     library = torch.library.Library("c10d", "IMPL")
     for method, (name, _) in OPERATORS.items():
-        operator = getattr(torch.ops.c10d, name).default
+        kernel = _kernel(group_class, method, getattr(torch.ops.c10d, name).default)
         for key in ("CPU", "SparseCPU") if method == "allreduce" else ("CPU",):
-            kernel = _kernel(group_class, method, operator, torch.library.get_kernel(operator, key))
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                library.impl(name, kernel, key, with_keyset=True, allow_override=True)
+                library.impl(name, kernel, key, allow_override=True)
     return library
 
 
-def _kernel(group_class: type[Any], method: str, operator: Any, original: Any) -> Callable[..., Any]:
+def _kernel(group_class: type[Any], method: str, operator: Any) -> Callable[..., Any]:
     schema = operator._schema
     defaults = {each.name: each.default_value for each in schema.arguments}
     group_place = list(defaults).index("process_group")
 
-    def kernel(keys: Any, *arguments: Any) -> Any:
+    def kernel(*arguments: Any) -> Any:
         group = dist.ProcessGroup.unbox(arguments[group_place])
         if not isinstance(group, group_class):
-            return original.call_boxed(keys, *arguments)
+            before, after = arguments[:group_place], arguments[group_place + 1 :]
+            return operator.redispatch(_CUDA_KEYS, *before, _as_cuda(group).boxed(), *after)
         named = defaults | dict(zip(defaults, arguments, strict=False))
         passed = [value for name, value in named.items() if name not in {*_FIELDS, *_UNUSED}]
         if OPERATORS[method].last is not int:
             passed.append(_options(named))
-        work = getattr(group._get_backend(torch.device("cpu")), method)(*passed)
-        if call := _current.get():
-            call.works.append(work)
+        work = getattr(group._get_backend(_CPU), method)(*passed)
         return _boxed(work) if len(schema.returns) == 1 else (arguments[0], _boxed(work))
 
     return kernel
+
+
+def _as_cuda(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """A group whose CUDA backend is this one's CPU backend.
+
+    Python can call a kernel that it has replaced only with the GIL held. That deadlocks Gloo, whose
+    threads take the GIL under the lock of their queue. An operator's CUDA kernel differs only in
+    the backend that it asks the group for, and a redispatch to it releases the GIL.
+    """
+    backend = dist.ProcessGroup._get_backend(group, _CPU)
+    stand_in = dist.ProcessGroup(group.rank(), group.size())
+    # Registering a backend binds it to the group's device.
+    stand_in.bound_device_id = group.bound_device_id
+    stand_in._register_backend(_CUDA, dist.ProcessGroup.BackendType.CUSTOM, backend)
+    return stand_in
 
 
 def _options(named: dict[str, Any]) -> Any:
@@ -133,8 +142,7 @@ def _reduce_op(boxed: Any) -> Any:
     if kind != dist.ReduceOp.PREMUL_SUM:
         return dist.ReduceOp(kind)
     # Python cannot read the factor from the box.
-    call = _current.get()
-    for argument in call.arguments if call else ():
+    for argument in _arguments.get():
         if type(op := getattr(argument, "reduceOp", argument)) is dist.ReduceOp:
             return op
     raise ArgumentError("this release of PyTorch cannot pass PREMUL_SUM through a c10d operator")

@@ -1,6 +1,8 @@
 """A whole process group, for the releases of PyTorch that cannot take a backend from Python."""
 
 import functools
+import inspect
+import types
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -168,19 +170,20 @@ class ProcessGroup(Unique, dist.ProcessGroup):
 
 @functools.cache
 def _admit_to_monitored_barrier() -> None:
-    """These releases' function refuses every backend that is not called "gloo"."""
-    original = distributed_c10d.monitored_barrier
+    """These releases' function refuses every backend that is not called "gloo".
 
-    @functools.wraps(original)
-    def monitored_barrier(
-        group: Any = None, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
-    ) -> None:
-        chosen = dist.group.WORLD if group is None else group
-        if not isinstance(chosen, ProcessGroup):
-            return original(group, timeout, wait_all_ranks)
-        if isinstance(timeout, int | float):
-            timeout = timedelta(seconds=timeout)
-        limit = dist.default_pg_timeout if timeout is None else timeout
-        return chosen.monitored_barrier(limit, wait_all_ranks)
+    Its code is replaced, since the program may have imported the function by name already.
+    """
 
-    dist.monitored_barrier = distributed_c10d.monitored_barrier = monitored_barrier
+    def get_backend(group: Any) -> Any:
+        is_ours = isinstance(dist.group.WORLD if group is None else group, ProcessGroup)
+        return dist.Backend.GLOO if is_ours else dist.get_backend(group)
+
+    def forward(*arguments: Any, _to: Callable[..., None], **keywords: Any) -> None:
+        _to(*arguments, **keywords)
+
+    function = inspect.unwrap(distributed_c10d.monitored_barrier)
+    names = function.__globals__ | {"get_backend": get_backend}
+    admitting = types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
+    vars(function)["__signature__"] = inspect.signature(function)
+    function.__code__, function.__kwdefaults__ = forward.__code__, {"_to": admitting}

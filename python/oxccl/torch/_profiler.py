@@ -1,5 +1,6 @@
 """Shows calls in PyTorch's profiler, named as Gloo's are: `oxccl:all_reduce` and so on."""
 
+import threading
 from collections.abc import Callable, Sequence
 
 import torch
@@ -25,5 +26,12 @@ def recorded(
     except BaseException:
         ended.set_result(None)
         raise
-    work.just_before_over(lambda: ended.set_result(None))
+    work.just_before_over(lambda: _end_elsewhere(ended))
     return work
+
+
+def _end_elsewhere(ended: "torch.futures.Future[None]") -> None:
+    """The profiler takes an event for asynchronous, as Gloo's are, only if another thread ends it."""
+    thread = threading.Thread(target=ended.set_result, args=(None,), name="oxccl_profiler")
+    thread.start()
+    thread.join()

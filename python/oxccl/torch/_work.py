@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import contextvars
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
@@ -16,6 +17,9 @@ _SUCCESS, _ERROR = 0, 2
 _SUCCEEDED: "torch.futures.Future[int]" = torch.futures.Future()
 _SUCCEEDED.set_result(_SUCCESS)
 
+started: contextvars.ContextVar["list[Work] | None"] = contextvars.ContextVar("works", default=None)
+"""Each new work joins this list, since PyTorch's methods return a wrapper with fewer abilities."""
+
 
 @untraced
 class Work(Unique, dist.Work):
@@ -24,6 +28,8 @@ class Work(Unique, dist.Work):
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         dist.Work.__init__(self)
         self._tensors = list(tensors)
+        if (works := started.get()) is not None:
+            works.append(self)
 
     def when_over(self, action: Callable[[], None]) -> None:
         raise NotImplementedError

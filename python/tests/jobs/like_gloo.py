@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from forked import raises
 from torch import nn
-from torch.distributed import checkpoint
+from torch.distributed import checkpoint, monitored_barrier
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.parallel import DistributedDataParallel
@@ -94,6 +94,7 @@ def check_the_profiler_sees_calls(rank):
     for title in ("all_reduce", "broadcast", "gather", "all_to_all", "send", "recvAnySource"):
         assert shapes[f"oxccl:{title}"] == [[3]], (title, shapes)
     assert {"c10d::allreduce_", "c10d::send", "oxccl:barrier"} <= set(shapes)
+    assert all(event.is_async for event in profile.function_events if "oxccl:" in event.name)
 
 
 def check_modes_and_subclasses_see_calls(rank):
@@ -135,6 +136,26 @@ def check_gloo_works_beside_it(rank):
     assert dist.recv(own(0), group=gloo) == (rank - 1) % 3
     sent.wait()
     dist.monitored_barrier(gloo)
+    dist.all_reduce(tensor := own(rank).to_sparse(), group=gloo)
+    assert tensor.to_dense().tolist() == [6] * 3
+    # Gloo's threads take the GIL to free these tensors, so a call that held it would deadlock.
+    alone, _ = dist.new_subgroups(1, backend="gloo")
+    for _ in range(3000):
+        dist.all_reduce(own(rank), group=alone, async_op=True)
+    dist.barrier(alone)
+
+
+def check_a_group_knows_its_backends_name(rank):
+    assert dist.group.WORLD.name() == dist.new_group().name() == "oxccl"
+
+
+def check_a_work_shows_its_failure(rank):
+    work = dist.all_reduce(own(rank), async_op=True)
+    assert work.wait() and work.is_success() and work.exception() is None
+    work = dist.all_reduce(torch.ones(rank + 1), group=dist.new_group(), async_op=True)
+    with raises((RuntimeError, ValueError)):
+        work.wait()
+    assert not work.is_success() and isinstance(work.exception(), Exception)
 
 
 def check_lists_of_several_tensors(rank):
@@ -185,7 +206,7 @@ def check_a_timeout_can_be_changed_or_given_to_one_call(rank):
 
 def check_a_monitored_barrier_names_who_is_absent(rank):
     groups = dist.new_group(), dist.new_group()
-    dist.monitored_barrier(groups[0])
+    monitored_barrier(groups[0])  # It was imported before the first group was made.
     if rank == 0:
         with raises(RuntimeError, "Ranks 1, 2 failed to pass monitoredBarrier"):
             dist.monitored_barrier(groups[0], BRIEF, wait_all_ranks=True)
