@@ -70,7 +70,7 @@ endif
 PYTHON_FILES := $(shell find . \( -name target -o -name '.?*' \) -prune -o -name '*.py' -print)
 LINTERS := $(if $(PYTHON_FILES),$(TOOLS)/linters-0.17.8-2.5.0)
 
-.PHONY: build demo lint test bindings campaign install
+.PHONY: build demo lint test run-rust-tests bindings campaign install
 
 build: | $(BUILD_TOOLS)
 	$(CARGO) build $(CARGO_FLAGS)
@@ -102,8 +102,14 @@ endif
 test: $(if $(ONLY),,lint) | $(BUILD_TOOLS) $(NVCC_WHEELS) $(TEST_TOOLS)
 	$(CARGO) build $(CARGO_FLAGS) --all-targets
 	$(PLACE_PYTHON)
-	$(CARGO) test $(CARGO_FLAGS) --no-fail-fast -- $(ONLY)
-	$(TEST_PYTHON)
+	$(PACK_WHEEL)
+	$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync run-rust-tests run-python-tests
+
+# Many tests spend their time waiting, so more run at once than there are cores.
+RUST_TEST_THREADS ?= $(shell expr $$(nproc) + 2)
+
+run-rust-tests:
+	RUST_TEST_THREADS=$(RUST_TEST_THREADS) $(CARGO) test $(CARGO_FLAGS) --no-fail-fast -- $(ONLY)
 
 bindings: | $(BUILD_TOOLS) $(TEST_TOOLS)
 	OXCCL_TEST_REWRITE=1 $(CARGO) test $(CARGO_FLAGS) --test bindings

@@ -4,6 +4,7 @@
 
 The backends take turns. A round is a batch of calls, timed on the slowest rank, and the median
 round is shown. Every result is checked first. The method is in docs/reference/performance.md.
+Use PyTorch 2.16: under 2.11, a group of oxccl's slows Gloo's calls in the same process.
 """
 
 import argparse

@@ -65,8 +65,7 @@ torch-suite: build | $(SUITE_PATH)
 	  '$(RELEASE)/gloo-$(SUITE_TORCH).json' '$(ONLY)'
 
 # Exit code 5 says that no test matches.
-define TEST_PYTHON
-$(PACK_WHEEL)
-OXCCL_TEST_COMMAND='$(RELEASE)/oxccl' PYTHONPATH=$(PYTEST) $(PYTHON) -m pytest \
-  $(if $(ONLY),-k '$(ONLY)' || [ $$? = 5 ])
-endef
+.PHONY: run-python-tests
+run-python-tests:
+	OXCCL_TEST_COMMAND='$(RELEASE)/oxccl' PYTHONPATH=$(PYTEST) $(PYTHON) -m pytest \
+	  $(if $(ONLY),-k '$(ONLY)' || [ $$? = 5 ])

@@ -71,7 +71,7 @@ on_both_executors! {
                 call.issue();
             }
             // The others come once rank 0 has begun.
-            while rank.index != 0 && calls_of(&read(FILE), 0).is_empty() {
+            while rank.index != 0 && rows(&read(FILE), "rank 0, process ").concat().is_empty() {
                 std::thread::sleep(Duration::from_millis(5));
             }
             if rank.index != 0 {
