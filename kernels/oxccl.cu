@@ -1,4 +1,4 @@
-// The library's kernels. docs/cuda.md describes how they are used.
+// The library's kernels. docs/internals/cuda.md describes how they are used.
 
 #include "jobs.cuh"
 #include "lifecycle.cuh"
