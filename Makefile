@@ -108,8 +108,9 @@ test: $(if $(ONLY),,lint) | $(BUILD_TOOLS) $(NVCC_WHEELS) $(TEST_TOOLS)
 # Many tests spend their time waiting, so more run at once than there are cores.
 RUST_TEST_THREADS ?= $(shell expr $$(nproc) + 2)
 
+# The `+` lets cargo share make's jobs, and keeps make from holding its output back.
 run-rust-tests:
-	RUST_TEST_THREADS=$(RUST_TEST_THREADS) $(CARGO) test $(CARGO_FLAGS) --no-fail-fast -- $(ONLY)
+	+RUST_TEST_THREADS=$(RUST_TEST_THREADS) $(CARGO) test $(CARGO_FLAGS) --no-fail-fast -- $(ONLY)
 
 bindings: | $(BUILD_TOOLS) $(TEST_TOOLS)
 	OXCCL_TEST_REWRITE=1 $(CARGO) test $(CARGO_FLAGS) --test bindings

@@ -1,10 +1,12 @@
 """Runs a script's `check_` functions on ranks that are forked from it, so imports are paid once."""
 
 import contextlib
+import faulthandler
 import os
 import re
 import signal
 import sys
+import tempfile
 
 
 def run(ranks, setting):
@@ -12,12 +14,16 @@ def run(ranks, setting):
     checks = {n: f for n, f in vars(sys.modules["__main__"]).items() if n.startswith("check_")}
     os.environ.update(SLURM_JOB_ID=str(os.getpid()), SLURM_STEP_ID="0")
     os.environ.update(SLURM_STEP_NUM_TASKS=str(ranks), SLURM_STEP_TASKS_PER_NODE=str(ranks))
+    # A store's file from an earlier run would give Gloo the addresses of dead ranks.
+    os.chdir(tempfile.mkdtemp(dir=os.getcwd()))
     children = set()
     for rank in range(ranks):
         if child := os.fork():
             children.add(child)
             continue
         os.environ.update(SLURM_PROCID=str(rank), SLURM_LOCALID=str(rank))
+        # A job that passes its deadline gets this signal, and its stacks then show where it hung.
+        faulthandler.register(signal.SIGTERM, chain=True)
         given = setting(rank)
         for name, check in checks.items():
             check(given)
