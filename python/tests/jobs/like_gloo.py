@@ -152,7 +152,9 @@ def check_a_group_knows_its_backends_name(rank):
 def check_a_work_shows_its_failure(rank):
     work = dist.all_reduce(own(rank), async_op=True)
     assert work.wait() and work.is_success() and work.exception() is None
-    work = dist.all_reduce(torch.ones(rank + 1), group=dist.new_group(), async_op=True)
+    doomed = dist.new_group()
+    dist.barrier()  # A rank that was still joining would get the failure from `new_group`.
+    work = dist.all_reduce(torch.ones(rank + 1), group=doomed, async_op=True)
     with raises((RuntimeError, ValueError)):
         work.wait()
     assert not work.is_success() and isinstance(work.exception(), Exception)
@@ -195,6 +197,7 @@ def check_splitting_and_merging(rank):
 
 def check_a_timeout_can_be_changed_or_given_to_one_call(rank):
     changed, unchanged = dist.new_group(), dist.new_group()
+    dist.barrier()
     dist.distributed_c10d._set_pg_timeout(BRIEF, changed)
     if rank == 0:
         with raises(RuntimeError, "timed out after 0.2 s"):
